@@ -1,0 +1,3 @@
+from dsource.cli.main import run
+
+run()

@@ -1,0 +1,92 @@
+"""Arguments and options that several commands share."""
+
+import ast
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dsource.durations import to_seconds
+from dsource.errors import DsourceError
+
+TARGET_HELP = """\b
+TARGET is one of:
+  demo                          digits that dsource draws itself
+  tfds:NAME[/CONFIG][:VERSION]  a tensorflow-datasets data set
+  PATH                          IDX files, a folder of images per class, .npz or TFRecord files
+  train.py [-- ARGS]            a script, run up to its first Model.fit
+  file.py:NAME, module:NAME     a DataSource, Dataset or PyDataset, or a function that returns one
+"""
+
+
+class Duration(click.ParamType):
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        try:
+            return to_seconds(value)
+        except DsourceError as error:
+            self.fail(str(error), param, ctx)
+
+
+class OutputFile(click.Path):
+    """A file to write, whose folder is checked now and not after minutes of work."""
+
+    def __init__(self, allow_dash: bool = False) -> None:
+        super().__init__(dir_okay=False, writable=True, allow_dash=allow_dash)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        path = str(super().convert(value, param, ctx))
+        if path == "-" and self.allow_dash:
+            return path
+        if not Path(path).resolve().parent.is_dir():
+            self.fail(f"the folder {Path(path).parent} does not exist. Create it first.", param, ctx)
+        # Absolute, because a user's script may change the working directory.
+        return str(Path(path).absolute())
+
+
+def _parse_settings(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    settings = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals or not key.isidentifier():
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE, such as image_size=32,32.")
+        try:
+            settings[key] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        except (ValueError, SyntaxError):
+            settings[key] = text
+    return settings
+
+
+def target_arguments(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the parameters `target`, `script_args` and `settings`, which `load_target` takes."""
+    for add in (
+        click.option(
+            "--set",
+            "settings",
+            multiple=True,
+            metavar="KEY=VALUE",
+            callback=_parse_settings,
+            help="An argument for the source or function: a Python literal, or else text. Repeatable.",
+        ),
+        click.argument("script_args", nargs=-1, metavar="[-- ARGS]"),
+        click.argument("target"),
+    ):
+        command = add(command)
+    return command
+
+
+mode_option = click.option(
+    "--mode", type=click.Choice(["train", "eval", "infer"]), default="train", show_default=True, help="The split."
+)
+batch_size_option = click.option(
+    "--batch-size", type=click.IntRange(min=1), help="Examples per batch. A ready-made Dataset keeps its own batches."
+)
+json_option = click.option(
+    "--json",
+    "json_path",
+    type=OutputFile(allow_dash=True),
+    help="Save the result as JSON; - writes it, and nothing else, to standard output.",
+)
+html_option = click.option("--html", "html_path", type=OutputFile(), help="Write a self-contained page.")
