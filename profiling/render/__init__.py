@@ -1,0 +1,1 @@
+"""Renderers. They read only reports, and need no TensorFlow."""

@@ -1,0 +1,1 @@
+"""Results as frozen dataclasses that round-trip through JSON. Nothing here needs TensorFlow."""
