@@ -1,0 +1,119 @@
+"""What an array in a data set looks like."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from dsource import nest
+from dsource.elements import is_a
+from dsource.errors import DsourceError
+
+Layout = Literal["dense", "ragged", "sparse"]
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Spec:
+    """The shape and dtype of an array, and optionally the values that it may hold.
+
+    Args:
+        shape: None stands for a dimension that varies.
+        dtype: A NumPy or TensorFlow dtype, or its name. Text is held as `object`.
+        value_range: The least and the greatest value, both included.
+        class_names: Values are indices into these, or one-hot rows if the last dimension has one place per name.
+        layout: `ragged` and `sparse` stand for TensorFlow's tensors of those kinds.
+    """
+
+    shape: tuple[int | None, ...]
+    dtype: np.dtype
+    value_range: tuple[float, float] | None
+    class_names: tuple[str, ...] | None
+    layout: Layout
+
+    def __init__(
+        self,
+        shape: Sequence[int | None],
+        dtype: Any = "float32",
+        *,
+        value_range: tuple[float, float] | None = None,
+        class_names: Sequence[str] | None = None,
+        layout: Layout = "dense",
+    ) -> None:
+        if value_range is not None and not (len(value_range) == 2 and value_range[0] <= value_range[1]):
+            raise DsourceError(f"value_range must be (least, greatest), such as (0, 1), not {value_range!r}.")
+        if class_names is not None and (isinstance(class_names, str | int) or len(class_names) == 0):
+            raise DsourceError(f"class_names must list one name per class, not {class_names!r}.")
+        if layout not in ("dense", "ragged", "sparse"):
+            raise DsourceError(f"layout must be 'dense', 'ragged' or 'sparse', not {layout!r}.")
+        vars(self).update(
+            shape=_as_shape(shape),
+            dtype=as_dtype(dtype),
+            value_range=None if value_range is None else tuple(value_range),
+            class_names=None if class_names is None else tuple(map(str, class_names)),
+            layout=layout,
+        )
+
+    @property
+    def one_hot(self) -> bool:
+        return self.class_names is not None and self.shape[-1:] == (len(self.class_names),)
+
+    def batched(self, batch_size: int | None = None) -> Self:
+        """This spec with a first dimension for the batch, which by default may vary."""
+        return dataclasses.replace(self, shape=(batch_size, *self.shape))
+
+    def __repr__(self) -> str:
+        extras = {name: getattr(self, name) for name in ("value_range", "class_names", "layout")}
+        given = "".join(f", {name}={value!r}" for name, value in extras.items() if value not in (None, "dense"))
+        return f"Spec({self.shape}, {self.dtype.name!r}{given})"
+
+
+def as_specs(specs: Any) -> Any:
+    """A nest of Spec, from a nest that may also hold TensorFlow's tensor specs and `keras.InputSpec`."""
+    return nest.map_structure(_as_spec, specs)
+
+
+def as_dtype(dtype: Any) -> np.dtype:
+    if isinstance(dtype, str) and (dtype == "bfloat16" or dtype.startswith("float8")):
+        import ml_dtypes
+
+        dtype = getattr(ml_dtypes, dtype, dtype)
+    try:
+        found = np.dtype(
+            object if isinstance(dtype, str) and dtype == "string" else getattr(dtype, "as_numpy_dtype", dtype)
+        )
+    except (TypeError, KeyError):
+        raise DsourceError(f"{dtype!r} is not a dtype. Use one such as 'float32', 'int64' or 'string'.") from None
+    return np.dtype(object) if found.kind in "SUT" else found
+
+
+def _as_shape(shape: Any) -> tuple[int | None, ...]:
+    try:
+        sizes = tuple(shape)
+    except (TypeError, ValueError):
+        sizes = (-1,)
+    if not all(size is None or (isinstance(size, int | np.integer) and size >= 0) for size in sizes):
+        raise DsourceError(f"{shape!r} is not a shape. List the sizes, with None for one that varies: (None, 28, 28).")
+    return tuple(None if size is None else int(size) for size in sizes)
+
+
+def _as_spec(spec: Any) -> Spec:
+    if isinstance(spec, Spec):
+        return spec
+    if is_a(spec, "keras", "InputSpec"):
+        return Spec(_input_spec_shape(spec), spec.dtype or "float32")
+    layouts: dict[str, Layout] = {"TensorSpec": "dense", "RaggedTensorSpec": "ragged", "SparseTensorSpec": "sparse"}
+    for name, layout in layouts.items():
+        if is_a(spec, "tensorflow", name):
+            return Spec(spec.shape, spec.dtype, layout=layout)
+    raise DsourceError(f"{spec!r} is not a spec. Use dsource.Spec, tf.TensorSpec or keras.InputSpec.")
+
+
+def _input_spec_shape(spec: Any) -> list[int | None]:
+    rank = spec.ndim if spec.ndim is not None else spec.min_ndim
+    if spec.shape is None and rank is None:
+        raise DsourceError(f"{spec!r} does not say how many dimensions there are. Give it a shape or ndim.")
+    shape: list[int | None] = [None] * rank if spec.shape is None else list(spec.shape)
+    for axis, size in spec.axes.items():
+        shape[axis] = size
+    return shape
