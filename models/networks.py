@@ -1,0 +1,178 @@
+"""The reference networks. They use only Keras' own layers, so they run and load on any backend."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from dsource import DsourceError, Spec, nest
+
+if TYPE_CHECKING:
+    import keras
+
+DEFAULT_WIDTHS = (128, 64)
+DEFAULT_ACTIVATION = "relu"
+_LENET_SIDE = 32
+_MAX_CHANNELS = 4
+_MIN_SIDE = 8
+# A gigabyte of float32, before gradients and the optimizer's state.
+_MAX_PARAMETERS = 250_000_000
+
+
+def mlp(
+    features: Any, outputs: int, *, widths: Sequence[int] = DEFAULT_WIDTHS, activation: str = DEFAULT_ACTIVATION
+) -> "keras.Model":
+    """Dense layers on all numeric features, flattened and joined. Returns logits of shape (batch, outputs).
+
+    `features` is a nest of `Spec` for one example. Entries of a dict that are not numbers are left out.
+    """
+    import keras
+
+    try:
+        keras.activations.get(activation)
+    except ValueError:
+        raise DsourceError(f"{activation!r} is not a Keras activation. Try relu, tanh or gelu.") from None
+    specs = _keep(features, _is_numeric)
+    leaves = nest.flatten(specs)
+    if not leaves or not all(map(_is_numeric, leaves)):
+        raise DsourceError(
+            f"mlp needs dense numbers, but the features are {_describe(features)}. "
+            "Convert them in the pipeline, or give your own model with --model file.py:name."
+        )
+    if any(None in spec.shape for spec in leaves):
+        raise DsourceError(
+            f"mlp needs features of one shape, but they vary: {_describe(specs)}. "
+            "Pad or resize them in the pipeline, or use lenet5, which resizes images."
+        )
+    sizes = [sum(math.prod(spec.shape) for spec in leaves), *widths, outputs]
+    parameters = sum(map(math.prod, itertools.pairwise(sizes)))
+    if parameters > _MAX_PARAMETERS:
+        raise DsourceError(
+            f"mlp would have {parameters:,} weights, past the limit of {_MAX_PARAMETERS:,}. "
+            "Use smaller features or widths."
+        )
+
+    inputs = _inputs(specs)
+    rows = [_flat(_scaled(x, spec)) for x, spec in zip(nest.flatten(inputs), leaves, strict=True)]
+    x = rows[0] if len(rows) == 1 else keras.layers.Concatenate()(rows)
+    for width in widths:
+        x = keras.layers.Dense(width, activation)(x)
+    return keras.Model(inputs, keras.layers.Dense(outputs)(x), name="mlp")
+
+
+def lenet5(features: Any, outputs: int, *, any_size: bool = False) -> "keras.Model":
+    """LeNet-5 on one image, resized to 32×32. Returns logits of shape (batch, outputs).
+
+    The image may be grey or in colour, with channels last, first or absent, or a flattened square.
+    Entries of a dict that are not images are left out. `any_size` accepts other heights and widths than the spec's.
+    """
+    import keras
+
+    specs = _keep(features, _is_image)
+    leaves = nest.flatten(specs)
+    if len(leaves) != 1 or not _is_image(leaves[0]):
+        raise DsourceError(
+            f"lenet5 needs one image per example, but the features are {_describe(features)}. "
+            "Use --model mlp, or give your own with --model file.py:name."
+        )
+    inputs = _inputs(nest.map_structure(_with_open_sides, specs) if any_size else specs)
+    x = _channels_last(_scaled(nest.flatten(inputs)[0], leaves[0]))
+    layout = {"data_format": "channels_last"}
+    if tuple(x.shape[1:3]) != (_LENET_SIDE, _LENET_SIDE):
+        x = keras.layers.Resizing(_LENET_SIDE, _LENET_SIDE, **layout)(x)
+    for filters in (6, 16):
+        x = keras.layers.Conv2D(filters, 5, activation="relu", use_bias=False, **layout)(x)
+        x = keras.layers.MaxPool2D(2, **layout)(x)
+    x = keras.layers.Flatten(**layout)(x)
+    for width in (120, 84):
+        x = keras.layers.Dense(width, "relu")(x)
+    return keras.Model(inputs, keras.layers.Dense(outputs)(x), name="lenet5")
+
+
+def _keep(features: Any, wanted: Any) -> Any:
+    """The nest without the dict entries that hold nothing wanted, which Keras ignores when it is called."""
+    if isinstance(features, dict):
+        kept = {key: _keep(value, wanted) for key, value in features.items()}
+        return {key: value for key, value in kept.items() if value is not None} or None
+    return features if isinstance(features, (tuple, list)) or wanted(features) else None
+
+
+def _is_numeric(spec: Spec) -> bool:
+    return spec.layout == "dense" and spec.dtype.kind != "O"
+
+
+def _is_image(spec: Spec) -> bool:
+    shape = spec.shape
+    if not _is_numeric(spec):
+        return False
+    if len(shape) == 1:
+        return _unflattened(shape[0]) is not None
+    if len(shape) == 3:
+        return _is_channels(shape[2]) or _is_channels(shape[0])
+    return len(shape) == 2 and all(side is None or side >= _MIN_SIDE for side in shape)
+
+
+def _is_channels(size: int | None) -> bool:
+    return size is not None and size <= _MAX_CHANNELS
+
+
+def _with_open_sides(spec: Spec) -> Spec:
+    sides = {1: (), 2: (0, 1), 3: (0, 1) if _is_channels(spec.shape[-1]) else (1, 2)}[len(spec.shape)]
+    return dataclasses.replace(spec, shape=tuple(None if i in sides else size for i, size in enumerate(spec.shape)))
+
+
+def _unflattened(size: int | None) -> tuple[int, int, int] | None:
+    for channels in (1, 3):
+        side = math.isqrt((size or 0) // channels)
+        if side >= _MIN_SIDE and side * side * channels == size:
+            return side, side, channels
+    return None
+
+
+def _channels_last(x: Any) -> Any:
+    import keras
+
+    shape = x.shape[1:]
+    if len(shape) == 1:
+        return keras.layers.Reshape(_unflattened(shape[0]))(x)
+    if len(shape) == 2:
+        return keras.ops.expand_dims(x, -1)
+    return x if _is_channels(shape[2]) else keras.layers.Permute((2, 3, 1))(x)
+
+
+def _inputs(specs: Any) -> Any:
+    import keras
+
+    def name(path: tuple[Any, ...]) -> str | None:
+        # Keras warns unless a dict's inputs are named after their keys.
+        return path[0] if len(path) == 1 and isinstance(path[0], str) and "/" not in path[0] else None
+
+    leaves = nest.flatten_with_paths(specs)
+    return nest.pack_as(specs, (keras.Input(s.shape, dtype=s.dtype.name, name=name(path)) for path, s in leaves))
+
+
+def _scaled(x: Any, spec: Spec) -> Any:
+    """Floats no larger than 1 where the range is known, since raw pixels make SGD diverge."""
+    import keras
+
+    low, high = spec.value_range or (0, {"uint8": 255, "uint16": 65535}.get(spec.dtype.name, 1))
+    largest = max(abs(low), abs(high))
+    if 1 < largest < math.inf:
+        return keras.layers.Rescaling(1 / float(largest))(x)
+    return x if spec.dtype.kind == "f" else keras.ops.cast(x, keras.config.floatx())
+
+
+def _flat(x: Any) -> Any:
+    import keras
+
+    return x if len(x.shape) == 2 else keras.layers.Flatten(data_format="channels_last")(x)
+
+
+def _describe(features: Any) -> str:
+    if isinstance(features, dict):
+        return "{" + ", ".join(f"{key}: {_describe(value)}" for key, value in features.items()) + "}"
+    if isinstance(features, (tuple, list)):
+        return "(" + ", ".join(map(_describe, features)) + ")"
+    kind = "text" if features.dtype.kind == "O" else features.dtype.name
+    return f"{features.layout} {kind} {features.shape}".removeprefix("dense ")
