@@ -1,0 +1,155 @@
+"""A Keras loss whose gradient is computed by NumPy or numba."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dsource.errors import DsourceError
+from dsource.explain import explain
+
+LossFunction = Callable[[np.ndarray, np.ndarray], Any]
+
+
+@keras.saving.register_keras_serializable("dsource")
+class PythonLoss(keras.losses.Loss):
+    """A loss given by Python functions of `(scores, labels)`, each called once per batch with NumPy arrays.
+
+    `gradient` returns an array shaped like `scores`: row i is the derivative of example i's own loss.
+    `value` returns the losses, of shape (batch,). Without it the loss reads 0, and training is the same.
+    Keras applies sample weights and the reduction afterwards, so neither function divides by the batch size.
+
+    With `per_position`, there is one loss for each vector of scores, such as (batch, time), and masks apply.
+    """
+
+    runs_in_python = True
+
+    def __init__(
+        self,
+        gradient: LossFunction,
+        value: LossFunction | None = None,
+        *,
+        per_position: bool = False,
+        reduction: str | None = "sum_over_batch_size",
+        name: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        if keras.config.backend() != "tensorflow":
+            raise DsourceError("PythonLoss needs Keras' TensorFlow backend. Set KERAS_BACKEND=tensorflow.")
+        if not callable(gradient) or not (value is None or callable(value)):
+            raise DsourceError(
+                "PythonLoss takes functions of (scores, labels): the gradient, and optionally the value."
+            )
+        super().__init__(name=name, reduction=reduction, dtype=dtype)
+        self.gradient = gradient
+        self.value = value
+        self.per_position = per_position
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+        # Keras would cast the labels to float, and NumPy code indexes with them.
+        values = self.call(y_true, y_pred)
+        mask = getattr(y_pred, "_keras_mask", None)
+        if mask is not None:
+            if len(mask.shape) > 1 and not self.per_position:
+                raise DsourceError("The scores have a mask for each position. Give the loss per_position=True.")
+            values._keras_mask = mask
+        return _Reduction(self.name, self.reduction, self.dtype)(values, values, sample_weight)
+
+    def call(self, y_true: Any, y_pred: Any) -> tf.Tensor:
+        if keras.tree.is_nested(y_pred) or isinstance(y_true, dict):
+            raise DsourceError("PythonLoss takes one array of scores and one of labels. Give each output its own loss.")
+        if tf.__internal__.get_enclosing_xla_context() is not None:
+            raise DsourceError(
+                "XLA cannot compile a loss that runs in Python. Compile with jit_compile=False, "
+                "or wrap the network in PerExampleModel or ForwardBackward, which compile around the loss."
+            )
+        labels = tf.convert_to_tensor(y_true)
+
+        @tf.custom_gradient
+        def losses(scores: tf.Tensor) -> Any:
+            axes = slice(-1) if self.per_position else slice(1)
+            if self.value is None:
+                values = tf.zeros(tf.shape(scores)[axes], scores.dtype)
+            else:
+                values = tf.numpy_function(self.checked_value, [scores, labels], scores.dtype)
+
+            def backward(upstream: tf.Tensor) -> tf.Tensor:
+                rows = tf.numpy_function(self.checked_gradient, [scores, labels], scores.dtype)
+                upstream = tf.convert_to_tensor(upstream)
+                padding = tf.ones(tf.rank(scores) - tf.rank(upstream), tf.int32)
+                scaled = rows * tf.reshape(upstream, tf.concat([tf.shape(upstream), padding], 0))
+                return tf.ensure_shape(scaled, scores.shape)
+
+            return tf.ensure_shape(values, scores.shape[axes]), backward
+
+        return losses(tf.cast(y_pred, self.dtype))
+
+    def checked_value(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        assert self.value is not None
+        shape = scores.shape[:-1] if self.per_position else scores.shape[:1]
+        return _checked_call(self.value, "value", shape, scores, labels)
+
+    def checked_gradient(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return _checked_call(self.gradient, "gradient", scores.shape, scores, labels)
+
+    def get_config(self) -> dict[str, Any]:
+        functions = {"gradient": _saved_name(self.gradient), "value": self.value and _saved_name(self.value)}
+        return {**super().get_config(), **functions, "per_position": self.per_position}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "PythonLoss":
+        functions = {key: _registered(config[key]) for key in ("gradient", "value") if config.get(key)}
+        return cls(**{**config, **functions})
+
+
+class _Reduction(keras.losses.Loss):
+    """Keras' own masking, weighting and reduction, for values that are already computed."""
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        return y_pred
+
+
+def _checked_call(
+    function: LossFunction, role: str, shape: tuple[int, ...], scores: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
+    if len(scores) == 0:  # As one device's share of a short last batch may be.
+        return np.zeros(shape, scores.dtype)
+    who = f"The loss's {role} function {_saved_name(function)}"
+    try:
+        # Copies, since the arrays share memory with tensors that the step still needs.
+        result = np.asarray(function(scores.copy(), labels.copy()))
+    except DsourceError:
+        raise
+    except Exception as error:
+        raise DsourceError(f"{who} raised {explain(error)}") from error
+    if result.dtype.kind not in "biuf":
+        raise DsourceError(f"{who} must return an array of real numbers, but returned {repr(result.tolist())[:40]}.")
+    if result.shape != shape:
+        raise DsourceError(
+            f"{who} returned the shape {result.shape} for scores of shape {scores.shape}. It must return {shape}."
+        )
+    with np.errstate(over="ignore"):
+        result = result.astype(scores.dtype)
+    # Scores that overflowed are the network's doing. Loss scaling and private training expect NaN back for them.
+    is_sound = np.isfinite(scores).reshape(len(scores), -1).all(axis=1)
+    is_broken = is_sound & ~np.isfinite(result).reshape(len(scores), -1).all(axis=1)
+    if is_broken.any():
+        raise DsourceError(f"{who} returned NaN or infinity for row {is_broken.argmax()}, whose scores are finite.")
+    result[~is_sound] = np.nan
+    return result
+
+
+def _saved_name(function: Any) -> str:
+    return keras.saving.get_registered_name(function) if hasattr(function, "__name__") else type(function).__name__
+
+
+def _registered(name: str) -> LossFunction:
+    function = keras.saving.get_registered_object(name)
+    if function is None:
+        raise DsourceError(
+            f"The saved PythonLoss needs the function {name!r}. Register it with "
+            "keras.saving.register_keras_serializable, pass it in custom_objects, or load with compile=False."
+        )
+    return function
