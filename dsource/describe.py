@@ -1,7 +1,9 @@
 """What the default methods of DataSource work out from `get_inputs`."""
 
 import dataclasses
-from collections.abc import Iterator, Sized
+import threading
+from collections.abc import Callable, Iterator, Sized
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +43,20 @@ def examples(data: Any, *, batched: bool, count: int) -> Iterator[Any]:
                 return
     if not found:
         raise elements.empty_error()
+
+
+def interruptibly(read: Callable[[], Any]) -> Any:
+    """Call `read` on a daemon thread, because Ctrl-C cannot reach a main thread that is stuck inside tf.data."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(read())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result()
 
 
 def count_elements(data: Any) -> int | None:

@@ -1,12 +1,13 @@
 """The class that ties a data set to its specs, dummy inputs and pictures."""
 
 import abc
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from dsource import describe, elements, nest
-from dsource.errors import DsourceError, NoRandomAccessError
+from dsource.errors import DsourceError, MissingModeError, NoRandomAccessError
 from dsource.infer import infer_spec, looks_batched
 from dsource.modes import Mode
 from dsource.spec import Spec, as_specs
@@ -80,16 +81,15 @@ class DataSource(abc.ABC):
 
     def input_vis(self, features: Any, labels: Any = None) -> Any:
         """What to draw for one example: its features and its label together."""
-        from dsource.panels import to_panel
+        from dsource.panels import example_panel
 
-        parts = [self.feature_vis(features)] + ([] if labels is None else [self.label_vis(labels)])
-        return to_panel(parts)
+        return example_panel(self.feature_vis(features), None if labels is None else self.label_vis(labels))
 
     def vis_input_data(self, features: Any, labels: Any = None) -> Any:
         """Show one example. Called from `vis_inputs`, it adds the example to the grid."""
         from dsource.gallery import show_example
 
-        return show_example(self.input_vis(elements.to_numpy((features,))[0], elements.to_numpy((labels,))[0]))
+        return show_example(self.input_vis(*elements.to_numpy((features, labels))))
 
     def vis_inputs(
         self,
@@ -107,10 +107,14 @@ class DataSource(abc.ABC):
         from dsource.gallery import Gallery
 
         mode, batch_size = Mode(mode), checked_batch_size(batch_size)
-        gallery = Gallery(count, path)
+        gallery = Gallery(count, path, mode, self._declared_spec(mode, None))
         data = self.get_inputs(mode, batch_size)
+
+        def read() -> list[Any]:
+            return list(describe.examples(data, batched=self._is_batched(mode, batch_size, data), count=count))
+
         with gallery.collecting():
-            for example in describe.examples(data, batched=self._is_batched(mode, batch_size, data), count=count):
+            for example in describe.interruptibly(read) if elements.is_tf_dataset(data) else read():
                 self.vis_input_data(*elements.unpack(example)[:2])
         return gallery.show()
 
@@ -136,9 +140,14 @@ class DataSource(abc.ABC):
         return specs
 
     def _specs_for_vis(self) -> tuple[Any, Any, Any]:
-        from dsource.gallery import current_specs
+        from dsource.gallery import open_gallery
 
-        return elements.unpack(current_specs(self))
+        if gallery := open_gallery():
+            return elements.unpack(gallery.specs)
+        for mode in Mode:
+            with contextlib.suppress(MissingModeError):
+                return elements.unpack(self._declared_spec(mode, None))
+        return None, None, None
 
 
 def declared_spec(source: DataSource, mode: Mode | str, batch_size: int | None = None) -> Any:

@@ -1,6 +1,7 @@
 """Arrays in memory."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -81,13 +82,15 @@ class ArraySource(IndexedSource):
         )
         self.example_spec = elements.pack(*self._specs, weights)
 
-    def get_input_spec(self, mode: Any, batch_size: int | None = None) -> Any:
-        if mode == "infer":
-            return super().get_input_spec(mode, batch_size)
-        # A split may lack the labels or the weights that another has.
-        _, labels, weights = _row_specs(self._arrays[self._split(mode)])
-        specs = elements.pack(self._specs[0], None if labels is None else self._specs[1], weights)
-        return nest.map_structure(Spec.batched, specs) if batch_size else specs
+    def feature_vis(self, features: Any) -> Any:
+        stored = self._stored[0]
+        if self._preparation.flatten and isinstance(stored, Spec) and np.shape(features) == self._specs[0].shape:
+            features = np.reshape(features, replace(self._preparation, flatten=False).feature_spec(stored).shape)
+        return super().feature_vis(features)
+
+    def _spec_of(self, split: str) -> Any:
+        _, labels, weights = _row_specs(self._arrays[split])
+        return elements.pack(self._specs[0], None if labels is None else self._specs[1], weights)
 
     def _read(self, split: str, rows: np.ndarray) -> Any:
         return self._prepare(*nest.map_structure(lambda array: array[rows], self._arrays[split]))

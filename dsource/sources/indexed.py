@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dsource import elements
+from dsource import elements, nest
 from dsource.errors import DsourceError, MissingModeError
 from dsource.iterables import RegeneratedBatches
 from dsource.modes import Mode
 from dsource.source import DataSource, checked_batch_size
+from dsource.spec import Spec
 
 # Each mode reads the first of its splits that exists.
 _SPLITS = {Mode.TRAIN: ("train",), Mode.EVAL: ("val", "test"), Mode.INFER: ("test", "val", "train")}
@@ -69,9 +70,26 @@ class IndexedSource(DataSource):
     def _read(self, split: str, rows: np.ndarray) -> Any:
         """The NumPy batch of these examples."""
 
-    @abc.abstractmethod
     def _pipeline(self, split: str, rows: Any, batch_size: int | None) -> Any:
-        """The Dataset of elements, from a Dataset of single indices."""
+        """The Dataset of elements, from a Dataset of single indices. By default it calls `_read` for each batch."""
+        import tensorflow as tf
+
+        specs = nest.map_structure(Spec.batched, self._spec_of(split))
+        leaves = nest.flatten(specs)
+
+        @tf.autograph.experimental.do_not_convert
+        def read_examples(indices: Any) -> Any:
+            read = lambda rows: nest.flatten(self._read(split, rows))  # noqa: E731
+            values = tf.numpy_function(read, [indices], [tf.as_dtype(spec.dtype) for spec in leaves], stateful=False)
+            values = values if isinstance(values, list) else [values]
+            return nest.pack_as(specs, map(tf.ensure_shape, values, (spec.shape for spec in leaves)))
+
+        if batch_size:
+            return rows.batch(batch_size).map(read_examples, num_parallel_calls=tf.data.AUTOTUNE)
+        # Examples that are read together are padded to one size, which single examples must not be.
+        together = 1 if any(None in spec.shape[1:] for spec in leaves) else 32
+        examples = rows.batch(together).map(read_examples, num_parallel_calls=tf.data.AUTOTUNE).unbatch()
+        return examples.apply(tf.data.experimental.assert_cardinality(self._lengths[split]))
 
     def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Any:
         mode, batch_size = Mode(mode), checked_batch_size(batch_size)
@@ -91,8 +109,10 @@ class IndexedSource(DataSource):
         return dataset.prefetch(tf.data.AUTOTUNE) if batch_size else dataset
 
     def get_input_spec(self, mode: Mode | str, batch_size: int | None = None) -> Any:
-        self._split(mode)
-        return super().get_input_spec(mode, batch_size)
+        specs = self._spec_of(self._split(mode))
+        if Mode(mode) is Mode.INFER:
+            specs = elements.pack(elements.unpack(specs)[0])
+        return nest.map_structure(Spec.batched, specs) if checked_batch_size(batch_size) else specs
 
     def get_epoch_length(self, mode: Mode | str) -> int:
         return self._lengths[self._split(mode)]
@@ -105,6 +125,10 @@ class IndexedSource(DataSource):
     def get_example_ids(self, mode: Mode | str) -> Sequence[str]:
         split = self._split(mode)
         return [f"{split}[{index}]" for index in range(self._lengths[split])]
+
+    def _spec_of(self, split: str) -> Any:
+        """The specs of one example. A split may lack the labels or the weights that another has."""
+        return self.example_spec
 
     def _split(self, mode: Mode | str) -> str:
         return split_for(mode, self._lengths, self._missing_hint)

@@ -24,9 +24,15 @@ def checked_image_size(image_size: int | Sequence[int] | None) -> tuple[int, int
     if len(sizes) != 2 or not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
         raise DsourceError(f"image_size must be a height and a width, such as 32,32, not {image_size!r}.")
     height, width = np.array(sizes).tolist()
-    if height * width > MAX_PIXELS:
-        raise DsourceError(f"image_size {height}×{width} is past the limit of {MAX_PIXELS:,} pixels.")
+    check_pixels((height, width), "image_size")
     return height, width
+
+
+def check_pixels(size: Sequence[int], what: str) -> None:
+    if len(size) == 2 and size[0] * size[1] > MAX_PIXELS:
+        raise DsourceError(
+            f"{what}: {size[0]}×{size[1]} is past the limit of {MAX_PIXELS:,} pixels for one image. Make it smaller."
+        )
 
 
 def is_image(spec: Spec) -> bool:

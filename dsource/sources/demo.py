@@ -1,0 +1,74 @@
+"""Digits that need no network, read the way a first attempt reads them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dsource.modes import Mode
+from dsource.source import checked_batch_size
+from dsource.sources.digits import drawn_digits
+from dsource.sources.indexed import IndexedSource
+from dsource.sources.prepare import checked_image_size, numbered
+from dsource.spec import Spec
+
+
+class DemoSource(IndexedSource):
+    """Digit JPEGs, drawn once into the user's cache. The data is right and the pipeline is slow, on purpose."""
+
+    def __init__(
+        self, *, image_size: int | tuple[int, int] = 32, shuffle: bool = True, seed: int | None = None
+    ) -> None:
+        self._size = checked_image_size(image_size) or (32, 32)
+        self._files = drawn_digits()
+        super().__init__({split: len(labels) for split, (_, labels) in self._files.items()}, shuffle=shuffle, seed=seed)
+        self.example_spec = (
+            Spec((*self._size, 3), "float32", value_range=(0, 1)),
+            Spec((), "int64", class_names=numbered(10)),
+        )
+
+    def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Any:
+        import tensorflow as tf
+
+        mode, batch_size = Mode(mode), checked_batch_size(batch_size)
+        paths, labels = self._files[self._split(mode)]
+        dataset = tf.data.Dataset.from_tensor_slices((paths, labels))
+        if self._shuffle and mode is Mode.TRAIN:
+            dataset = dataset.shuffle(len(paths), seed=self._seeds.next())
+        dataset = dataset.map(decode)
+        dataset = dataset.map(self.resize)
+        dataset = dataset.map(rescale)
+        if mode is Mode.INFER:
+            dataset = dataset.map(without_label)
+        if batch_size:
+            dataset = dataset.batch(batch_size)
+        return dataset
+
+    def get_example_ids(self, mode: Mode | str) -> Sequence[str]:
+        return list(self._files[self._split(mode)][0])
+
+    def resize(self, image: Any, label: Any) -> tuple[Any, Any]:
+        import tensorflow as tf
+
+        return tf.image.resize(image, self._size), label
+
+    def _read(self, split: str, rows: np.ndarray) -> Any:
+        paths, labels = self._files[split]
+        images = np.empty((len(rows), *self._size, 3), np.float32)
+        for place, row in enumerate(rows):
+            images[place] = rescale(*self.resize(*decode(paths[row], None)))[0]
+        return images, labels[rows]
+
+
+def decode(path: Any, label: Any) -> tuple[Any, Any]:
+    import tensorflow as tf
+
+    return tf.io.decode_jpeg(tf.io.read_file(path), channels=3), label
+
+
+def rescale(image: Any, label: Any) -> tuple[Any, Any]:
+    return image * np.float32(1 / 255), label
+
+
+def without_label(image: Any, label: Any) -> Any:
+    return image

@@ -1,0 +1,165 @@
+"""MNIST's file format."""
+
+import gzip
+import math
+import os
+import re
+import struct
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dsource.errors import DsourceError
+from dsource.sources.arrays import ArraySource
+from dsource.sources.files import check_fits_in_memory, children, existing, split_in
+from dsource.sources.prepare import Preparation, check_pixels, checked_image_size
+
+_NAME = re.compile(r"(?P<part>.*?)(?P<kind>images?|labels?)[-._]idx\d.*?(\.gz)?", re.IGNORECASE)
+_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_MAX_GZIP_RATIO = 1032
+_CHUNK = 2**24
+
+# The files carry no names, so Zalando's Fashion-MNIST is known by how its training or test labels begin.
+_FASHION_STARTS = ([9, 0, 0, 3, 0, 2, 7, 2, 5, 5], [9, 2, 1, 1, 6, 1, 4, 6, 5, 7])
+_FASHION = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+
+
+class IdxSource(ArraySource):
+    """A folder of IDX files named as MNIST's are, plain or gzipped. `t10k` or `test` files are the eval mode.
+
+    `path` may also be one of the files, which chooses between several sets in a folder. `labeled=False` reads
+    images that have no label files. The other options are those of ArraySource.
+    """
+
+    _missing_hint = "The train mode reads files named train-*, and eval reads t10k-*, test-* or val-*."
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        class_names: Sequence[str] | None = None,
+        image_size: int | tuple[int, int] | None = None,
+        rescale: bool = True,
+        flatten: bool = False,
+        one_hot: bool = False,
+        labeled: bool = True,
+        shuffle: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        preparation = Preparation(checked_image_size(image_size), rescale, flatten, one_hot)
+        splits = {split: _read_pair(files, labeled) for split, files in _find_splits(existing(path)).items()}
+        labels = [parts[1] for parts in splits.values() if parts[1] is not None]
+        if class_names is None and any(y[:10].tolist() in _FASHION_STARTS and y.max() < 10 for y in labels):
+            class_names = _FASHION
+        self._hold(splits, class_names, preparation, shuffle=shuffle, seed=seed)
+
+
+def is_idx(path: Path) -> bool:
+    return _NAME.fullmatch(path.name) is not None and path.is_file()
+
+
+def read_idx(path: Path) -> np.ndarray:
+    """One file's array. Nothing is allocated on the header's word alone."""
+    try:
+        with path.open("rb") as raw:
+            zipped = raw.peek(2)[:2] == b"\x1f\x8b"
+            file: Any = gzip.GzipFile(fileobj=raw) if zipped else raw
+            dtype, shape = _read_header(file, path)
+            promised = math.prod(shape) * dtype.itemsize
+            stored = path.stat().st_size
+            if promised > (stored * _MAX_GZIP_RATIO if zipped else stored - raw.tell()):
+                raise _truncated(path, shape, promised, f"the file has only {stored:,}")
+            check_pixels(shape[1:3], str(path))
+            check_fits_in_memory(promised, str(path))
+            data = bytearray()
+            while len(data) <= promised and (chunk := file.read(min(_CHUNK, promised + 1 - len(data)))):
+                data += chunk
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise DsourceError(f"{path} is truncated or corrupt ({error}). Download it again.") from None
+    if len(data) < promised:
+        raise _truncated(path, shape, promised, f"it holds only {len(data):,}")
+    if len(data) > promised:
+        raise DsourceError(f"{path} holds more than the {_sizes(shape)} values that its header promises. Get it again.")
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _read_header(file: Any, path: Path) -> tuple[np.dtype, tuple[int, ...]]:
+    magic = file.read(4)
+    if len(magic) == 4 and (magic[:2] != b"\0\0" or magic[2] not in _DTYPES or not 1 <= magic[3] <= 4):
+        raise DsourceError(f"{path} is not an IDX file: it starts with {magic!r}. Download it again.")
+    if len(magic) < 4 or len(sizes := file.read(4 * magic[3])) < 4 * magic[3]:
+        raise DsourceError(f"{path} is truncated: it ends inside its header. Download it again.")
+    shape = struct.unpack(f">{magic[3]}I", sizes)
+    if 0 in shape:
+        raise DsourceError(f"{path} is empty: its header says {_sizes(shape)} values.")
+    return np.dtype(_DTYPES[magic[2]]), shape
+
+
+def _truncated(path: Path, shape: tuple[int, ...], promised: int, found: str) -> DsourceError:
+    return DsourceError(
+        f"{path} is truncated: its header promises {_sizes(shape)} values ({promised:,} bytes), but {found}. "
+        "Download it again."
+    )
+
+
+def _sizes(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape))
+
+
+def _find_splits(path: Path) -> dict[str, dict[str, Path]]:
+    folder = path if path.is_dir() else path.parent
+    parts: dict[str, dict[str, Path]] = {}
+    # In sorted order a plain file comes before its gzipped twin, and so is the one that is read.
+    for file in filter(is_idx, children(folder)):
+        part, kind = _part_and_kind(file)
+        parts.setdefault(part, {}).setdefault(kind, file)
+    if path.is_file() and is_idx(path):
+        chosen, kind = _part_and_kind(path)
+        parts = {part: files for part, files in parts.items() if _set_name(part) == _set_name(chosen)}
+        parts.setdefault(chosen, {})[kind] = path
+    if not parts:
+        raise DsourceError(
+            f"{folder} has no IDX files. They are named like train-images-idx3-ubyte, with or without .gz."
+        )
+    splits = {split_in(part) or "train": files for part, files in parts.items()}
+    if len(splits) < len(parts):
+        example = next(iter(next(iter(parts.values())).values()))
+        raise DsourceError(
+            f"{folder} holds several IDX data sets. Choose one by naming a file of it, such as {example}."
+        )
+    return dict(sorted(splits.items(), key=lambda item: item[0] != "train"))
+
+
+def _part_and_kind(file: Path) -> tuple[str, str]:
+    match = _NAME.fullmatch(file.name)
+    assert match is not None
+    return match["part"], match["kind"].lower().rstrip("s")
+
+
+def _set_name(part: str) -> list[str]:
+    return [word for word in re.split(r"[-._]", part) if not split_in(word)]
+
+
+def _read_pair(files: dict[str, Path], labeled: bool) -> tuple[np.ndarray, np.ndarray | None, None]:
+    if "image" not in files:
+        raise DsourceError(f"{files['label']} has no images file beside it. Add the file that these labels belong to.")
+    if labeled and "label" not in files:
+        raise DsourceError(f"{files['image']} has no labels file beside it. Add it, or set labeled=False.")
+    images = read_idx(files["image"])
+    if images.ndim < 2:
+        raise DsourceError(f"{files['image']} holds one number per example, as a labels file does. Are they swapped?")
+    images = images[..., None] if images.ndim == 3 else images
+    if not labeled:
+        return images, None, None
+    labels = read_idx(files["label"])
+    if labels.ndim != 1:
+        raise DsourceError(f"{files['label']} holds {_sizes(labels.shape)} values, not one label per example.")
+    if len(labels) != len(images):
+        raise DsourceError(
+            f"{files['image']} has {len(images):,} images, but {files['label'].name} has {len(labels):,} labels. "
+            "They do not match: get both from the same data set."
+        )
+    return images, labels.astype(np.int64 if labels.dtype.kind in "iu" else np.float32), None
