@@ -1,0 +1,1 @@
+"""Measuring the wait for data inside a real `Model.fit`."""

@@ -1,0 +1,129 @@
+"""Timing the iterator that feeds one `fit`. It lives no longer than that call, so the model is never touched."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from dsource.profiling.monitor.dispatch import Overlap
+from dsource.profiling.monitor.ledger import Ledger
+from dsource.profiling.monitor.tracing import TraceWatch, shapes_of
+
+Steps = Iterator[tuple[int, int, Any]]
+
+
+class Feed:
+    """Stands between Keras and its data, and books each step in `ledger`."""
+
+    def __init__(self, traces: TraceWatch, overlap: Overlap | None, clock: Callable[[], float]) -> None:
+        self.ledger = Ledger()
+        self._traces = traces
+        self._overlap = overlap
+        self._clock = clock
+        self._source: Any = None
+        self._batch: Any = None
+        self._began = self._waiting = 0.0
+        self._usual_work = math.nan
+        self._is_first_step = True
+
+    def attach(self, epoch_iterator: Any) -> None:
+        # Weakly, or the cycle would keep the pipeline's threads and buffers alive after `fit`.
+        steps = weakref.WeakMethod(epoch_iterator._enumerate_iterator)
+        epoch_iterator._enumerate_iterator = lambda: self.epoch(steps()())  # type: ignore[misc]
+
+    def epoch(self, steps: Steps) -> Steps:
+        """Keras' steps of one epoch, with this object in the place of their iterator."""
+        self._began, self._waiting = self._clock(), 0.0
+        try:
+            while step := self._wait_for(next, steps, None):
+                first, last, self._source = step
+                yield first, last, self
+                self._book_step()
+            self._book_ending()
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        self._source = self._batch = None
+        if self._overlap is not None:
+            self._overlap.forget()
+
+    def __iter__(self) -> "Feed":
+        return self
+
+    def __next__(self) -> Any:
+        """What JAX and PyTorch call."""
+        try:
+            self._batch = self._wait_for(next, self._source)
+        except StopIteration:
+            if self._batch is not None:
+                self._book_step()
+            self._book_ending()
+            raise
+        return self._batch
+
+    def get_next_as_optional(self) -> "Feed":
+        """What TensorFlow calls. It then asks the result `has_value` and `get_value`."""
+        optional = self._wait_for(self._source.get_next_as_optional)
+        if optional.has_value():
+            self._batch = optional.get_value()
+        else:
+            self._book_ending()
+        return self
+
+    def has_value(self) -> bool:
+        return self._batch is not None
+
+    def get_value(self) -> Any:
+        return self._batch
+
+    def _wait_for(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        start = self._clock()
+        try:
+            return call(*arguments)
+        finally:
+            end = self._clock()
+            if self._overlap is None:
+                self._waiting += end - start
+            else:
+                idle, lost = self._overlap.split(start, end)
+                self._waiting += idle
+                self._began += lost
+
+    def _book_step(self) -> None:
+        if self._batch is None:
+            return
+        now = self._clock()
+        work = now - self._began - self._waiting
+        traced = self._traces.was_traced(self._batch, work, self._usual_work)
+        if traced and not self._is_first_step:
+            self.ledger.retraced_shapes.append(", ".join(map(str, shapes_of(self._batch))))
+        # Even an eager first step allocates and warms up.
+        traced = traced or self._is_first_step
+        if self._overlap is not None and traced:
+            # The first run of a compiled step is slow too.
+            self._overlap.finish()
+            now = self._clock()
+        elif self._overlap is not None:
+            self._overlap.dispatched(now)
+        self.ledger.add_step(self._waiting, now - self._began - self._waiting, traced=traced)
+        if self.ledger.plain_steps:
+            self._usual_work = self.ledger.usual_work
+        self._began, self._waiting, self._batch, self._is_first_step = now, 0.0, None, False
+
+    def _book_ending(self) -> None:
+        if self._overlap is not None:
+            self._overlap.finish()
+        now = self._clock()
+        self.ledger.add_ending(self._waiting, now - self._began - self._waiting)
+        self._began, self._waiting = now, 0.0
+        self.release()
+
+
+if keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
+
+    # Keras calls `get_next_as_optional` only on what claims to be one of these.
+    tf.data.Iterator.register(Feed)
