@@ -11,6 +11,7 @@ from dsource import DsourceError, Spec, nest
 if TYPE_CHECKING:
     import keras
 
+REFERENCE_NETWORKS = ("mlp", "lenet5")
 DEFAULT_WIDTHS = (128, 64)
 DEFAULT_ACTIVATION = "relu"
 _LENET_SIDE = 32

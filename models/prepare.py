@@ -1,6 +1,6 @@
 """Making a model ready for a source: built, compiled, and shown to fit the data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,13 +10,14 @@ from dsource import DsourceError, nest
 from dsource.explain import explain
 from dsource.models import networks
 from dsource.models.data_sample import DataSample
+from dsource.models.saving import load_saved
 from dsource.models.task import Task, infer_task, task_for_outputs
 
 DEFAULT_LEARNING_RATE = 0.02
 DEFAULT_MOMENTUM = 0.9
 
 
-def reference_network(name: str, sample: DataSample, *, widths: Sequence[int], activation: str) -> keras.Model:
+def reference_network(name: str, sample: DataSample, **mlp_options: Any) -> keras.Model:
     """`mlp` or `lenet5`, with the inputs and outputs that the data needs."""
     labels = sample.first_batch[1]
     if labels is None:
@@ -32,7 +33,7 @@ def reference_network(name: str, sample: DataSample, *, widths: Sequence[int], a
             "Give your own model with --model file.py:name."
         )
     if name == "mlp":
-        return networks.mlp(sample.feature_specs, task.outputs, widths=widths, activation=activation)
+        return networks.mlp(sample.feature_specs, task.outputs, **mlp_options)
     return networks.lenet5(sample.feature_specs, task.outputs, any_size=sample.sizes_may_vary)
 
 
@@ -41,8 +42,9 @@ def reference_task(sample: DataSample) -> Task:
     return infer_task(spec, sample.labels[0], is_whole_epoch=sample.is_whole_epoch)
 
 
-def as_model(item: Any, name: str) -> keras.Model:
-    """A model, from itself or from a function or class that makes one."""
+def own_model(name: str, load_object: Callable[[str], Any]) -> keras.Model:
+    """The model in a .keras file, or the one that `file.py:name` is or makes."""
+    item = load_saved(name) if name.endswith(".keras") else load_object(name)
     model = item() if callable(item) and not isinstance(item, keras.Layer) else item
     if not isinstance(model, keras.Model):
         raise DsourceError(

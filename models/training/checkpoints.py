@@ -1,0 +1,190 @@
+"""A run's folder: `run.json`, one `epoch-0001` folder for each epoch, and the final model.
+
+An epoch's folder is written under another name and then renamed, so one that exists is whole.
+"""
+
+import dataclasses
+import json
+import os
+import re
+import shutil
+import uuid
+import warnings
+import zipfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from dsource.errors import DsourceError
+from dsource.explain import summary
+from dsource.files import atomic_path, write_text
+from dsource.models.saving import load_saved
+from dsource.models.training.settings import Settings
+
+if TYPE_CHECKING:
+    import keras
+
+SCHEMA = 1
+_DRAFT = ".unfinished-"
+# The weights of the PrivateModel around the network, which hold its ledger.
+_PRIVATE = "private.weights.h5"
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Epoch:
+    epoch: int
+    steps: int
+    seconds: float
+    step_ms: float | None
+    """The mean time from one step's end to the next's, which leaves out tracing."""
+    learning_rate: float
+    metrics: dict[str, float | None]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class State:
+    """What a checkpoint holds beside the network and its optimizer."""
+
+    schema: int = SCHEMA
+    history: tuple[Epoch, ...]
+    iterations: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _RunFile:
+    schema: int = SCHEMA
+    settings: Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: State
+
+    @property
+    def epoch(self) -> int:
+        return self.state.history[-1].epoch
+
+    @property
+    def learning_rate(self) -> float:
+        return self.state.history[-1].learning_rate
+
+    def load_network(self, *, compile: bool = True) -> "keras.Model":
+        """The bare network with this epoch's weights, compiled as in the run."""
+        if self._file.suffix != ".keras":
+            raise DsourceError(f"{self.folder} holds only weights. Name the model too, as --model file.py:name.")
+        if not zipfile.is_zipfile(self._file):
+            raise DsourceError(
+                f"{self._file} is missing or damaged. To use the epochs before it, delete that epoch's folder."
+            )
+        return load_saved(self._file, compile=compile)
+
+    def load_weights(self, network: "keras.Model") -> None:
+        """Put this epoch's weights into `network`, and its optimizer's state if that is built."""
+        _load_weights(network, self._file)
+
+    def load_ledger(self, private: "keras.Model") -> None:
+        _load_weights(private, self.folder / _PRIVATE)
+
+    @property
+    def _file(self) -> Path:
+        weights = self.folder / "network.weights.h5"
+        return weights if weights.exists() else self.folder / "network.keras"
+
+
+def list_checkpoints(folder: str | os.PathLike[str]) -> list[Checkpoint]:
+    """A run's checkpoints, oldest first."""
+    found = _epoch_folders(Path(folder))
+    if not found:
+        raise DsourceError(f"{folder} holds no checkpoints. Give the --output folder of `dsource train`.")
+    return [_read_checkpoint(path) for path in found]
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str], *, resume: bool) -> None:
+        """Looks at the folder and changes nothing."""
+        self.path = Path(path).absolute()
+        epochs = _epoch_folders(self.path)
+        finals = [name for name in ("model.keras", "model.weights.h5") if (self.path / name).exists()]
+        if epochs and not resume:
+            raise DsourceError(f"{path} already holds a run. Add --resume to continue it, or choose another --output.")
+        if finals and not epochs:
+            raise DsourceError(f"{path} holds {finals[0]}, which training would replace. Choose another --output.")
+        self.last = _read_checkpoint(epochs[-1]) if epochs else None
+        is_started = resume and (epochs or (self.path / "run.json").exists())
+        self.settings = _read(_RunFile, self.path / "run.json").settings if is_started else None
+
+    def begin(self, settings: Settings) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        for draft in self.path.glob(f"{_DRAFT}*"):
+            shutil.rmtree(draft)
+        _write(_RunFile(settings=settings), self.path / "run.json")
+
+    def save_epoch(self, network: "keras.Model", state: State, private: "keras.Model | None") -> None:
+        final = self.path / f"epoch-{state.history[-1].epoch:04}"
+        if final.exists():
+            raise DsourceError(f"{final} appeared while training: another run is writing to this folder.")
+        draft = self.path / f"{_DRAFT}{uuid.uuid4().hex[:8]}"
+        draft.mkdir()
+        _save_network(network, draft / "network")
+        if private is not None:
+            private.save_weights(draft / _PRIVATE)
+        _write(state, draft / "state.json")
+        for file in draft.iterdir():
+            # Otherwise a power cut can keep the rename and lose the contents.
+            with file.open("rb+") as written:
+                os.fsync(written.fileno())
+        draft.rename(final)
+
+    def save_model(self, network: "keras.Model") -> Path:
+        return _save_network(network, self.path / "model")
+
+
+def _load_weights(model: "keras.Model", file: Path) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+            model.load_weights(file)
+    except Exception as error:
+        raise DsourceError(
+            f"Cannot load {file} into the model: {summary(error)}\n"
+            "Give the model that the run began with or, if the file is damaged, delete that epoch's folder."
+        ) from error
+
+
+def _save_network(network: "keras.Model", stem: Path) -> Path:
+    """Both formats hold the optimizer's state. Only weights can be saved of a model that has no config."""
+    try:
+        with atomic_path(stem.with_suffix(".keras")) as draft:
+            network.save(draft)
+        return stem.with_suffix(".keras")
+    except (NotImplementedError, TypeError):
+        with atomic_path(stem.with_suffix(".weights.h5")) as draft:
+            network.save_weights(draft)
+        return stem.with_suffix(".weights.h5")
+
+
+def _epoch_folders(folder: Path) -> list[Path]:
+    found = [path for path in folder.glob("epoch-*") if re.fullmatch(r"epoch-[0-9]+", path.name) and path.is_dir()]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("epoch-")))
+
+
+def _read_checkpoint(folder: Path) -> Checkpoint:
+    return Checkpoint(folder, _read(State, folder / "state.json"))
+
+
+def _write(document: Any, path: Path) -> None:
+    write_text(path, json.dumps(dataclasses.asdict(document), indent=2, allow_nan=False) + "\n")
+
+
+def _read(kind: type[T], path: Path) -> T:
+    import pydantic
+
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["schema"] <= SCHEMA:
+            return pydantic.TypeAdapter(kind).validate_python(fields)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        fix = "Delete that epoch's folder to use the ones before it." if kind is State else "Choose another --output."
+        raise DsourceError(f"{path} is missing or damaged. {fix}") from error
+    raise DsourceError(f"{path} was written by a newer dsource. Upgrade to read it.")
