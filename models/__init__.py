@@ -7,21 +7,35 @@ from dsource.lazy import lazy_exports
 if TYPE_CHECKING:
     from dsource.models.forward_backward import ForwardBackward
     from dsource.models.gradient_check import check_gradient
+    from dsource.models.gradients import per_example_gradients, per_example_norms
     from dsource.models.hinge import HingeLoss
+    from dsource.models.per_example_model import PerExampleModel
+    from dsource.models.privacy.accounting import epsilon
+    from dsource.models.privacy.model import PrivateModel
     from dsource.models.python_loss import PythonLoss
 
 __all__ = [
     "ForwardBackward",
     "HingeLoss",
+    "PerExampleModel",
+    "PrivateModel",
     "PythonLoss",
     "check_gradient",
+    "epsilon",
+    "per_example_gradients",
+    "per_example_norms",
 ]
 __getattr__ = lazy_exports(
     __name__,
     {
         "ForwardBackward": "forward_backward",
         "HingeLoss": "hinge",
+        "PerExampleModel": "per_example_model",
+        "PrivateModel": "privacy.model",
         "PythonLoss": "python_loss",
         "check_gradient": "gradient_check",
+        "epsilon": "privacy.accounting",
+        "per_example_gradients": "gradients",
+        "per_example_norms": "gradients",
     },
 )
