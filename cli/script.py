@@ -1,86 +1,90 @@
 """Running a training script up to its first `Model.fit`."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import wrapt
+from greenlet import greenlet
 
 from dsource.cli.loading import allow_imports_from, arguments
 from dsource.errors import DsourceError
+from dsource.usercode import library_of
 
 _MODEL_MODULE = "keras.src.models.model"
+
+# A script is suspended for good, never unwound. An exception would run its `finally: model.save(...)` over a trained
+# model, and leave the `with` blocks that keep its data open. A suspended script is unwound when it is collected.
+_suspended: list[greenlet] = []
 
 
 @dataclasses.dataclass(frozen=True)
 class FitCall:
-    """The model, and the arguments that the script gave, by name."""
+    """The model, the arguments that the script gave by name, and the user's file and line of the call."""
 
     model: Any
     arguments: dict[str, Any]
-
-
-class _ReachedFit(BaseException):
-    """Not an Exception, so that the script's own handlers let it pass."""
+    site: tuple[str, int] | None
 
 
 def run_until_fit(path: Path, script_args: tuple[str, ...]) -> FitCall:
     """Run a file as `python path ARGS` would, and stop it where it would start to train."""
-    calls: list[FitCall] = []
-    ending = "ended"
+    script = greenlet(_run_as_main)
+    script.gr_context = contextvars.copy_context()
+    _suspended.append(script)
     try:
-        with _fit_intercepted(calls), arguments([str(path), *script_args]):
-            _run_as_main(path.resolve())
-    except BaseException as error:
-        # Once fit is reached, it does not matter how the script's clean-up ends.
-        if isinstance(error, KeyboardInterrupt) or not (calls or isinstance(error, SystemExit)):
-            raise
-        if isinstance(error, SystemExit):
-            ending = f"called sys.exit({error.code!r})"
-    if not calls:
+        with _fit_replaced(script.parent.switch), arguments([str(path), *script_args]):  # type: ignore[union-attr]
+            call, ending = script.switch(path.resolve()), "ended"
+    except SystemExit as stop:
+        call, ending = None, f"called sys.exit({stop.code!r})"
+    if call is None:
         raise DsourceError(
             f"{path} {ending} without calling Model.fit. If it needs arguments, put them after `--`. Otherwise name "
             f"its data as {path}:NAME or package.module:NAME (a DataSource, a Dataset, a PyDataset or a function "
             "that returns one), or give a data file or folder, tfds:NAME or demo."
         )
-    return calls[0]
+    return call
 
 
 def _run_as_main(path: Path) -> None:
-    # Not runpy, which takes the module away again: the script's functions are called, and pickled, afterwards.
     module = ModuleType("__main__")
     module.__file__ = str(path)
     allow_imports_from(path.parent)
     code = compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
+    # For good, since the script's functions are called, and pickled for workers, afterwards.
     sys.modules["__main__"] = module
     exec(code, vars(module))
 
 
 @contextlib.contextmanager
-def _fit_intercepted(calls: list[FitCall]) -> Iterator[None]:
+def _fit_replaced(stop: Callable[[FitCall], Any]) -> Iterator[None]:
     """Keras is patched only once the script imports it, since the script may choose the backend first."""
     active = True
 
     def patch(module: ModuleType) -> None:
         if not active:
             return
-        # A subclass's own `fit` runs, and may change the data, until it calls this one.
-        original = module.Model.fit
+        model, known = module.Model, _parameters(module.Model.fit)
 
-        @functools.wraps(original)
-        def fit(model: Any, *args: Any, **kwargs: Any) -> None:
-            given = inspect.signature(original).bind(model, *args, **kwargs).arguments
-            calls.append(FitCall(model, dict(list(given.items())[1:])))
-            raise _ReachedFit
+        def init_subclass(cls: Any, **options: Any) -> None:
+            super(model, cls).__init_subclass__(**options)
+            # An override that calls another `fit` runs until it does, since it may change the data first.
+            own = vars(cls).get("fit")
+            if inspect.isfunction(own) and "fit" not in inspect.unwrap(own).__code__.co_names:
+                cls.fit = _stopping(own, known, stop)
+                undo.callback(setattr, cls, "fit", own)
 
-        module.Model.fit = fit
-        undo.callback(delattr, module.Model, "fit")
+        model.fit, model.__init_subclass__ = _stopping(model.fit, known, stop), classmethod(init_subclass)
+        undo.callback(delattr, model, "fit")
+        undo.callback(delattr, model, "__init_subclass__")
 
     with contextlib.ExitStack() as undo:
         wrapt.register_post_import_hook(patch, _MODEL_MODULE)
@@ -88,3 +92,22 @@ def _fit_intercepted(calls: list[FitCall]) -> Iterator[None]:
             yield
         finally:
             active = False
+
+
+def _stopping(fit: Callable[..., Any], known: list[str], stop: Callable[[FitCall], Any]) -> Callable[..., None]:
+    @functools.wraps(fit)
+    def stop_here(model: Any, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(fit).bind(model, *args, **kwargs)
+        names = _parameters(fit) or known
+        values = dict(zip(names, given.args[1:], strict=False)) | given.kwargs
+        # Whatever an override calls its first argument, that is the data.
+        values.setdefault("x", values.get(names[0]))
+        frames = reversed(traceback.extract_stack())
+        site = next(((f.filename, f.lineno or 0) for f in frames if library_of(f.filename) is None), None)
+        stop(FitCall(model, {name: value for name, value in values.items() if name in known}, site))
+
+    return stop_here
+
+
+def _parameters(method: Callable[..., Any]) -> list[str]:
+    return [p.name for p in inspect.signature(method).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD][1:]

@@ -37,4 +37,4 @@ def command(
             mode, batch_size, count=count, path=output
         )
     if written is not None:
-        click.echo(f"Wrote {written}")
+        click.echo(f"Wrote {written.absolute()}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import glob
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -18,13 +19,14 @@ __all__ = ["Target", "load_object", "load_target"]
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What a TARGET stands for. Only a script has a model, a batch size (for arrays) and other `fit` arguments."""
+    """What a TARGET stands for. The fields after `source` describe a script's call to `fit`, and its place."""
 
     name: str
     source: "DataSource"
     model: Any = None
     batch_size: int | None = None
     fit_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    fit_call: tuple[str, int] | None = None
 
 
 def load_target(target: str, settings: dict[str, Any], script_args: tuple[str, ...]) -> Target:
@@ -48,7 +50,7 @@ def _load_script(target: str, path: Path, settings: dict[str, Any], script_args:
         raise DsourceError(f"--set does not apply to a script. Put its arguments after `--`: {target} -- --flag 1")
     call = run_until_fit(path, script_args)
     source, batch_size, options = read_fit_arguments(call.arguments)
-    return Target(target, source, call.model, batch_size, options)
+    return Target(target, source, call.model, batch_size, options, call.site)
 
 
 def _load_source(target: str, path: Path, settings: dict[str, Any]) -> "DataSource":
@@ -62,6 +64,8 @@ def _load_source(target: str, path: Path, settings: dict[str, Any]) -> "DataSour
         from dsource.sources.detect import source_class_for
 
         return _with_settings(target, functools.partial(source_class_for(path), path), settings)()
+    if target and glob.glob(target):  # noqa: PTH207
+        return _with_settings(target, functools.partial(sources.TFRecordSource, target), settings)()
     if ":" in target and "://" not in target:
         return _from_object(target, load_object(target), settings)
     raise DsourceError(

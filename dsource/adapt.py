@@ -2,14 +2,13 @@
 
 import functools
 import inspect
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from dsource import describe, elements, nest
-from dsource.dummy import dummy_like
-from dsource.errors import DsourceError, MissingModeError, NoRandomAccessError
-from dsource.infer import could_be_batch, infer_spec, looks_batched
+from dsource import elements, nest
+from dsource.bare import BareSource, only_train_error
+from dsource.delegate import Delegate, WithValidation
+from dsource.errors import DsourceError, MissingModeError
 from dsource.iterables import Batches, OneShotBatches, PyDatasetBatches, RegeneratedBatches
 from dsource.modes import Mode
 from dsource.source import DataSource
@@ -72,133 +71,6 @@ def _is_data_set(value: Any) -> bool:
     return isinstance(value, DataSource) or elements.is_tf_dataset(value) or elements.is_py_dataset(value)
 
 
-def _only_train(mode: Mode | str) -> MissingModeError:
-    return MissingModeError(
-        f"This data has no {mode} mode: a bare data set is the train mode. For others, give a DataSource, a function "
-        "with a `mode` parameter, or a script that passes validation_data."
-    )
-
-
-class BareSource(DataSource):
-    """One data set, which keeps its own batches whatever size is asked for."""
-
-    def __init__(self, data: Any) -> None:
-        self.data = data
-
-    def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Any:
-        if Mode(mode) is not Mode.TRAIN:
-            raise _only_train(mode)
-        return self.data
-
-    def get_input_spec(self, mode: Mode | str, batch_size: int | None = None) -> Any:
-        data = self.get_inputs(mode)
-        return infer_spec(data, batched=self._is_batched(Mode(mode), None, data))
-
-    def get_dummy_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Any:
-        data = self.get_inputs(mode)
-        if not self._is_batched(Mode(mode), None, data):
-            return super().get_dummy_inputs(mode)
-        return dummy_like(elements.peek(data)[0])
-
-    def get_epoch_length(self, mode: Mode | str) -> int | None:
-        data = self.get_inputs(mode)
-        if type(data) is Batches and isinstance(data.original, Sequence):
-            return sum(1 if (n := elements.batch_length(batch)) is None else n for batch in data)
-        count = describe.count_elements(data)
-        if not count:
-            return count
-        # Specs of unknown rank would have to be read.
-        shapes = [getattr(spec, "shape", None) for spec in nest.flatten(data.element_spec)]
-        if any(shape is None or shape.rank is None for shape in shapes):
-            return None
-        if not self._is_batched(Mode(mode), None, data):
-            return None if all(shape.rank and shape[0] is None for shape in shapes) else count
-        return None if shapes[0][0] is None else count * shapes[0][0]
-
-    def get_examples(self, mode: Mode | str, indices: Sequence[int]) -> Any:
-        raise NoRandomAccessError(
-            "A bare data set cannot fetch examples by index. Use arrays, or a DataSource that has get_examples and "
-            "get_epoch_length."
-        )
-
-    def _is_batched(self, mode: Mode, batch_size: int | None, data: Any) -> bool:
-        if elements.is_tf_dataset(data):
-            return looks_batched(infer_spec(data))
-        return could_be_batch(infer_spec(elements.peek(data)))
-
-    def _declared_spec(self, mode: Mode, batch_size: int | None) -> Any:
-        return None
-
-
-class Delegate(DataSource):
-    """Hands every call to the source that `resolve` picks for the mode."""
-
-    def resolve(self, mode: Mode, batch_size: int | None = None, *, anew: bool = False) -> tuple[DataSource, Mode]:
-        raise NotImplementedError
-
-    def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Any:
-        source, mode = self.resolve(Mode(mode), batch_size, anew=True)
-        return source.get_inputs(mode, batch_size)
-
-    def get_input_spec(self, mode: Mode | str, batch_size: int | None = None) -> Any:
-        source, mode = self.resolve(Mode(mode), batch_size)
-        return source.get_input_spec(mode, batch_size)
-
-    def get_dummy_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Any:
-        source, mode = self.resolve(Mode(mode), batch_size)
-        return source.get_dummy_inputs(mode, batch_size)
-
-    def get_epoch_length(self, mode: Mode | str) -> int | None:
-        source, mode = self.resolve(Mode(mode))
-        return source.get_epoch_length(mode)
-
-    def get_examples(self, mode: Mode | str, indices: Sequence[int]) -> Any:
-        source, mode = self.resolve(Mode(mode))
-        return source.get_examples(mode, indices)
-
-    def get_example_ids(self, mode: Mode | str) -> Sequence[str] | None:
-        source, mode = self.resolve(Mode(mode))
-        return source.get_example_ids(mode)
-
-    def feature_vis(self, features: Any) -> Any:
-        return self.resolve(Mode.TRAIN)[0].feature_vis(features)
-
-    def label_vis(self, label: Any) -> Any:
-        return self.resolve(Mode.TRAIN)[0].label_vis(label)
-
-    def input_vis(self, features: Any, labels: Any = None) -> Any:
-        return self.resolve(Mode.TRAIN)[0].input_vis(features, labels)
-
-    def vis_inputs(
-        self,
-        mode: Mode | str = "train",
-        batch_size: int | None = None,
-        *,
-        count: int = 16,
-        path: str | os.PathLike[str] | None = None,
-    ) -> Any:
-        source, mode = self.resolve(Mode(mode), batch_size)
-        return source.vis_inputs(mode, batch_size, count=count, path=path)
-
-    def _is_batched(self, mode: Mode, batch_size: int | None, data: Any) -> bool:
-        source, mode = self.resolve(mode, batch_size)
-        return source._is_batched(mode, batch_size, data)
-
-    def _declared_spec(self, mode: Mode, batch_size: int | None) -> Any:
-        source, mode = self.resolve(mode, batch_size)
-        return source._declared_spec(mode, batch_size)
-
-
-class WithValidation(Delegate):
-    """Two sources, the second of which is the eval mode."""
-
-    def __init__(self, train: DataSource, validation: DataSource) -> None:
-        self.train, self.validation = train, validation
-
-    def resolve(self, mode: Mode, batch_size: int | None = None, *, anew: bool = False) -> tuple[DataSource, Mode]:
-        return (self.validation, Mode.TRAIN) if mode is Mode.EVAL else (self.train, mode)
-
-
 class FunctionSource(Delegate):
     """A function that builds the data, called anew for each `get_inputs`."""
 
@@ -213,13 +85,13 @@ class FunctionSource(Delegate):
         key = tuple(arguments.items())
         lacks_mode = mode is not Mode.TRAIN and "mode" not in arguments
         if lacks_mode and any(not has_modes for _, has_modes in self._built.values()):
-            raise _only_train(mode)
+            raise only_train_error(mode)
         if anew or key not in self._built:
             self._built.pop(key, None)
             self._built[key] = self._build(arguments, shuffle=self._shuffle and mode is Mode.TRAIN)
         source, has_modes = self._built[key]
         if lacks_mode and not has_modes:
-            raise _only_train(mode)
+            raise only_train_error(mode)
         return source, mode if has_modes else Mode.TRAIN
 
     def _arguments(self, mode: Mode, batch_size: int | None) -> dict[str, Any]:
@@ -231,9 +103,12 @@ class FunctionSource(Delegate):
 
     def _build(self, arguments: dict[str, Any], *, shuffle: bool) -> tuple[DataSource, bool]:
         call = functools.partial(self.function, **arguments)
-        data = call()
+        name = getattr(getattr(self.function, "func", self.function), "__name__", "The function")
+        try:
+            data = call()
+        except SystemExit as stop:
+            raise DsourceError(f"{name} called sys.exit({stop.code!r}). Make it return the data set.") from stop
         if data is None:
-            name = getattr(getattr(self.function, "func", self.function), "__name__", "The function")
             if arguments.get("mode", Mode.TRAIN) is not Mode.TRAIN:
                 raise MissingModeError(f"{name} returned no data for the {arguments['mode']} mode.")
             raise DsourceError(f"{name} returned None. Make it return the data set.")

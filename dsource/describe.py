@@ -22,7 +22,7 @@ _SAMPLE = 8
 
 def yields_batches(source: "DataSource", mode: Mode, data: Any) -> bool:
     """Whether `data`, which the source gave for `batch_size=None`, holds batches all the same."""
-    specs = infer_spec(data)
+    specs = infer_spec(source.get_inputs(mode) if isinstance(data, Iterator) else data)
     if not could_be_batch(specs):
         return False
     if _ranks(specs) != _ranks(infer_spec(source.get_inputs(mode, 2))):

@@ -5,8 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from dsource import elements, nest
-from dsource.adapt import BareSource, WithValidation, as_source
+from dsource.adapt import as_source
+from dsource.bare import BareSource
+from dsource.delegate import WithValidation
+from dsource.dummy import dummy_like
 from dsource.errors import DsourceError
+from dsource.infer import infer_spec
 from dsource.iterables import AdapterBatches, PyDatasetBatches
 from dsource.modes import Mode
 from dsource.source import DataSource
@@ -64,8 +68,11 @@ class FitArrays(BareSource):
         adapter = self._adapter(batch_size)
         return adapter.get_tf_dataset() if keras.backend.backend() == "tensorflow" else AdapterBatches(adapter)
 
+    def get_input_spec(self, mode: Mode | str, batch_size: int | None = None) -> Any:
+        return infer_spec(self.get_inputs(mode, batch_size), batched=True)
+
     def get_dummy_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Any:
-        return BareSource(AdapterBatches(self._adapter(batch_size))).get_dummy_inputs(mode)
+        return dummy_like(elements.peek(self.get_inputs(mode, batch_size))[0])
 
     def get_epoch_length(self, mode: Mode | str) -> int:
         super().get_inputs(mode)

@@ -29,9 +29,14 @@ def children(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not is_clutter(path.name))
 
 
+def words_in(name: str) -> list[str]:
+    """Of names such as `x_train`, `trainX`, `Xtrain` and `t10k-images`."""
+    return re.findall(r"t10k|^[xyXY](?=train|test|val)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)
+
+
 def split_in(name: str) -> str | None:
     """The split that a name such as `mnist-train.tfrecord` or `x_test` mentions last."""
-    splits = [split for word in re.findall(r"t10k|[a-z]+", name.lower()) if (split := split_named(word))]
+    splits = [split for word in words_in(name) if (split := split_named(word))]
     return splits[-1] if splits else None
 
 

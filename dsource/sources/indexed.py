@@ -14,8 +14,8 @@ from dsource.modes import Mode
 from dsource.source import DataSource, checked_batch_size
 from dsource.spec import Spec
 
-# Each mode reads the first of its splits that exists.
-_SPLITS = {Mode.TRAIN: ("train",), Mode.EVAL: ("val", "test"), Mode.INFER: ("test", "val", "train")}
+# Each mode reads the first of its splits that exists. A test split that lacks labels is `unlabeled`.
+_SPLITS = {Mode.TRAIN: ("train",), Mode.EVAL: ("val", "test"), Mode.INFER: ("unlabeled", "test", "val", "train")}
 _ALIASES = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation", "eval", "dev"),

@@ -1,0 +1,133 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from dsource import DsourceError, MissingModeError
+from dsource.explain import explain
+from dsource.sources import ImageFolderSource
+
+
+def noise(seed, size=(24, 20)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8))
+
+
+def save(image, path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+    return path
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for number in range(6):
+        save(noise(number), tmp_path / "ab"[number % 2] / f"{number}.png")
+    return tmp_path
+
+
+def test_contract_on_an_untidy_folder(tmp_path, keeps_contract):
+    root = tmp_path / "my photos [2024] *"
+    for number in range(24):
+        split, name = "train" if number < 18 else "Validation", ("chat (é)", "dog")[number % 2]
+        name = name if split == "train" else name.replace("é", "e\u0301")
+        save(noise(number, (20 + number, 40)), root / split / name / f"{number}.{('JPG', 'png', 'bmp')[number % 3]}")
+    for clutter in (".DS_Store", "dog/._1.png", "dog/Thumbs.db", "dog/notes.txt", ".ipynb_checkpoints/1.png"):
+        (root / "train" / clutter).parent.mkdir(exist_ok=True)
+        (root / "train" / clutter).write_bytes(b"clutter")
+    source = ImageFolderSource(root, image_size=(8, 10))
+    keeps_contract(source)
+    assert source.get_input_spec("eval")[1].class_names == ("chat (é)", "dog")
+    assert source.get_epoch_length("train") == 18
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_every_kind_of_file_shows_the_same_picture(tmp_path, epoch, channels):
+    pixels = np.full((32, 48), 255, np.uint8)
+    pixels[:16, :24] = 64
+    grey = Image.fromarray(pixels)
+    colour, alpha = grey.convert("RGB"), Image.fromarray(np.where(pixels == 64, 255, 0).astype(np.uint8))
+    dark = Image.new("L", grey.size, 64)
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    files = {
+        "grey.jpg": (grey, {}),
+        "palette.png": (colour.quantize(4), {}),
+        "palette.gif": (colour.quantize(4), {}),
+        "alpha.png": (Image.merge("RGBA", (dark, dark, dark, alpha)), {}),
+        "grey-alpha.png": (Image.merge("LA", (dark, alpha)), {}),
+        "cmyk.jpeg": (colour.convert("CMYK"), {}),
+        "deep.png": (Image.fromarray(pixels.astype(np.uint16) * 257), {}),
+        "really-png.jpg": (colour, {"format": "PNG"}),
+        "no-suffix": (colour, {"format": "JPEG"}),
+        "a.webp": (colour, {"lossless": True}),
+        "a.BMP": (colour, {}),
+        "large.jpg": (colour.resize((480, 320), Image.Resampling.NEAREST), {}),
+        "turned.jpg": (colour.rotate(90, expand=True), {"exif": turned}),
+        "turned.png": (colour.rotate(90, expand=True), {"exif": turned}),
+    }
+    for name, (image, options) in files.items():
+        save(image, tmp_path / "one" / name, **options)
+    source = ImageFolderSource(tmp_path, image_size=(32, 48), channels=channels, rescale=False, shuffle=False)
+    images, _ = epoch(source.get_inputs("train", 4))
+    assert len(images) == len(files)
+    for name, image in zip(source.get_example_ids("train"), images, strict=True):
+        assert np.abs(image - pixels[..., None].astype(float)).mean() < 3, name
+
+
+def test_default_size_and_missing_eval(folder):
+    source = ImageFolderSource(folder)
+    assert source.get_examples("train", [0])[0].shape == (1, 256, 256, 3)
+    with pytest.raises(MissingModeError):
+        source.get_inputs("eval")
+
+
+def test_a_class_called_train_is_a_class(folder):
+    (folder / "a").rename(folder / "train")
+    assert ImageFolderSource(folder).get_input_spec("train")[1].class_names == ("b", "train")
+
+
+def test_unlabeled_test_folder_is_for_inference(tmp_path):
+    for name in ("train/a/0.png", "train/b/1.png", "test/2.png"):
+        save(noise(0), tmp_path / "archive" / name)
+    source = ImageFolderSource(tmp_path, image_size=4)
+    assert next(iter(source.get_inputs("infer", 2))).shape == (1, 4, 4, 3)
+    with pytest.raises(MissingModeError):
+        source.get_inputs("eval")
+
+
+def test_broken_files_are_named_or_skipped_with_a_count(folder):
+    (folder / "a" / "empty.png").touch()
+    cut = save(noise(0, (90, 90)), folder / "b" / "cut.jpg")
+    cut.write_bytes(cut.read_bytes()[:2000])
+    with pytest.raises(DsourceError, match=r"(?s)2 broken files.*empty\.png.*cut\.jpg.*skip_broken"):
+        ImageFolderSource(folder)
+    with pytest.warns(UserWarning, match="Skipped 2 broken files"):
+        source = ImageFolderSource(folder, skip_broken=True)
+    assert (source.get_epoch_length("train"), len(source.skipped)) == (6, 2)
+
+
+def test_damage_found_while_reading_is_named(folder):
+    path = save(noise(0), folder / "a" / "abîmé.png")
+    path.write_bytes(path.read_bytes()[:100] + bytes(200) + path.read_bytes()[300:])
+    source = ImageFolderSource(folder, image_size=4)
+    with pytest.raises(Exception, match="is broken") as caught:
+        list(source.get_inputs("train", 3))
+    assert f"{path} is broken" in explain(caught.value)
+    with pytest.raises(DsourceError, match=r"abîmé\.png"):
+        source.get_examples("train", range(7))
+
+
+@pytest.mark.parametrize("side", [9000, 12_000, 60_000])
+def test_too_many_pixels_are_refused_from_the_header(folder, side):
+    data = (folder / "a" / "0.png").read_bytes()
+    header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
+    (folder / "a" / "vast.png").write_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
+    with pytest.raises(DsourceError, match=r"vast\.png.*limit of 67,108,864 pixels"):
+        ImageFolderSource(folder)
+
+
+def test_empty_folder(tmp_path):
+    with pytest.raises(DsourceError, match="Found no data"):
+        ImageFolderSource(tmp_path)

@@ -1,0 +1,109 @@
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from dsource import DsourceError, Spec, gallery
+from dsource.adapt import as_source
+from dsource.panels import Drawing, Text, to_panel
+from dsource.sources import ArraySource
+
+IMAGES = np.random.default_rng(0).integers(0, 256, (5, 8, 8, 3), np.uint8)
+LABELS = np.arange(5) % 2
+NAMES = Spec((), "int64", class_names=["cat", "dog", "eel"])
+
+
+def texts(panel):
+    return [(name, part.text) for name, part in panel.parts() if isinstance(part, Text)]
+
+
+@pytest.mark.parametrize(
+    ("label", "text"),
+    [
+        (1, "dog"),
+        (7, "7 (no such class)"),
+        ([0.0, 0.0, 1.0], "eel"),
+        ([1, 0, 1], "cat, eel"),
+        ([0.25, 0.75, 0.0], "dog 0.75, cat 0.25"),
+    ],
+)
+def test_class_names(label, text):
+    assert to_panel(np.array(label), NAMES, is_label=True) == Text(text)
+
+
+def test_nested_groups():
+    panel = to_panel({"photo": IMAGES[0], "more": {"note": b"caf\xc3\xa9\x1b", "curve": np.ones(30)}})
+    assert [name for name, part in panel.parts() if isinstance(part, Drawing)] == ["photo", "more.curve"]
+    assert texts(panel) == [("more.note", "café ")]
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_overrides_get_one_example_at_a_time_and_compose(tmp_path, batch_size):
+    seen = []
+
+    class Custom(ArraySource):
+        def feature_vis(self, features):
+            return [super().feature_vis(features), lambda axes: seen.append(features.shape), r"$\notmath{$"]
+
+    source = Custom(IMAGES, LABELS, class_names=["cat", "dog"])
+    source.vis_inputs("train", batch_size, count=3, path=tmp_path / "grid.png")
+    assert seen == [(8, 8, 3)] * 3
+    assert texts(source.input_vis(IMAGES[0], 1))[-1] == ("label", "dog")
+
+
+@pytest.mark.parametrize("element", [IMAGES, IMAGES[..., 0], (IMAGES, LABELS), (IMAGES, IMAGES)], ids=range(4))
+@pytest.mark.parametrize("batched", [False, True])
+def test_bare_datasets_are_shown_by_example(element, batched):
+    dataset = tf.data.Dataset.from_tensor_slices(element)
+    source, seen = as_source(dataset.batch(2) if batched else dataset), []
+    source.vis_input_data = lambda features, labels: seen.append(features)
+    source.vis_inputs()
+    np.testing.assert_array_equal(seen, element[0] if isinstance(element, tuple) else element)
+
+
+def test_awkward_values_are_drawn(tmp_path):
+    batch = {
+        "ragged": tf.ragged.constant([[1, 2], []]),
+        "sparse": tf.sparse.from_dense([[0.0, 2.0], [0.0, 0.0]]),
+        "nan": np.full((2, 4, 4), np.nan),
+        "channels first": np.ones((2, 3, 5, 5)),
+        "video": np.ones((2, 2, 5, 5, 3)),
+        "complex": np.ones((2, 99), complex),
+    }
+    with Image.open(as_source([batch]).vis_inputs(path=tmp_path / "grid.png")) as picture:
+        assert len(picture.getcolors(10_000)) > 2
+
+
+def test_without_a_display_each_grid_gets_a_new_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = ArraySource(IMAGES)
+    written = [source.vis_input_data(IMAGES[0]).name for _ in range(2)]
+    assert written == ["dsource-example.png", "dsource-example-2.png"]
+
+
+def test_window(monkeypatch):
+    from matplotlib import pyplot
+
+    shown = []
+    monkeypatch.setattr(gallery, "_has_display", lambda: True)
+    monkeypatch.setattr(pyplot, "show", lambda: shown.append(len(pyplot.gcf().axes)))
+    assert ArraySource(IMAGES).vis_inputs(count=2) is None
+    pyplot.close()
+    assert shown == [2]
+
+
+def test_notebook(monkeypatch):
+    shown = []
+    shell = SimpleNamespace(kernel=object())
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell, version_info=(9, 0)))
+    monkeypatch.setitem(sys.modules, "IPython.display", SimpleNamespace(Image=bytes, display=shown.append))
+    assert ArraySource(IMAGES).vis_inputs(count=1) is None
+    assert shown[0].startswith(b"\x89PNG")
+
+
+def test_unknown_format(tmp_path):
+    with pytest.raises(DsourceError, match=r"\.png"):
+        ArraySource(IMAGES).vis_inputs(path=tmp_path / "grid.txt")
