@@ -1,0 +1,1 @@
+"""Searching for rewrites that make a pipeline faster and leave its data alone."""

@@ -1,0 +1,100 @@
+"""`dsource tune`."""
+
+from typing import Any
+
+import click
+
+from dsource.cli import options
+from dsource.cli.model_option import MODEL_HELP, check_model_name, load_model
+from dsource.cli.profile import DEMO_MODEL
+from dsource.cli.running import guarded, prints_to_stderr
+
+DEMO_EPOCHS = 5
+
+
+@click.command("tune", epilog=options.TARGET_HELP)
+@options.target_arguments
+@click.option(
+    "--epochs", type=click.IntRange(min=1), help="Epochs of training; above 1 a cache is tried. A script's own, or 1."
+)
+@click.option("--model", help=f"The step that caps the gain end to end: {MODEL_HELP}")
+@click.option("--step-time", type=options.Duration(), help="Stand in for an accelerator by waiting, such as 12ms.")
+@options.mode_option
+@options.batch_size_option
+@click.option("--memory-budget", metavar="SIZE", help="The most to cache, such as 4GB. A quarter of the free memory.")
+@click.option("--no-parallel-python", is_flag=True, help="Never run Python code on several threads.")
+@click.option("--reorder", is_flag=True, help="Also apply fixes that change the order of the examples.")
+@click.option("--cache-python", is_flag=True, help="Also cache Python code, which gives the same result each epoch.")
+@click.option("--duration", type=options.Duration(), default="60s", show_default=True, help="The longest search.")
+@click.option("--timeout", type=options.Duration(), default="30s", show_default=True, help="Longest wait for a batch.")
+@options.json_option
+@options.html_option
+@guarded
+def command(
+    target: str,
+    script_args: tuple[str, ...],
+    settings: dict[str, Any],
+    epochs: int | None,
+    model: str | None,
+    mode: str,
+    batch_size: int | None,
+    memory_budget: str | None,
+    no_parallel_python: bool,
+    reorder: bool,
+    cache_python: bool,
+    json_path: str | None,
+    html_path: str | None,
+    **timing: Any,
+) -> None:
+    """Try fixes for a slow pipeline, and measure each.
+
+    Lists the fixes that win as edits to your code, which it never changes. Unless you allow otherwise, they keep the
+    same elements in the same order.
+    """
+    from dsource import Mode
+    from dsource.cli.output import deliver
+    from dsource.cli.target import load_target
+    from dsource.profiling.callsites import watch_call_sites
+    from dsource.profiling.measure.devices import keep_tensorflow_off_gpus
+    from dsource.profiling.render.tuning_terminal import render_tuning
+    from dsource.profiling.tuning.settings import Settings, to_bytes
+    from dsource.profiling.tuning.tuner import Request, tune
+
+    if target == "demo":
+        epochs, model = epochs or DEMO_EPOCHS, model or (None if timing["step_time"] else DEMO_MODEL)
+    if model:
+        check_model_name(model)
+    to_bytes(memory_budget)  # A typing mistake should not wait for a script to load.
+    keep_tensorflow_off_gpus()
+    with prints_to_stderr():
+        with watch_call_sites():
+            loaded = load_target(target, settings, script_args)
+
+        def make_model(source: Any, mode: Mode, batch_size: int | None) -> Any:
+            return load_model(model, source, mode=mode, batch_size=batch_size) if model else loaded.model
+
+        allowed = Settings(
+            epochs=epochs or _epochs_of(loaded.fit_options),
+            memory_budget=to_bytes(memory_budget),
+            parallel_python=not no_parallel_python,
+            reorder=reorder,
+            cache_python=cache_python,
+        )
+        request = Request(
+            name=target,
+            settings=allowed,
+            mode=Mode(mode),
+            batch_size=batch_size,
+            make_model=make_model if model or (loaded.model is not None and not timing["step_time"]) else None,
+            with_profile=bool(json_path or html_path),
+            progress=True,
+            **timing,
+        )
+        result = tune(loaded.source, request)
+        if html_path:
+            result = result.with_pictures(loaded.source, batch_size=batch_size)
+    deliver(result, render_tuning, json_path, html_path)
+
+
+def _epochs_of(fit_options: dict[str, Any]) -> int:
+    return max(1, int(fit_options.get("epochs", 1)) - int(fit_options.get("initial_epoch", 0)))

@@ -1,0 +1,30 @@
+"""One rewrite per file. Each is a function from the plan and what is known of it to the places where it applies."""
+
+from collections.abc import Callable, Iterator
+
+from dsource.profiling.tuning.plan import Step
+from dsource.profiling.tuning.proposal import Opening, Situation
+from dsource.profiling.tuning.rewrites import (
+    batch_first,
+    cache,
+    cache_then_shuffle,
+    filter_first,
+    parallel_interleave,
+    parallel_map,
+    prefetch,
+    wider_interleave,
+)
+
+Rewrite = Callable[[Step, Situation], Iterator[Opening]]
+
+# In the order that they are tried: those that remove work come before those that only spread it.
+REWRITES: dict[str, Rewrite] = {
+    "filter-first": filter_first.openings,
+    "cache": cache.openings,
+    "cache-then-shuffle": cache_then_shuffle.openings,
+    "parallel-interleave": parallel_interleave.openings,
+    "wider-interleave": wider_interleave.openings,
+    "batch-first": batch_first.openings,
+    "parallel-map": parallel_map.openings,
+    "prefetch": prefetch.openings,
+}
