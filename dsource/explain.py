@@ -33,8 +33,12 @@ def summary(error: BaseException) -> str:
     return text if wrapped else f"{type(error).__name__}: {text}".rstrip(": ")
 
 
+def source_line(file: str | None, line: int | None) -> str | None:
+    return (linecache.getline(file, line).strip()[:_MAX_CHARACTERS] or None) if file and line else None
+
+
 def quote_line(file: str, line: int) -> str:
-    return f"  {file}:{line}\n    {linecache.getline(file, line).strip()}"
+    return f"  {file}:{line}\n    {source_line(file, line) or ''}"
 
 
 def explain(error: BaseException) -> str:

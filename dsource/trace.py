@@ -48,7 +48,9 @@ class Trace:
         for plane in self.planes:
             labels = {key: value.name for key, value in plane.stat_metadata.items()}
             names = {
-                key: value.name for key, value in plane.event_metadata.items() if not value.name.startswith(_BOOKKEEPING)
+                key: value.name
+                for key, value in plane.event_metadata.items()
+                if not value.name.startswith(_BOOKKEEPING)
             }
             for line in plane.lines:
                 origin = line.timestamp_ns * 1000

@@ -1,7 +1,8 @@
 """Reading data on a daemon thread, because a `next()` stuck on the main thread blocks Ctrl-C and timeouts."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
@@ -26,12 +27,21 @@ class Pulse:
     def __init__(self) -> None:
         self.count = 0
         self.abandoned = False
-        self.patient = False  # set while the work is not waiting for data, as when a model compiles
+        self.patient = False
 
     def __call__(self) -> None:
         if self.abandoned:
             raise _Abandoned
         self.count += 1
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """No timeout inside this block, which is not waiting for data: a model compiles, say."""
+        self.patient = True
+        try:
+            yield
+        finally:
+            self.patient = False
 
 
 def supervised(work: Callable[[Pulse], T], *, timeout: float, diagnose: Callable[[], str] = str) -> T:

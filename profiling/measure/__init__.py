@@ -1,0 +1,1 @@
+"""Timing a pipeline against the step that it feeds. `profiler` holds the order of the work."""

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -10,8 +11,10 @@ from tensorflow.python.data.ops import structured_function
 
 from dsource.profiling.callsites import watch_call_sites
 from dsource.profiling.tfdata.construction import returned_dataset
+from dsource.usercode import library_of
 
 PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+_KERAS_LAYER = str(Path("keras", "src", "layers", "layer.py"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,21 @@ class StageFunction:
     def python_tokens(self) -> list[str]:
         """The keys of the Python callbacks (numpy_function, py_function, generators) that it runs."""
         return [node.attr["token"].s.decode() for node in self.nodes if node.op in PYTHON_OPS]
+
+    @functools.cached_property
+    def layer_scopes(self) -> list[str]:
+        """The name scopes of the Keras layers that it calls, innermost first."""
+        scopes = set()
+        for op in self.concrete.graph.get_operations():
+            depth = sum(frame.name == "__call__" and frame.filename.endswith(_KERAS_LAYER) for frame in op.traceback)
+            scopes.add("/".join(op.name.split("/")[:-1][:depth]))
+        return sorted(scopes - {""}, key=len, reverse=True)
+
+    def line_of(self, op_name: str) -> tuple[str, int] | None:
+        """The user's line that made an op."""
+        ops = (op for op in self.concrete.graph.get_operations() if op.name == op_name)
+        frames = [frame for op in ops for frame in op.traceback if library_of(frame.filename) is None]
+        return (frames[-1].filename, frames[-1].lineno) if frames else None
 
     def inner_dataset(self) -> tf.data.Dataset | None:
         """The symbolic dataset that the function builds and returns, if any."""

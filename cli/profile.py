@@ -1,0 +1,92 @@
+"""`dsource profile`."""
+
+import functools
+from typing import Any
+
+import click
+
+from dsource.cli import options
+from dsource.cli.model_option import MODEL_HELP, check_model_name, load_model
+from dsource.cli.running import guarded, prints_to_stderr
+from dsource.models.methods import METHODS
+
+DEMO_MODEL = "lenet5"
+
+
+@click.command("profile", epilog=options.TARGET_HELP)
+@options.target_arguments
+@click.option("--model", help=f"The step to feed: {MODEL_HELP}")
+@click.option("--step-time", type=options.Duration(), help="Stand in for an accelerator by waiting, such as 12ms.")
+@options.mode_option
+@options.batch_size_option
+@click.option("--method", type=click.Choice(METHODS), help="Time the step with per-example gradients by this method.")
+@click.option(
+    "--clip-norm", type=click.FloatRange(min=0, min_open=True), help="Time the step with per-example clipping."
+)
+@click.option("--device", help="cpu, gpu or gpu:N. By default the first GPU, if there is one.")
+@click.option("--devices", type=click.IntRange(min=1), default=1, help="Estimate what it takes to feed this many.")
+@click.option("--duration", type=options.Duration(), default="7s", show_default=True, help="About how long to measure.")
+@click.option("--timeout", type=options.Duration(), default="60s", show_default=True, help="Longest wait for a batch.")
+@click.option("--max-stall", type=click.FloatRange(0, 1), help="Exit with 1 if the stall fraction is above this.")
+@click.option("--trace", type=options.OutputFile(), help="Write a trace of some steps, for ui.perfetto.dev.")
+@options.json_option
+@options.html_option
+@guarded
+def command(
+    target: str,
+    script_args: tuple[str, ...],
+    settings: dict[str, Any],
+    model: str | None,
+    method: str | None,
+    clip_norm: float | None,
+    max_stall: float | None,
+    json_path: str | None,
+    html_path: str | None,
+    mode: str,
+    batch_size: int | None,
+    **timing: Any,
+) -> None:
+    """Is the model waiting for data, and which line is to blame?
+
+    Times the input alone, the step on dummy batches, and the two together. With no model and no step time, it times
+    the input alone.
+    """
+    from dsource import DsourceError, Mode
+    from dsource.cli.output import deliver
+    from dsource.cli.target import load_target
+    from dsource.profiling.callsites import watch_call_sites
+    from dsource.profiling.measure.devices import keep_tensorflow_off_gpus
+    from dsource.profiling.measure.profiler import Settings, run_profile
+    from dsource.profiling.render.profile_terminal import render_profile
+
+    if target == "demo" and not (model or timing["step_time"]):
+        model = DEMO_MODEL
+    if model:
+        check_model_name(model)
+    keep_tensorflow_off_gpus()
+    with prints_to_stderr():
+        with watch_call_sites():
+            loaded = load_target(target, settings, script_args)
+        has_model = bool(model) or (loaded.model is not None and not timing["step_time"])
+        if not has_model and (method or clip_norm):
+            raise DsourceError("--method and --clip-norm change a model's step. Add --model.")
+        if max_stall is not None and not (has_model or timing["step_time"]):
+            raise DsourceError("--max-stall needs a step to stall. Add --model or --step-time.")
+        make_model = functools.partial(_make_model, model, loaded.model, method, clip_norm) if has_model else None
+        run = Settings(name=target, mode=Mode(mode), batch_size=batch_size, progress=True, **timing)
+        result = run_profile(loaded.source, make_model, run)
+        if html_path:
+            result = result.with_pictures(loaded.source, batch_size=batch_size)
+    deliver(result, render_profile, json_path, html_path)
+    if max_stall is not None and (result.stall_fraction or 0) > max_stall:
+        click.echo(f"The stall fraction, {result.stall_fraction:.3f}, is above --max-stall {max_stall}.", err=True)
+        raise click.exceptions.Exit(1)
+
+
+def _make_model(name: str | None, script_model: Any, method: str | None, clip_norm: float | None, data: Any) -> Any:
+    model = load_model(name, data.source, mode=data.mode, batch_size=data.batch_size) if name else script_model
+    if not (method or clip_norm):
+        return model
+    from dsource.profiling.measure.per_example import with_per_example_step
+
+    return with_per_example_step(model, method=method or "auto", clip_norm=clip_norm)

@@ -1,0 +1,40 @@
+"""The cores that this process may use, and the CPU time that it has used."""
+
+import contextlib
+import math
+import os
+import time
+from pathlib import Path
+
+import psutil
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/cpu.max")
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, _CONTAINER_LIMIT.read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+class CpuMeter:
+    """CPU seconds since it was made, of this process and of the worker processes that it had then."""
+
+    def __init__(self) -> None:
+        self._workers = dict.fromkeys(psutil.Process().children(recursive=True), 0.0)
+        self._in_workers_at_start = self._in_workers()
+        self._here_at_start = time.process_time()
+
+    def in_workers(self) -> float:
+        return self._in_workers() - self._in_workers_at_start
+
+    def seconds(self) -> float:
+        return time.process_time() - self._here_at_start + self.in_workers()
+
+    def _in_workers(self) -> float:
+        for worker in self._workers:
+            with contextlib.suppress(psutil.Error):
+                self._workers[worker] = sum(worker.cpu_times()[:2])
+        return sum(self._workers.values())

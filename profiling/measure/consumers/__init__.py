@@ -1,0 +1,1 @@
+"""What takes the batches: a Keras model on one of its backends, or a wait that stands in for an accelerator."""

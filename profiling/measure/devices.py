@@ -1,0 +1,91 @@
+"""Choosing the device, and reading a GPU's own counters."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from types import ModuleType
+
+import wrapt
+
+from dsource.errors import DsourceError
+
+
+def choose_device(asked: str | None) -> str:
+    """A name such as `gpu:0`. By default the first GPU of Keras' backend, or else the CPU."""
+    import keras
+
+    match = re.fullmatch(r"/?(?:device:)?(cpu|gpu|cuda)(?::(\d+))?", (asked or "gpu").lower())
+    if not match:
+        raise DsourceError(f"Unknown device {asked!r}. Give cpu, gpu or gpu:N.")
+    backend, kind, index = keras.backend.backend(), match[1].replace("cuda", "gpu"), int(match[2] or 0)
+    count = _count(backend, kind)
+    if index < count:
+        return f"{kind}:{index}"
+    if asked is None:
+        return "cpu:0"
+    raise DsourceError(
+        f"There is no {kind}:{index}: Keras' {backend} backend sees {count or 'no'} "
+        f"{kind.upper()}{'s' * (count != 1)}. "
+        f"Check the driver, CUDA_VISIBLE_DEVICES and that {backend} is a GPU build, or use --device cpu."
+    )
+
+
+def keep_tensorflow_off_gpus() -> None:
+    """Under another Keras backend, TensorFlow only reads data, but would still take nearly all the GPU's memory."""
+
+    def hide_gpus(tensorflow: ModuleType) -> None:
+        # Once TensorFlow has run something, its devices can no longer change.
+        with contextlib.suppress(RuntimeError):
+            tensorflow.config.set_visible_devices([], "GPU")
+
+    def check_backend(keras: ModuleType) -> None:
+        if keras.backend.backend() != "tensorflow":
+            wrapt.register_post_import_hook(hide_gpus, "tensorflow")
+
+    if os.environ.get("KERAS_BACKEND", "tensorflow") != "tensorflow":
+        wrapt.register_post_import_hook(hide_gpus, "tensorflow")
+    else:
+        wrapt.register_post_import_hook(check_backend, "keras")
+
+
+@contextlib.contextmanager
+def gpu_counters(device: str) -> Iterator[tuple[str, Callable[[], float]] | None]:
+    """A GPU's name and a function that reads its utilization (0 to 1). None without a GPU or nvidia-ml-py."""
+    try:
+        import pynvml
+    except ImportError:
+        pynvml = None
+    found = None
+    with contextlib.ExitStack() as stack:
+        if pynvml and device.startswith("gpu"):
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlInit()
+                stack.callback(pynvml.nvmlShutdown)
+                index = device.partition(":")[2]
+                visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+                name = visible.split(",")[int(index)].strip() if visible else index
+                gpu = (
+                    pynvml.nvmlDeviceGetHandleByIndex(int(name))
+                    if name.isdigit()
+                    else pynvml.nvmlDeviceGetHandleByUUID(name)
+                )
+                pynvml.nvmlDeviceGetUtilizationRates(gpu)  # A MIG slice has none.
+                found = pynvml.nvmlDeviceGetName(gpu), lambda: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100
+        yield found
+
+
+def _count(backend: str, kind: str) -> int:
+    if backend == "tensorflow":
+        import tensorflow as tf
+
+        return len(tf.config.list_logical_devices(kind.upper()))
+    if backend == "jax":
+        import jax
+
+        return len(jax.devices("cpu")) if kind == "cpu" else sum(each.platform == kind for each in jax.devices())
+    if backend == "torch" and kind == "gpu":
+        import torch
+
+        return torch.cuda.device_count()
+    return int(kind == "cpu")

@@ -1,0 +1,164 @@
+"""Rounds and their analysis, on simulated pipelines and a fake clock."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+from dsource.profiling.measure import analysis
+from dsource.profiling.measure.consumers.base import Consumer
+from dsource.profiling.measure.dummies import Dummies
+from dsource.profiling.measure.feed import Feed
+from dsource.profiling.measure.rounds import Rounds
+from dsource.profiling.measure.samples import Block, Samples
+from dsource.profiling.watchdog import Pulse
+
+BATCH = (np.zeros((4, 2)),)
+
+
+class Clock:
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+class NoCpu:
+    def seconds(self):
+        return 0.0
+
+
+class Step(Consumer):
+    name = "step"
+
+    def __init__(self, clock, seconds):
+        self.clock, self.seconds = clock, seconds
+
+    def step(self, batch):
+        self.clock.sleep(self.seconds(batch))
+
+
+class Queued(Step):
+    """Returns at once and works in the background, as an accelerator does."""
+
+    busy_until = 0.0
+
+    def step(self, batch):
+        self.synchronize()
+        self.busy_until = self.clock.now + self.seconds(batch)
+
+    def synchronize(self):
+        self.clock.now = max(self.clock.now, self.busy_until)
+
+
+class Pipeline:
+    """Batch i takes `cost(i)`. With a buffer, a producer runs that many batches ahead."""
+
+    def __init__(self, clock, cost, buffer=0, length=None, batch=lambda index: BATCH):
+        self.clock, self.cost, self.buffer, self.length, self.batch = clock, cost, buffer, length, batch
+
+    def __iter__(self):
+        taken, made_at = [], self.clock.now
+        for index in itertools.islice(itertools.count(), self.length):
+            room_at = (taken[index - self.buffer] if index >= self.buffer else 0) if self.buffer else self.clock.now
+            made_at = max(made_at, room_at) + self.cost(index)
+            self.clock.now = max(self.clock.now, made_at)
+            taken.append(self.clock.now)
+            yield self.batch(index)
+
+
+def simulate(cost, step, *, consumer=Step, starts_count=False, **pipeline):
+    clock = Clock()
+    feed = Feed(Pipeline(clock, cost, **pipeline), Pulse(), clock)
+    taker = consumer(clock, step if callable(step) else lambda batch: step)
+    rounds = Rounds(feed, taker, Dummies(taker, [feed.next()]), itertools.repeat(None), meter=NoCpu, sleep=clock.sleep)
+    rounds.warm_up(0.1)
+    for _ in range(6):
+        rounds.run(0.85, patience=2.5)
+    samples = Samples(dict(rounds.lanes), feed.epoch_starts, feed.batches_per_epoch, starts_count, rounds.unseen_pause)
+    return analysis.estimate(samples)
+
+
+@pytest.mark.parametrize(
+    ("cost", "buffer", "stall"),
+    [(0.010, 0, 0.5), (0.0005, 0, 0.048), (0.008, 2, 0.0), (0.015, 2, 1 / 3), (0.015, 1000, 1 / 3), (2.0, 2, 0.995)],
+)
+def test_the_stall_is_the_planted_one_whatever_the_buffer(cost, buffer, stall):
+    found = simulate(lambda _: cost, 0.010, buffer=buffer)
+    assert found.stall == pytest.approx(stall, abs=0.005)
+    assert found.verdict == ("input-bound" if stall > 0.1 else "compute-bound")
+    assert found.waiting == pytest.approx(found.real - found.dummy, abs=1e-6)
+
+
+def test_an_asynchronous_step_hides_a_fetch_but_not_its_own_time():
+    found = simulate(lambda _: 0.008, 0.010, consumer=Queued)
+    assert found.dummy == pytest.approx(0.010)
+    assert found.stall < 0.03
+
+
+def test_a_slow_first_batch_is_not_the_steady_state():
+    assert simulate(lambda index: 3.0 if index == 0 else 0.001, 0.010, buffer=2).verdict == "compute-bound"
+
+
+def test_filling_a_shuffle_buffer_each_epoch_is():
+    found = simulate(lambda index: 0.5 if index == 0 else 1e-5, 0.010, length=50, starts_count=True)
+    assert found.stall == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_pipeline_that_works_in_bursts_is_timed_over_whole_cycles():
+    found = simulate(lambda index: 1.0 if index % 100 == 99 else 1e-5, 0.010)
+    assert found.stall == pytest.approx(0.5, abs=0.02)
+
+
+def test_a_pause_that_the_steps_never_reach_leaves_the_verdict_open():
+    assert simulate(lambda index: 5.0 if index % 1000 == 999 else 1e-5, 0.010).verdict == "inconclusive"
+
+
+def test_compiling_for_a_new_shape_is_not_a_stall():
+    compiled = set()
+
+    def step(batch):
+        is_new = batch[0].shape not in compiled
+        compiled.add(batch[0].shape)
+        return 0.3 if is_new else 0.010
+
+    found = simulate(lambda _: 1e-4, step, batch=lambda index: (np.zeros((4, 2 + (index > 2) * (index % 5))),))
+    assert found.verdict == "compute-bound"
+
+
+def recorded(real, dummy, alone, wait=0.0):
+    def blocks(means, wait=0.0):
+        return [Block([mean], [wait], mean, 0.0, 1) for mean in means]
+
+    return Samples({"real": blocks(real, wait), "dummy": blocks(dummy), "input": blocks([alone])}, [alone])
+
+
+def test_a_stall_that_noise_explains_is_inconclusive():
+    found = analysis.estimate(recorded([10, 19, 8, 16, 9, 10], [10, 10, 11, 9, 10, 10], alone=9))
+    assert found.stall > 0.1
+    assert found.verdict == "inconclusive"
+
+
+def test_noise_does_not_hide_that_a_cheap_pipeline_is_harmless():
+    found = analysis.estimate(recorded([8, 13, 8, 13, 9, 10], [10, 10, 11, 9, 10, 10], alone=0.1))
+    assert found.verdict == "compute-bound"
+    assert found.interval[1] < 0.1
+
+
+def test_waiting_is_told_from_competing_for_cores():
+    found = analysis.estimate(recorded([15] * 6, [10] * 6, alone=6, wait=1))
+    assert (found.waiting, found.contention) == pytest.approx((1, 4))
+
+
+def test_the_interval_holds_the_truth_about_nineteen_times_in_twenty():
+    noise, held = random.Random(0), 0
+    for _ in range(1000):
+        real, dummy = ([noise.gauss(mean, 0.7) for _ in range(6)] for mean in (14, 10))
+        low, high = analysis.estimate(recorded(real, dummy, alone=12)).interval
+        held += low <= 1 - 10 / 14 <= high
+    assert 925 <= held <= 975
