@@ -1,11 +1,12 @@
 """Whether a stage draws random numbers, runs Python or touches state, read from its traced function."""
 
+from __future__ import annotations
+
 import re
+from typing import TYPE_CHECKING
 
-from tensorflow.python.framework import op_def_registry
-
-from dsource.profiling.tfdata.functions import PYTHON_OPS
-from dsource.profiling.tfdata.stage import Stage
+if TYPE_CHECKING:
+    from dsource.profiling.tfdata.stage import Stage
 
 _RANDOM_NAME = re.compile(
     r"Random|^Rng|Multinomial|TruncatedNormal|DistortedBoundingBox|CandidateSampler|^Stateful(?!Partitioned)|Shuffle"
@@ -36,6 +37,17 @@ def stateful_draws(stage: Stage) -> frozenset[str]:
     return frozenset(op for op in _ops(stage) if _RANDOM_NAME.search(op) and _is_stateful(op) and "Dataset" not in op)
 
 
+def restarts_draws(stage: Stage) -> bool:
+    """Whether it has stateful random ops with a seed, their own or the global one. Each iterator starts them anew."""
+    draws = stateful_draws(stage)
+    nodes = [node for node in stage.function.nodes if node.op in draws] if stage.function else []
+    return any(node.attr[name].i for node in nodes for name in ("seed", "seed2") if name in node.attr)
+
+
+def is_random_op(op_type: str) -> bool:
+    return bool(_RANDOM_NAME.search(op_type))
+
+
 def draws_from_seed(stage: Stage) -> bool:
     """Whether it has stateless random ops, which are as fresh as the seed that they are given."""
     return any(op.startswith("Stateless") and _RANDOM_NAME.search(op) for op in _ops(stage))
@@ -47,7 +59,7 @@ def shuffles_inside(stage: Stage) -> bool:
 
 def runs_python(stage: Stage) -> bool:
     """Whether it calls back into Python: numpy_function, py_function or a generator."""
-    return stage.kind == "generator" or bool(_ops(stage) & PYTHON_OPS)
+    return stage.kind == "generator" or bool(stage.function and stage.function.python_tokens)
 
 
 def writes_variables(stage: Stage) -> bool:
@@ -59,7 +71,12 @@ def uses_state(stage: Stage) -> bool:
 
     Reading files and looking up tables do not count.
     """
-    return runs_python(stage) or any(_is_stateful(op) and not _REPEATABLE.search(op) for op in _ops(stage))
+    return runs_python(stage) or bool(state_ops(stage))
+
+
+def state_ops(stage: Stage) -> frozenset[str]:
+    """The types of the ops behind `uses_state`, Python's callbacks aside."""
+    return frozenset(op for op in _ops(stage) if _is_stateful(op) and not _REPEATABLE.search(op) and "PyFunc" not in op)
 
 
 def _ops(stage: Stage) -> frozenset[str]:
@@ -67,5 +84,7 @@ def _ops(stage: Stage) -> frozenset[str]:
 
 
 def _is_stateful(op_type: str) -> bool:
+    from tensorflow.python.framework import op_def_registry
+
     definition = op_def_registry.get(op_type)
     return definition is not None and definition.is_stateful

@@ -1,0 +1,57 @@
+"""dsource check"""
+
+from typing import Any
+
+import click
+
+from dsource.cli.options import TARGET_HELP, Duration, batch_size_option, html_option, json_option, target_arguments
+from dsource.cli.running import guarded, prints_to_stderr
+
+
+@click.command(epilog=TARGET_HELP)
+@target_arguments
+@batch_size_option
+@click.option("--ignore", multiple=True, metavar="CODE", help="A check to leave out, such as frozen-order. Repeatable.")
+@click.option(
+    "--max-examples",
+    type=click.IntRange(min=1),
+    default=200_000,
+    show_default=True,
+    help="The most examples to read in one epoch.",
+)
+@click.option("--duration", type=Duration(), default="10s", show_default=True, help="The longest to read one epoch.")
+@click.option("--timeout", type=Duration(), default="60s", show_default=True, help="The longest to wait for one batch.")
+@json_option
+@html_option
+@guarded
+def command(
+    target: str,
+    script_args: tuple[str, ...],
+    settings: dict[str, Any],
+    batch_size: int | None,
+    ignore: tuple[str, ...],
+    max_examples: int,
+    duration: float,
+    timeout: float,
+    json_path: str | None,
+    html_path: str | None,
+) -> None:
+    """Find data that is silently wrong. Exits with 1 if there are findings."""
+    from dsource.cli.output import deliver
+    from dsource.cli.target import load_target
+    from dsource.profiling.audit.checker import Options, audit, known_codes
+    from dsource.profiling.callsites import watch_call_sites
+    from dsource.profiling.render.audit_terminal import render_audit
+
+    codes = known_codes(code for given in ignore for code in given.split(","))
+    with prints_to_stderr():
+        with watch_call_sites():
+            loaded = load_target(target, settings, script_args)
+        options = Options(batch_size or loaded.batch_size, codes, max_examples, duration, timeout, progress=True)
+        fit_call = (target, None) if loaded.model is not None else None
+        result = audit(loaded.source, loaded.name, options, fit_call=fit_call)
+        if html_path:
+            result = result.with_pictures(loaded.source, batch_size=batch_size or loaded.batch_size)
+    deliver(result, render_audit, json_path, html_path)
+    if result.findings:
+        raise click.exceptions.Exit(1)

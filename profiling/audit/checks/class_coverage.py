@@ -1,0 +1,60 @@
+"""Classes in eval that training never sees."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dsource.profiling.audit import tree
+from dsource.profiling.audit.labels import NO_CLASSES, class_values, classes_in
+from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Remark, check, listed, out_of
+
+if TYPE_CHECKING:
+    from dsource.profiling.audit.evidence import Evidence
+
+
+@check("class-coverage")
+def class_coverage(evidence: Evidence) -> Outcomes:
+    train, held_out = evidence.train, evidence.eval
+    if evidence.incomparable or not held_out:
+        yield CannotTell(str(evidence.incomparable))
+        return
+    compared = False
+    for path, classes in classes_in(train.first, train.declared).items():
+        tested = class_values(held_out.first.columns[path]) if path in held_out.first.columns else None
+        if tested is None or tested.dtype.kind != classes.values.dtype.kind:
+            continue
+        compared = True
+        later = [class_values(epoch.columns[path]) for epoch in train.epochs[1:] if path in epoch.columns]
+        seen = np.concatenate([classes.values, *(values for values in later if values is not None)])
+        unseen = tested[~np.isin(tested, seen)]
+        if classes.names and unseen.dtype.kind == "i":  # The others are spec-mismatch's.
+            unseen = unseen[(unseen >= 0) & (unseen < len(classes.names))]
+        if not unseen.size:
+            continue
+        message = (
+            f"{out_of(len(unseen), len(tested))} eval examples have a class of {classes.column.name} that none of "
+            f"{len(classes.values):,} training examples has: {listed(map(classes.name_of, np.unique(unseen)))}."
+        )
+        if not train.seen_all:
+            yield CannotTell(f"only {train.first.count:,} training examples were read, without some classes of eval")
+        elif len(unseen) <= _by_chance(classes.values, len(tested)):
+            yield Remark(f"{message} Classes that rare can miss a random split by chance.")
+        else:
+            choosers = list(tree.stages(train.root, "filter", *tree.SPLITS)) if train.root else []
+            yield Fault(
+                message,
+                "Shuffle or stratify before splitting, and filter and number the classes alike in both modes.",
+                choosers[-1] if choosers else train.root and tree.trunk(train.root)[0],
+            )
+    if not compared:
+        yield CannotTell(NO_CLASSES)
+
+
+def _by_chance(trained: np.ndarray, tested: int) -> float:
+    """The most examples of unseen classes that a random split would plausibly put in eval (Good and Turing)."""
+    counts = np.unique(trained, return_counts=True)[1]
+    expected = tested * (np.sum(counts == 1) + 1) / len(trained)
+    return 1 + 2 * expected + 4 * math.sqrt(expected)

@@ -1,0 +1,150 @@
+"""Examples that are in both train and eval."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dsource.profiling.audit import ordering, tree
+from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Remark, check, located, named, out_of
+
+if TYPE_CHECKING:
+    from dsource.profiling.audit.evidence import Evidence
+    from dsource.profiling.audit.mode_data import ModeData
+    from dsource.profiling.tfdata.stage import Stage
+
+# Public data sets have up to a few percent of near duplicates across their splits, and far fewer exact ones.
+_NATURAL_SHARE, _NATURAL_COUNT = 0.025, 3
+# Examples with this many values are not equal by chance.
+_RICH = 48
+
+
+@dataclass(frozen=True)
+class Overlap:
+    shared: int
+    distinct: int  # in eval
+    by_chance: float  # the count that the duplicates within each split lead one to expect
+    where: str
+
+    @property
+    def excess(self) -> float:
+        """How far the count passes what chance and a few natural duplicates explain."""
+        chance = 1.25 * self.by_chance + 4 * math.sqrt(self.by_chance)
+        return self.shared - chance - min(max(_NATURAL_SHARE * self.distinct, _NATURAL_COUNT), self.distinct / 2)
+
+    def __str__(self) -> str:
+        return f"{out_of(self.shared, self.distinct)} distinct eval examples also came in training{self.where}."
+
+
+@check("split-leak")
+def split_leak(evidence: Evidence) -> Outcomes:
+    train, held_out = evidence.train, evidence.eval
+    moving = moving_split(evidence)
+    distortions = (data.distortion for data in (train, held_out) if data and data.root and _splits(data.root))
+    if obstacle := evidence.incomparable or next(filter(None, distortions), None):
+        yield _moving_fault(*moving, "") if moving else CannotTell(obstacle)
+        return
+    assert held_out
+    is_rich = held_out.first.feature_values >= _RICH * held_out.first.count
+    pairs = itertools.product(_keys(train), _keys(held_out))
+    overlaps = [_overlap(one, other, where or there, is_rich=is_rich) for (one, where), (other, there) in pairs]
+    worst = max(overlaps, key=lambda overlap: overlap.excess)
+    most = max(overlaps, key=lambda overlap: overlap.shared - overlap.by_chance)
+    seen_all = train.seen_all and held_out.seen_all
+    if moving and (most.shared or not seen_all):
+        yield _moving_fault(*moving, f" {most}" if most.shared else "")
+    elif worst.excess > 0:
+        yield Fault(
+            str(worst),
+            "Split once, into parts that do not overlap, before any shuffle without a seed; remove duplicates first.",
+            next(reversed(_splits(held_out.root)), held_out.root) if held_out.root else None,
+            "eval",
+        )
+    elif all(overlap.by_chance > overlap.distinct / 2 for overlap in overlaps):
+        yield CannotTell("equal examples are so common within each split that a leak would not stand out")
+    elif not seen_all:
+        yield CannotTell("no leak was found, but only part of the data was read")
+    elif any(_hides_examples(data) for data in (train, held_out)):
+        yield CannotTell("no leak was found, but the examples could not be seen before their augmentation")
+    elif most.shared > most.by_chance:
+        yield Remark(f"{most} That is few enough to be natural duplicates.")
+
+
+def moving_split(evidence: Evidence) -> tuple[Stage, Stage] | None:
+    """A shuffle that reshuffles before the take and skip, or the shards, that make the two splits; and one of those."""
+    if not (evidence.train.root and evidence.eval and evidence.eval.root):
+        return None
+    for one in _splits(evidence.train.root):
+        for other in _splits(evidence.eval.root):
+            if _complement(one, other):
+                for root, split in ((evidence.train.root, one), (evidence.eval.root, other)):
+                    if ordering.order_of(root, split) is ordering.Order.FRESH:
+                        return [s for s in ordering.shuffles(split) if ordering.reshuffles(s)][-1], split
+    return None
+
+
+def _moving_fault(shuffle: Stage, split: Stage, numbers: str) -> Fault:
+    return Fault(
+        f"{named(shuffle)} gives a new order in each epoch, so {located(split)} cuts a new split each time.{numbers}",
+        "Split before shuffling, or give that shuffle a seed and reshuffle_each_iteration=False and shuffle the "
+        "training part again.",
+        shuffle,
+    )
+
+
+def _splits(root: Stage) -> list[Stage]:
+    return list(tree.stages(root, *tree.SPLITS))
+
+
+def _complement(one: Stage, other: Stage) -> bool:
+    if one.kind == other.kind == "shard":
+        cut_alike = one.arguments.get("index") != other.arguments.get("index")
+    else:
+        cut_alike = {one.kind, other.kind} == {"take", "skip"} and one.arguments == other.arguments
+    sources = [next(tree.stages(split)) for split in (one, other)]
+    return cut_alike and len({(source.kind, source.length) for source in sources}) == 1
+
+
+def _keys(data: ModeData) -> Iterator[tuple[list[np.ndarray], str]]:
+    """Each way to recognize the examples: hashes by epoch, and where in the pipeline they were taken."""
+    if not data.epochs[-1].count:
+        yield [data.first.keys], ""
+        return
+    yield [epoch.keys for epoch in data.epochs], ""
+    yield [epoch.whole_keys for epoch in data.epochs], ""
+    for view in (data.plain, data.raw):
+        if view and view.has_content:
+            where = f", as seen before {located(view.before)}"
+            yield [epoch.whole_keys for epoch in view.epochs], where
+            if view is data.plain and view.epochs[0].columns.keys() == data.first.columns.keys():
+                yield [epoch.keys for epoch in view.epochs], where
+
+
+def _hides_examples(data: ModeData) -> bool:
+    """Whether even the plainest view of the examples changes from epoch to epoch."""
+    views = [keys for keys, _ in _keys(data) if len(keys) == 2]
+    return bool(views) and all(np.isin(second, first).mean() < 0.25 for first, second in views)
+
+
+def _overlap(train: list[np.ndarray], held_out: list[np.ndarray], where: str, *, is_rich: bool) -> Overlap:
+    seen, tested = np.unique(np.concatenate(train)), np.unique(np.concatenate(held_out))
+    # By Good and Turing, a new example has a twin in a sample as often as the sample's own examples do.
+    # Oversampling makes twins too, so eval's own rate, scaled to train's size, caps the estimate.
+    from_train = _twin_rate(train[0]) * len(seen) / len(np.unique(train[0]))
+    from_eval = (_twin_rate(held_out[0]) + (0 if is_rich else 2 / len(tested))) * len(seen) / len(tested)
+    rate = min(from_train, from_eval, 1)
+    return Overlap(int(np.isin(tested, seen).sum()), len(tested), rate * len(tested), where)
+
+
+def _twin_rate(keys: np.ndarray) -> float:
+    """The chance that a distinct example came more often than the rarest. Repeated passes multiply all counts."""
+    counts = np.unique(keys, return_counts=True)[1]
+    passes = np.quantile(counts, 0.1, method="lower")
+    if passes > 1 and np.mean(counts <= passes + 1) > 0.9:
+        return float(np.mean(counts > passes + 1))
+    return float(counts[counts > 1].sum() / counts.sum())

@@ -1,0 +1,53 @@
+"""Labels read as classes, where they are that: integers, one-hot rows, or names."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dsource.profiling.audit.epoch import Column, Epoch, Path
+from dsource.spec import Spec
+
+NO_CLASSES = "the labels are absent, or are neither integer classes nor one-hot rows"
+_EXAMPLES_PER_CLASS = 4
+
+
+@dataclass(frozen=True)
+class Classes:
+    column: Column
+    values: np.ndarray  # the class of each example
+    names: tuple[str, ...] | None
+
+    def name_of(self, value: Any) -> str:
+        known = self.names and not isinstance(value, str) and 0 <= value < len(self.names)
+        return f"{value} ({self.names[value]})" if known and self.names else str(value)
+
+
+def classes_in(epoch: Epoch, declared: dict[Path, Spec]) -> dict[Path, Classes]:
+    found = {}
+    for column in epoch.of_role("labels"):
+        names = declared[column.path].class_names if column.path in declared else None
+        values = class_values(column)
+        if values is None or len(values) != epoch.count:
+            continue
+        # Whole numbers that seldom repeat are a quantity, such as a price.
+        repeat = len(np.unique(values)) <= max(2, len(values) / _EXAMPLES_PER_CLASS)
+        if names or repeat or column["argmax"].size:
+            found[column.path] = Classes(column, values, names)
+    return found
+
+
+def class_values(column: Column) -> np.ndarray | None:
+    if column["text"].size:
+        return column["text"].astype(str)
+    shapes = {shape for shape, _ in column.forms}
+    high = column["high"]
+    if not high.size or column.non_finite().size:
+        return None
+    if shapes <= {(), (1,)}:
+        return high.astype(np.int64) if np.all(high == np.round(high)) and np.abs(high).max() < 2**62 else None
+    # Smoothed and mixed rows count, as long as one class leads.
+    is_one_hot = len(shapes) == 1 and len(column.shape) == 1 and column["sum"].size and column["low"].min() >= 0
+    if is_one_hot and np.allclose(column["sum"], 1, atol=0.02) and np.mean(high >= 0.5) > 0.9:
+        return column["argmax"]
+    return None
