@@ -41,7 +41,7 @@ def run_until_fit(path: Path, script_args: tuple[str, ...]) -> FitCall:
     script.gr_context = contextvars.copy_context()
     _suspended.append(script)
     try:
-        with _fit_replaced(script.parent.switch), arguments([str(path), *script_args]):  # type: ignore[union-attr]
+        with _fit_replaced(script.parent.switch), arguments([str(path), *script_args]):
             call, ending = script.switch(path.resolve()), "ended"
     except SystemExit as stop:
         call, ending = None, f"called sys.exit({stop.code!r})"

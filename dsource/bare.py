@@ -48,7 +48,7 @@ class BareSource(DataSource):
         if not count:
             return count
         # Specs of unknown rank would have to be read.
-        shapes = [getattr(spec, "shape", None) for spec in nest.flatten(data.element_spec)]
+        shapes: list[Any] = [getattr(spec, "shape", None) for spec in nest.flatten(data.element_spec)]
         if any(shape is None or shape.rank is None for shape in shapes):
             return None
         if not self._is_batched(Mode(mode), None, data):

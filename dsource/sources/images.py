@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from dsource.errors import DsourceError
 from dsource.sources.prepare import MAX_PIXELS, check_pixels
@@ -27,7 +27,7 @@ def starts_like_image(data: bytes) -> bool:
 
 
 @contextlib.contextmanager
-def opened(file: str | os.PathLike[str] | IO[bytes], name: str) -> Iterator[Image.Image]:
+def opened(file: str | os.PathLike[str] | IO[bytes], name: str) -> Iterator[ImageFile.ImageFile]:
     """An image whose header has been read and checked. Whatever fails inside the block is blamed on `name`."""
     try:
         with Image.open(file, formats=_FORMATS) as image:

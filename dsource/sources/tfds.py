@@ -166,5 +166,6 @@ def _padded_batch(spec: Spec, *examples: np.ndarray) -> np.ndarray:
     shape = np.max([example.shape for example in examples], axis=0) if examples else [s or 0 for s in spec.shape]
     batch = np.full((len(examples), *map(int, shape)), b"" if spec.dtype.kind == "O" else 0, spec.dtype)
     for place, example in enumerate(examples):
-        batch[(place, *map(slice, example.shape))] = example[()]
+        filled: Any = (place, *map(slice, example.shape))
+        batch[filled] = example[()]
     return batch
