@@ -1,0 +1,1 @@
+"""Differentially private training: sampling, noise, the ledger of steps, and what they cost."""

@@ -1,0 +1,109 @@
+"""What steps of DP-SGD cost in epsilon, according to dp-accounting."""
+
+import collections
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import dp_accounting
+from dp_accounting.pld import privacy_loss_distribution
+
+from dsource.models.privacy import settings
+
+# dp-accounting's default spacing of privacy losses. Any spacing gives an upper bound.
+_FINEST_GRID = 1e-4
+# Past this epsilon the grid coarsens in proportion, or little noise would take gigabytes.
+_FINEST_GRID_UP_TO = 4.0
+# PLD works with exp(epsilon), which overflows at 709.
+_LARGEST_PLD_EPSILON = 500.0
+# Less noise overflows inside the accountants, and protects nothing.
+_LEAST_NOISE = 1e-6
+
+
+@dataclasses.dataclass(frozen=True)
+class LedgerEntry:
+    """Steps that were taken with the same settings."""
+
+    sampling_rate: float
+    noise_multiplier: float
+    steps: int
+    microbatched: bool
+
+
+def epsilon(
+    *,
+    sampling_rate: float,
+    noise_multiplier: float,
+    steps: int,
+    delta: float,
+    microbatched: bool = False,
+    accountant: str = "pld",
+) -> float:
+    """An upper bound on the epsilon of DP-SGD, for adding or removing one example.
+
+    Args:
+        sampling_rate: The chance of each example to be in each batch, independently (Poisson sampling).
+        noise_multiplier: The noise's standard deviation over the clipping norm. Without noise, epsilon is infinite.
+        microbatched: Whether means of microbatches are clipped. One example can then turn a clipped mean
+            around, which doubles the sensitivity.
+        accountant: `pld` (privacy loss distributions), or the looser `rdp` (Rényi differential privacy).
+    """
+    entry = LedgerEntry(
+        settings.checked_rate(sampling_rate),
+        settings.checked_noise(noise_multiplier),
+        settings.checked_count("steps", steps),
+        bool(microbatched),
+    )
+    return total_epsilon([entry], settings.checked_delta(delta), settings.checked_accountant(accountant))
+
+
+def total_epsilon(entries: Iterable[LedgerEntry], delta: float, accountant: str) -> float:
+    # Order does not matter to composition, so an interrupted run costs exactly what a whole one does.
+    steps: collections.Counter[tuple[float, float]] = collections.Counter()
+    for entry in entries:
+        if entry.steps and entry.sampling_rate:
+            steps[entry.sampling_rate, entry.noise_multiplier / (2 if entry.microbatched else 1)] += entry.steps
+    return _composed(tuple((*key, count) for key, count in sorted(steps.items())), delta, accountant)
+
+
+@functools.lru_cache(maxsize=256)
+def _composed(runs: tuple[tuple[float, float, int], ...], delta: float, accountant: str) -> float:
+    if not runs:
+        return 0.0
+    if any(noise < _LEAST_NOISE for _, noise, _ in runs):
+        return math.inf
+    divergences = sum(count * _rdp_of_step(rate, noise) for rate, noise, count in runs)
+    by_rdp = float(dp_accounting.rdp.compute_epsilon(dp_accounting.rdp.RdpAccountant().orders, divergences, delta)[0])
+    if accountant == "rdp" or by_rdp > _LARGEST_PLD_EPSILON:
+        return by_rdp
+    grid = _FINEST_GRID * 2 ** math.ceil(math.log2(max(by_rdp / _FINEST_GRID_UP_TO, 1)))
+    parts = (_pld_of_step(rate, noise, grid).self_compose(count) for rate, noise, count in runs)
+    by_pld = float(functools.reduce(lambda total, part: total.compose(part), parts).get_epsilon_for_delta(delta))
+    # Both are upper bounds. PLD's is infinite where delta is less than the tails that it cuts off.
+    return min(by_pld, by_rdp)
+
+
+@functools.lru_cache(maxsize=1024)
+def _rdp_of_step(rate: float, noise: float) -> Any:
+    step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
+    logger = logging.getLogger("absl")
+    logger.addFilter(_is_worth_reading)
+    try:
+        return dp_accounting.rdp.RdpAccountant().compose(step).rdp
+    finally:
+        logger.removeFilter(_is_worth_reading)
+
+
+def _is_worth_reading(record: logging.LogRecord) -> bool:
+    """At high sampling rates a few Rényi orders do not converge. They are left out, which keeps the bound valid."""
+    return "failed to converge" not in str(record.msg)
+
+
+@functools.lru_cache(maxsize=64)
+def _pld_of_step(rate: float, noise: float, grid: float) -> Any:
+    return privacy_loss_distribution.from_gaussian_mechanism(
+        noise, sampling_prob=rate, value_discretization_interval=grid
+    )

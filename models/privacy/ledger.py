@@ -1,0 +1,127 @@
+"""The record of every private step that a network's weights have taken. It only ever grows."""
+
+import dataclasses
+import itertools
+import json
+import uuid
+import weakref
+from typing import Any
+
+from dsource.errors import DsourceError
+from dsource.models.privacy import settings
+from dsource.models.privacy.accounting import LedgerEntry
+
+SCHEMA = 1
+# Why there is no guarantee. Files hold these codes.
+REASONS = {
+    "stream": "it took steps on batches that it did not sample itself",
+    "seed": "it was trained with a fixed seed",
+    "no-noise": "it took steps without noise",
+    "no-ledger": "it loaded weights that came without a readable privacy ledger",
+}
+
+
+@dataclasses.dataclass
+class Record:
+    """One stretch of training. Its id lets two copies of a history merge, with no step lost or counted twice."""
+
+    sampling_rate: float = 0.0
+    noise_multiplier: float = 0.0
+    steps: int = 0
+    microbatched: bool = False
+    no_guarantee: str | None = None
+    id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+
+
+# Kept by layer and not by model, so that wrapping a trained network, or a part of it, again does not wipe the slate.
+_RECORDS: "weakref.WeakKeyDictionary[Any, dict[str, Record]]" = weakref.WeakKeyDictionary()
+
+
+class Ledger:
+    """The joint history of a network's layers."""
+
+    revision = 0
+    """Grows whenever any ledger gains or loads a record, so that a running `fit` can tell cheaply."""
+
+    def __init__(self, network: Any) -> None:
+        self._layers = [layer for layer in network._flatten_layers() if layer is network or layer.weights]
+        # A frozen layer that two networks share learns nothing from either.
+        self._learning = [layer for layer in self._layers if layer is network or layer.trainable_weights]
+
+    def entries(self) -> tuple[LedgerEntry, ...]:
+        """The sampled steps, oldest first. Neighbours with equal settings are joined."""
+        stretches = itertools.groupby(
+            (record for record in self._records() if record.steps),
+            key=lambda record: (record.sampling_rate, record.noise_multiplier, record.microbatched),
+        )
+        return tuple(
+            LedgerEntry(rate, noise, sum(record.steps for record in records), microbatched)
+            for (rate, noise, microbatched), records in stretches
+        )
+
+    def reasons_for_no_guarantee(self) -> list[str]:
+        return list(dict.fromkeys(record.no_guarantee for record in self._records() if record.no_guarantee))
+
+    def add(self, record: Record) -> None:
+        """The record stays live: whoever takes the steps counts them in it."""
+        _enter(record, self._learning)
+
+    def end_guarantee(self, reason: str) -> None:
+        for layer in self._learning:
+            if not any(record.no_guarantee == reason for record in _history(layer).values()):
+                self.add(Record(no_guarantee=reason))
+
+    def to_json(self) -> str:
+        return json.dumps({"schema": SCHEMA, "records": [dataclasses.asdict(record) for record in self._records()]})
+
+    def merge_json(self, text: str | bytes) -> None:
+        """Take in a saved history. Later steps stay counted, since their results may have been seen."""
+        known = {record.id: record for record in self._records()}
+        try:
+            records = _parse(text)
+        except DsourceError:
+            # Keras can be told to swallow the error and load the weights all the same.
+            self.end_guarantee("no-ledger")
+            raise
+        for saved in records:
+            record = known.get(saved.id, saved)
+            record.steps = max(record.steps, saved.steps)
+            _enter(record, self._layers)
+
+    def _records(self) -> list[Record]:
+        found: dict[str, Record] = {}
+        for record in itertools.chain.from_iterable(_history(layer).values() for layer in self._layers):
+            # Layers that were loaded from different checkpoints of one run disagree on how far it went.
+            if record.id not in found or record.steps > found[record.id].steps:
+                found[record.id] = record
+        return list(found.values())
+
+
+def _history(layer: Any) -> dict[str, Record]:
+    return _RECORDS.setdefault(layer, {})
+
+
+def _enter(record: Record, layers: list[Any]) -> None:
+    Ledger.revision += 1
+    for layer in layers:
+        _history(layer)[record.id] = record
+
+
+def _parse(text: str | bytes) -> list[Record]:
+    try:
+        document = json.loads(text)
+        if document["schema"] != SCHEMA:
+            raise DsourceError(f"it has schema {document['schema']!r}, which needs a newer dsource")
+        return [
+            Record(
+                settings.checked_rate(saved["sampling_rate"]),
+                settings.checked_noise(saved["noise_multiplier"]),
+                settings.checked_count("steps", saved["steps"]),
+                bool(saved["microbatched"]),
+                saved["no_guarantee"],
+                saved["id"],
+            )
+            for saved in document["records"]
+        ]
+    except (ValueError, KeyError, TypeError) as error:
+        raise DsourceError(f"Cannot read the saved privacy ledger: {error}") from error
