@@ -1,17 +1,22 @@
 """What StallMonitor costs, and whether its stall fraction is the true one.
 
-    KERAS_BACKEND=jax python benchmarks/monitor_overhead.py
+    KERAS_BACKEND=jax python benchmarks/monitor_overhead.py [cost] [accuracy]
 
-Cost: the median step of short fits with and without it, in turn. Truth: 1 - dummy / real, from fits without it.
+Its cost is below the difference between two fits, so it is switched on and off every few steps within one.
+The truth is 1 - dummy / real, from fits without it.
 """
 
-import statistics
+import itertools
+import sys
 import time
+import warnings
+from unittest import mock
 
 import keras
 import numpy as np
 
 from dsource.profiling import StallMonitor
+from dsource.profiling.monitor.feed import Feed
 
 BATCH = np.random.default_rng(0).random((256, 784), "float32"), np.zeros(256, "int32")
 
@@ -31,18 +36,14 @@ class Batches(keras.utils.PyDataset):
 
 
 class Stopwatch(keras.callbacks.Callback):
-    """Times the steps of an epoch from its sixth, which leaves out the start of the pipeline."""
-
     def on_epoch_begin(self, epoch, logs=None):
-        self.began = time.perf_counter()
+        self.began, self.marks = time.perf_counter(), []
 
     def on_train_batch_begin(self, batch, logs=None):
-        if batch == 5:
-            self.warm = time.perf_counter()
+        self.marks.append(time.perf_counter())
 
     def on_epoch_end(self, epoch, logs=None):
-        now = time.perf_counter()
-        self.epoch, self.step = now - self.began, (now - self.warm) / (self.params["steps"] - 5)
+        self.epoch = time.perf_counter() - self.began
 
 
 def hold_the_lock(seconds):
@@ -73,28 +74,39 @@ def fit(model, data, *callbacks):
     return watch
 
 
-def print_cost(model, rounds=30):
-    data, ratios, steps = quick_data(80), [], []
-    for turn in range(rounds):
-        order = (True, False) if turn % 2 else (False, True)
-        step = {watched: fit(model, data, *[StallMonitor()] * watched).step for watched in order}
-        ratios.append(step[True] / step[False])
-        steps.append(step[False])
-    error = statistics.stdev(ratios) / rounds**0.5
-    print(f"step {statistics.median(steps) * 1e3:.2f} ms: overhead {statistics.median(ratios) - 1:+.1%} ± {error:.1%}")
+def print_cost(model, block=10, pairs=100):
+    monitored_epoch = Feed.epoch
+
+    def in_turn(feed, plain):
+        monitored = monitored_epoch(feed, plain)
+        for steps in (monitored, plain) * pairs + (plain,):
+            yield from itertools.islice(steps, block)
+
+    with mock.patch.object(Feed, "epoch", in_turn):
+        marks = fit(model, quick_data(block * (2 * pairs + 1)), StallMonitor()).marks
+    monitored, plain = np.diff(marks[::block]).reshape(pairs, 2).T / block
+    overheads = monitored / plain - 1
+    low, high = np.percentile(np.median(np.random.default_rng(0).choice(overheads, (999, pairs)), axis=1), (2.5, 97.5))
+    print(f"step of {np.median(plain) * 1e3:.2f} ms: overhead {np.median(overheads):+.1%} ({low:+.1%} to {high:+.1%})")
 
 
 def print_accuracy(model, steps=60):
-    dummy = min((fit(model, quick_data(steps)) for _ in range(2)), key=lambda watch: watch.epoch)
+    step = fit(model, quick_data(steps)).epoch / steps
     for load, times in ((time.sleep, 0.5), (time.sleep, 2), (hold_the_lock, 2)):
-        data, monitor = Batches(steps, load, times * dummy.step), StallMonitor()
-        truth = max(0.0, 1 - dummy.epoch / fit(model, data).epoch)
+        data, monitor = Batches(steps, load, times * step), StallMonitor()
+        truth = max(0.0, 1 - fit(model, quick_data(steps)).epoch / fit(model, data).epoch)
         fit(model, data, monitor)
         logged = monitor.epochs[0].stall_fraction
-        print(f"{load.__name__} for {times} steps of {dummy.step * 1e3:.1f} ms: logged {logged:.2f}, true {truth:.2f}")
+        print(f"{load.__name__} for {times} steps of {step * 1e3:.1f} ms: logged {logged:.2f}, true {truth:.2f}")
+        for finding in monitor.findings:
+            print(f"  with the warning {finding.code}")
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    parts = sys.argv[1:] or ["cost", "accuracy"]
     print(keras.backend.backend())
-    print_cost(mlp(100))
-    print_accuracy(mlp(512))
+    if "cost" in parts:
+        print_cost(mlp(100))
+    if "accuracy" in parts:
+        print_accuracy(mlp(512))

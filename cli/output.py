@@ -1,20 +1,36 @@
-"""Delivering a result: to the terminal, as JSON, or both."""
+"""Delivering a result: to the terminal, as JSON, as a page."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 import click
 from rich.console import Console, RenderableType
 
+from dsource.errors import DsourceError
+from dsource.files import write_text
 from dsource.profiling.reports.document import Document
 
 Result = TypeVar("Result", bound=Document)
 
 
-def deliver(result: Result, render: Callable[[Result], RenderableType], json_path: str | None) -> None:
-    if json_path == "-":
-        click.echo(result.to_json())
-        return
-    Console(highlight=False).print(render(result))
-    if json_path:
-        result.save(json_path)
+def deliver(
+    result: Result, render: Callable[[Result], RenderableType], json_path: str | None, html_path: str | None = None
+) -> None:
+    # Files first, and the terminal in any case: a closed pipe or a full disk then loses only its own copy.
+    try:
+        if json_path and json_path != "-":
+            write_text(json_path, result.to_json() + "\n")
+        if html_path:
+            write_text(html_path, result.to_html())
+    finally:
+        if json_path == "-":
+            click.echo(result.to_json())
+        else:
+            Console(highlight=False).print(render(result))
+
+
+def refuse_to_overwrite(inputs: list[str], outputs: list[str | None]) -> None:
+    for output in filter(None, outputs):
+        if Path(output).exists() and any(map(Path(output).samefile, inputs)):
+            raise DsourceError(f"Writing to {output} would replace the result that is being read. Give another name.")

@@ -11,9 +11,12 @@ import keras
 
 from dsource.profiling.monitor.dispatch import Overlap, latest_jax_result
 from dsource.profiling.monitor.feed import Feed
-from dsource.profiling.monitor.ledger import EpochStall, Ledger, find_retracing, find_slow_start
+from dsource.profiling.monitor.ledger import EpochStall, Ledger, find_contention, find_retracing, find_slow_start
 from dsource.profiling.monitor.tracing import TraceWatch
 from dsource.profiling.reports.finding import Finding
+
+# Past the hook, the callback list, `fit` and its traceback filter.
+_CALLER_OF_FIT = 6
 
 
 class StallMonitor(keras.callbacks.Callback):
@@ -74,6 +77,7 @@ class StallMonitor(keras.callbacks.Callback):
             self._report(_unmeasured(cause, "Train for more steps."))
         self._report(find_retracing(self.epochs, self._retraced_shapes))
         self._report(find_slow_start(ledger, epoch, is_first=len(self.epochs) == 1))
+        self._report(find_contention(ledger, epoch))
 
     def on_train_end(self, logs: Any = None) -> None:
         self._feed = None
@@ -83,7 +87,7 @@ class StallMonitor(keras.callbacks.Callback):
             return
         others = [known for known in self.findings if known.code != finding.code]
         if len(others) == len(self.findings):
-            warnings.warn(f"{finding.message} {finding.fix}", stacklevel=2)
+            warnings.warn(f"{finding.message} {finding.fix}", stacklevel=_CALLER_OF_FIT)
         self.findings = [*others, finding]
 
 
@@ -105,6 +109,8 @@ def _obstacle(model: keras.Model, callbacks: Any, epoch_iterator: Any) -> Findin
     instead = "Run `dsource profile` on the script instead."
     if epoch_iterator is None:
         return _unmeasured("this training loop is not Keras' own Model.fit", "Use dsource.profiling.profile instead.")
+    if "_enumerate_iterator" in vars(epoch_iterator):
+        return _unmeasured("another StallMonitor is already watching this fit", "Pass only one.")
     if keras.backend.backend() == "torch" and callbacks._async_train:
         if any(parameter.device.type != "cpu" for parameter in model.parameters()):
             cause = "PyTorch computes on the accelerator while the next batch loads"

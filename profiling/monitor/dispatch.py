@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-_FIRST_PROBES = 3
-# A probe gives up the overlap of one step, so this keeps the cost of probing under 1%.
-_STEPS_BETWEEN_PROBES = 128
+# A probe gives up the overlap of one step. The gap between probes grows to this, which keeps their cost under 1%.
+_LONGEST_GAP = 128
+_GAP_GROWTH = 1.5
 
 
 class Overlap:
@@ -26,21 +26,20 @@ class Overlap:
         self._length = 0.0
         self._busy_until = 0.0
         self._was_idle = True
-        self._since_probe = 0
+        self._since_probe, self._gap = 0, 1.0
         self._held = 0.0
 
     def dispatched(self, now: float) -> None:
         """Note that the host has handed over a step."""
         self._running = self._latest()
         self._since_probe += 1
-        due = len(self._lengths) < _FIRST_PROBES or self._since_probe >= _STEPS_BETWEEN_PROBES
         self._held = 0.0
-        if due and self._was_idle:
+        if self._was_idle and self._since_probe >= self._gap:
             self.finish()
             self._held = self._clock() - now
             self._lengths.append(self._held)
             self._length = statistics.median(self._lengths)
-            self._since_probe = 0
+            self._since_probe, self._gap = 0, min(_LONGEST_GAP, self._gap * _GAP_GROWTH)
         else:
             self._busy_until = max(self._busy_until, now) + self._length
             self._was_idle = False

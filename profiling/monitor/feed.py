@@ -12,6 +12,7 @@ from dsource.profiling.monitor.ledger import Ledger
 from dsource.profiling.monitor.tracing import TraceWatch, shapes_of
 
 Steps = Iterator[tuple[int, int, Any]]
+_HELD_UP_SECONDS = 0.002
 
 
 class Feed:
@@ -67,9 +68,13 @@ class Feed:
     def get_next_as_optional(self) -> "Feed":
         """What TensorFlow calls. It then asks the result `has_value` and `get_value`."""
         optional = self._wait_for(self._source.get_next_as_optional)
-        if optional.has_value():
-            self._batch = optional.get_value()
-        else:
+        start = self._clock()
+        self._batch = optional.get_value() if optional.has_value() else None
+        # These two ops take microseconds, unless the pipeline's threads keep this one from running.
+        unpacking = self._clock() - start
+        self._waiting += unpacking
+        self.ledger.held_up_steps += unpacking > _HELD_UP_SECONDS
+        if self._batch is None:
             self._book_ending()
         return self
 

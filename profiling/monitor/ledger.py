@@ -14,6 +14,7 @@ _SLOW_START_SECONDS = 0.2
 _SLOW_FIRST_START_SECONDS = 1.0
 _SLOW_START_STEPS = 5
 _SLOW_START_SHARE = 0.05
+_HELD_UP_SHARE, _HELD_UP_STEPS = 0.25, 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,7 @@ class Ledger:
     plain_steps: int = 0
     plain_work: float = 0.0
     traced_work: float = 0.0
+    held_up_steps: int = 0  # in which other threads kept the training thread from running
     retraced_shapes: list[str] = field(default_factory=list)
 
     def add_step(self, waiting: float, work: float, *, traced: bool) -> None:
@@ -107,4 +109,15 @@ def find_slow_start(ledger: Ledger, epoch: int, *, is_first: bool) -> Finding | 
         f"{ledger.start / ledger.seconds:.0%} of its time; a step takes {format_ms(usual_step * 1000)}.",
         fix="Each epoch refills shuffle buffers and restarts workers. Shuffle before decoding, or with a smaller "
         "buffer, or keep one pipeline running with .repeat() and steps_per_epoch.",
+    )
+
+
+def find_contention(ledger: Ledger, epoch: int) -> Finding | None:
+    if ledger.held_up_steps < max(_HELD_UP_STEPS, _HELD_UP_SHARE * ledger.steps):
+        return None
+    return Finding(
+        code="contention",
+        message=f"In {ledger.held_up_steps} of the {ledger.steps} steps of epoch {epoch + 1}, other threads held "
+        "Python's lock or all the cores. That slows the step itself, so the input may cost more than stall_fraction.",
+        fix="Run `dsource profile` on the script, which measures both.",
     )

@@ -207,6 +207,12 @@ def test_mirrored_replicas_are_measured(clock):
     assert history["stall_fraction"] == [0.25, 0.25]
 
 
+def test_a_second_monitor_stands_down_at_the_user_s_line(model, clock):
+    with pytest.warns(UserWarning, match="already watching") as caught:
+        assert fit(model, Batches(), StallMonitor(), StallMonitor(), Work(clock))["stall_fraction"] == [0, 0]
+    assert caught.pop(UserWarning).filename == __file__
+
+
 def test_a_loop_of_ones_own_cannot_be_measured(model):
     callbacks, logs = keras.callbacks.CallbackList([StallMonitor()], model=model), {}
     with pytest.warns(UserWarning, match="not Keras' own Model.fit"):

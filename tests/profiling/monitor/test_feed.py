@@ -6,7 +6,7 @@ import pytest
 
 from dsource.profiling.monitor.dispatch import Overlap
 from dsource.profiling.monitor.feed import Feed
-from dsource.profiling.monitor.ledger import Ledger, find_slow_start
+from dsource.profiling.monitor.ledger import Ledger, find_contention, find_slow_start
 
 
 class Machine:
@@ -97,3 +97,24 @@ def test_a_start_is_slow_only_if_it_stands_out_and_matters(first_wait, other_wai
     for step in range(steps):
         ledger.add_step(other_waits if step else first_wait, 0.01, traced=False)
     assert (find_slow_start(ledger, 1, is_first=is_first) is not None) == found
+
+
+@pytest.mark.parametrize(("unpacking", "found"), [(0.005, True), (0.0001, False)])
+def test_slow_trivial_ops_show_that_the_pipeline_holds_the_lock(unpacking, found):
+    class Source(Machine):
+        def get_next_as_optional(self):
+            return self
+
+        def has_value(self):
+            return True
+
+        def get_value(self):
+            self.now += unpacking
+            return "batch"
+
+    source = Source()
+    feed = Feed(SlowStepsAreTraced(), None, source.clock)
+    for _, _, iterator in feed.epoch((step, step, source) for step in range(10)):
+        assert iterator.get_next_as_optional().get_value() == "batch"
+    assert feed.ledger.waiting == pytest.approx(10 * unpacking)
+    assert (find_contention(feed.ledger, 0) is not None) == found

@@ -1,0 +1,52 @@
+"""The result of `compare`. Times are milliseconds, per batch or per example as `per` says."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dsource.profiling.reports.document import Document
+from dsource.profiling.reports.profile import Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One of the two profiles."""
+
+    target: str
+    verdict: Verdict
+    stall_fraction: float | None = None
+    batch_size: int | None = None
+    real_ms: float | None = None
+    dummy_ms: float | None = None
+    input_ms: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageChange:
+    """A stage, at its place in the later run unless it was removed. Its times are those of `StageReport.load_ms`."""
+
+    status: Literal["kept", "added", "removed"]
+    stage: str
+    function: str | None = None
+    file: str | None = None
+    line: int | None = None
+    before_ms: float | None = None
+    after_ms: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison(Document):
+    kind: Literal["compare"] = "compare"
+    before: Run
+    after: Run
+    per: Literal["batch", "example"]
+    basis: Literal["real", "input"]  # the time that `slowdown` compares
+    slowdown: float  # after / before − 1, so negative if faster
+    max_slowdown: float | None = None
+    comparable: bool = True  # False if more than the code differs; `notes` says what
+    stages: tuple[StageChange, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def too_slow(self) -> bool:
+        # Rounded, so that exactly the limit is not past it.
+        return self.max_slowdown is not None and round(self.slowdown, 9) > self.max_slowdown
