@@ -8,6 +8,7 @@ import click
 from dsource.cli import options
 from dsource.cli.model_option import MODEL_HELP, check_model_name, load_model
 from dsource.cli.running import guarded, prints_to_stderr
+from dsource.cli.service_option import service_options, serving
 from dsource.models.methods import METHODS
 
 DEMO_MODEL = "lenet5"
@@ -29,6 +30,7 @@ DEMO_MODEL = "lenet5"
 @click.option("--timeout", type=options.Duration(), default="60s", show_default=True, help="Longest wait for a batch.")
 @click.option("--max-stall", type=click.FloatRange(0, 1), help="Exit with 1 if the stall fraction is above this.")
 @click.option("--trace", type=options.OutputFile(), help="Write a trace of some steps, for ui.perfetto.dev.")
+@service_options
 @options.json_option
 @options.html_option
 @guarded
@@ -40,6 +42,8 @@ def command(
     method: str | None,
     clip_norm: float | None,
     max_stall: float | None,
+    service: str | None,
+    workers: int | None,
     json_path: str | None,
     html_path: str | None,
     mode: str,
@@ -64,7 +68,7 @@ def command(
     if model:
         check_model_name(model)
     keep_tensorflow_off_gpus()
-    with prints_to_stderr():
+    with prints_to_stderr(), serving(service, workers) as serve:
         with watch_call_sites():
             loaded = load_target(target, settings, script_args)
         has_model = bool(model) or (loaded.model is not None and not timing["step_time"])
@@ -74,7 +78,12 @@ def command(
             raise DsourceError("--max-stall needs a step to stall. Add --model or --step-time.")
         make_model = functools.partial(_make_model, model, loaded.model, method, clip_norm) if has_model else None
         run = Settings(name=target, mode=Mode(mode), batch_size=batch_size, progress=True, **timing)
-        result = run_profile(loaded.source, make_model, run)
+        if service or workers:
+            from dsource.profiling.measure.served import profile_served
+
+            result = profile_served(loaded.source, make_model, run, serve=serve)
+        else:
+            result = run_profile(loaded.source, make_model, run)
         if html_path:
             result = result.with_pictures(loaded.source, batch_size=batch_size)
     deliver(result, render_profile, json_path, html_path)

@@ -92,7 +92,9 @@ def run_profile(data: Any, make_model: Callable[[Pipeline], Any] | None, setting
     """`make_model` is called once the data is known to flow, since it may read some."""
     _check(settings, has_model=make_model is not None)
     device = choose_device(settings.device) if make_model or settings.device else None
-    pipeline = open_pipeline(data, settings.mode, settings.batch_size, needs_batches=make_model is not None)
+    pipeline = data
+    if not isinstance(data, Pipeline):
+        pipeline = open_pipeline(data, settings.mode, settings.batch_size, needs_batches=make_model is not None)
     seconds = {name: share * settings.duration for name, share in _SHARES.items()}
     has_step = bool(make_model or settings.step_time)
     bar = tqdm(

@@ -1,0 +1,62 @@
+"""`--service` and `--workers`: reading a command's data through the tf.data service."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from dsource.errors import DsourceError
+
+if TYPE_CHECKING:
+    from dsource import DataSource
+
+Serve = Callable[["DataSource", str], "DataSource"]
+
+
+def service_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the parameters `service` and `workers`, which `serving` takes."""
+    command = click.option(
+        "--workers",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="Run the pipeline in N local processes of the tf.data service.",
+    )(command)
+    return click.option(
+        "--service", metavar="ADDRESS", help="Run the pipeline on the tf.data service with this dispatcher, HOST:PORT."
+    )(command)
+
+
+@contextlib.contextmanager
+def serving(address: str | None, workers: int | None) -> Iterator[Serve]:
+    """Gives `serve(source, mode)`, the source to read inside the block: the same one if neither is set."""
+    if address is None and workers is None:
+        yield lambda source, mode: source
+        return
+    if address is not None and workers is not None:
+        raise DsourceError("--workers starts its own service, and --service names one that runs. Give one of them.")
+    from dsource.service.cluster import local_cluster
+    from dsource.service.health import Service
+
+    with contextlib.ExitStack() as stack:
+        service: Service | None = None
+        if address is not None:
+            service = stack.enter_context(contextlib.closing(Service(address)))
+
+        def serve(source: "DataSource", mode: str) -> "DataSource":
+            nonlocal service
+            from dsource.profiling.tfdata.served import ServiceReader
+            from dsource.service.source import ServedSource
+
+            if service is None:
+                # Only now, so that the workers start in the folder that a script has changed to.
+                cluster = stack.enter_context(local_cluster(workers or 1))
+                service = stack.enter_context(contextlib.closing(Service(cluster.address)))
+            return ServedSource(source, mode, service, ServiceReader(service))
+
+        try:
+            yield serve
+        except Exception as error:
+            if service and (cause := service.cause_of(error)):
+                raise DsourceError(cause) from error
+            raise

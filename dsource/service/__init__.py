@@ -1,0 +1,1 @@
+"""Reading a source through the tf.data service, and running that service on this machine."""
