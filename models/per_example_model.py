@@ -12,6 +12,7 @@ from dsource.models.engine import replicas, sums
 from dsource.models.engine.batches import as_batch, count
 from dsource.models.engine.clipping import Clipping, Report
 from dsource.models.engine.core import Engine
+from dsource.models.engine.network import draw_seeds
 from dsource.models.engine.planning import Choice
 from dsource.models.engine.wrapper import Wrapper
 from dsource.models.methods import MEMORY_LIMIT, check_options, require_tensorflow
@@ -84,7 +85,7 @@ class PerExampleModel(Wrapper):
         scaling = isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer) or self.optimizer.loss_scale_factor
         noisy = type(self)._add_noise is not PerExampleModel._add_noise
         gradients, report = engine.clipped_sum(
-            engine.seeded(batch),
+            batch._replace(seeds=self._example_seeds(count(batch))) if engine.facts.random else batch,
             Clipping(self.clip_norm, self._drops_non_finite, self._weighs_microbatches_by_size),
             ids=ids,
             scale=factor if scaling else 1.0,
@@ -99,6 +100,10 @@ class PerExampleModel(Wrapper):
         self._apply(gradients, variables)
         self._track(report, penalty)
         return self.compute_metrics(batch.x, batch.y, report.prediction.outputs(), sample_weight=batch.weight)
+
+    def _example_seeds(self, examples: Size) -> tf.Tensor:
+        """Shape (examples, 2), int64 in [0, 2**31). All of the network's random draws follow from them."""
+        return draw_seeds(self.network, examples)
 
     def _microbatch_ids(self, positions: tf.Tensor, total: Size) -> tf.Tensor:
         """A microbatch for each of this replica's examples, given their places in the global batch."""

@@ -1,6 +1,7 @@
 """Nests of tensors whose first axis counts examples. A leaf may be None."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -84,13 +85,28 @@ def map_traced(call: Callable[[Any], Any], traced: Any, batch: Any, *, vectorize
 
     results = leaves(traced.structured_outputs)
     if vectorize:
-        joined = tf.vectorized_map(one, leaves(batch), warn=False)
+        with _without_logs():
+            joined = tf.vectorized_map(one, leaves(batch), warn=False)
     else:
         signature = [tf.TensorSpec(tensor.shape[1:], tensor.dtype) for tensor in results]
         joined = tf.map_fn(one, leaves(batch), fn_output_signature=signature)
     for tensor, result in zip(joined, results, strict=True):
         tensor.set_shape([None, *result.shape[1:]])
     return with_leaves(traced.structured_outputs, joined)
+
+
+@contextlib.contextmanager
+def _without_logs() -> Iterator[None]:
+    """vectorized_map logs pages about an op that it cannot convert, before it raises. The plan reports that."""
+
+    def silent(record: object) -> bool:
+        return False
+
+    tf.get_logger().addFilter(silent)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(silent)
 
 
 def trace(function: Callable[..., Any], *signature: Any, jit_compile: bool = False) -> Any:

@@ -64,8 +64,10 @@ def whole_or_in_pieces(
         result = in_pieces(each(lambda t: tf.concat([t, tf.zeros([blanks, *dims(t)[1:]], t.dtype)], 0), batch))
         return Result([sums.unless(empty, total) for total in result.sums], take(result.rows, 0, examples))
 
-    if not tf.is_tensor(examples) and not tf.is_tensor(fits):
-        return whole() if examples and fits else carefully()
+    if fits is False:
+        return carefully()
+    if fits is True and not tf.is_tensor(examples):
+        return whole() if examples else carefully()
     return choose(tf.logical_and(fits, examples > 0), whole, carefully)
 
 

@@ -10,10 +10,10 @@ import tensorflow as tf
 from dsource.models.engine import mixing
 from dsource.models.engine.batches import Batch, count, each, leaves, specs, trace
 from dsource.models.engine.chunks import Result, in_chunks, whole_or_in_pieces
-from dsource.models.engine.clipping import Clipping, Microbatches, clip_and_sum, microbatch_by_microbatch, squared_norms
+from dsource.models.engine.clipping import Clipping, Microbatches, Report, clip_and_sum, microbatch_by_microbatch, squared_norms
 from dsource.models.engine.facts import study
 from dsource.models.engine.isolation import in_isolation
-from dsource.models.engine.network import Network, Prediction
+from dsource.models.engine.network import Network, Prediction, draw_seeds
 from dsource.models.engine.objective import Objective, given_gradients
 from dsource.models.engine.passes import MappedPass, Pass, Passed
 from dsource.models.engine.planning import AnyPass, make_plan
@@ -61,7 +61,7 @@ class Engine:
 
     def seeded(self, batch: Batch) -> Batch:
         """The other methods take batches from here."""
-        return batch._replace(seeds=self.network.draw_seeds(count(batch))) if self.facts.random else batch
+        return batch._replace(seeds=draw_seeds(self.network.model, count(batch))) if self.facts.random else batch
 
     def gradients(self, batch: Batch) -> list[tf.Tensor]:
         def dense(passed: Passed) -> list[tf.Tensor]:
@@ -71,10 +71,16 @@ class Engine:
         return self._rows("gradients", dense, batch)
 
     def norms(self, batch: Batch) -> tf.Tensor:
-        def norms(passed: Passed) -> tf.Tensor:
-            return tf.sqrt(squared_norms([form and form.cheapest() for form in passed.forms], count(passed.losses)))
+        return self.report(batch).norms
 
-        return self._rows("norms", norms, batch)
+    def report(self, batch: Batch) -> Report:
+        """Each example's gradient norm, prediction and loss, from one draw."""
+
+        def report(passed: Passed) -> Report:
+            squares = squared_norms([form and form.cheapest() for form in passed.forms], count(passed.losses))
+            return Report(tf.sqrt(squares), passed.prediction, passed.losses)
+
+        return self._rows("report", report, batch)
 
     def clipped_sum(
         self, batch: Batch, clipping: Clipping, *, ids: tf.Tensor | None = None, scale: Any = 1.0, factor: Any = 1.0
@@ -141,10 +147,12 @@ class Engine:
                 return compute(batch, False)
             losses, gradients = self._loss_and_gradients(batch, chunked)
             totals, rows = compute(Batch(batch.x, gradients, None, batch.seeds), True)
-            if hasattr(rows, "losses"):
+            if isinstance(rows, Report):
                 rows = rows._replace(losses=[losses[0] + tf.cast(rows.losses[0], losses[0].dtype), *losses[1:]])
             return Result(totals, rows)
 
+        if tf.is_tensor(fits) and isinstance(self._backward, MappedPass) and not regroups:
+            fits = False  # Skipping the loop would gain little here, and doubles a graph that is slow to optimize.
         return whole_or_in_pieces(batch, fits, lambda: run(whole, batch, False), lambda b: run(in_pieces, b, True))
 
     def _loss_runs_apart(self, *, chunked: bool, regroups: bool = False) -> bool:

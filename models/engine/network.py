@@ -66,13 +66,14 @@ class Network:
             outputs = self.model(x, training=self.training)
         return Run(Prediction.of(each(tf.convert_to_tensor, outputs)), scope.losses, scope.updates)
 
-    def draw_seeds(self, examples: int | tf.Tensor) -> tf.Tensor:
-        """A seed for each example, from the model's own generator, so that seeding Keras seeds these too."""
-        generators = (generator for layer in self.model._flatten_layers() for generator in layer._seed_generators)
-        seed = tf.cast(keras.random.randint((2,), 0, 2**31 - 1, seed=next(generators, None)), tf.int64)
-        if replica := tf.distribute.get_replica_context():
-            seed += tf.cast(replica.replica_id_in_sync_group, tf.int64)
-        return tf.random.stateless_uniform([examples, 2], seed, 0, 2**31, tf.int64)
+
+def draw_seeds(model: keras.Model, examples: int | tf.Tensor) -> tf.Tensor:
+    """A seed for each example, from the model's own generator, so that seeding Keras seeds these too."""
+    generators = (generator for layer in model._flatten_layers() for generator in layer._seed_generators)
+    seed = tf.cast(keras.random.randint((2,), 0, 2**31 - 1, seed=next(generators, None)), tf.int64)
+    if replica := tf.distribute.get_replica_context():
+        seed += tf.cast(replica.replica_id_in_sync_group, tf.int64)
+    return tf.random.stateless_uniform([examples, 2], seed, 0, 2**31, tf.int64)
 
 
 class _Scope(keras.StatelessScope):

@@ -49,11 +49,9 @@ class Recording:
 
     def backward(self, sites: Sequence[Site]) -> tuple[dict[Site, tf.Tensor | None], list[Any]]:
         """The gradients of the sites' outputs and of the variables. Those that nothing reads are never run."""
-        total = self.losses[0]
+        total, outputs = self.losses[0], [site.op.outputs[0] for site in sites]
         seed = tf.fill(tf.shape(total), tf.cast(self._scale, total.dtype))
-        at_sites, at_variables = self._tape.gradient(
-            total, ([site.op.outputs[0] for site in sites], self.sources), seed
-        )
+        at_sites, at_variables = self._tape.gradient(total, (outputs, self.sources), seed)
         return dict(zip(sites, each(tf.convert_to_tensor, at_sites), strict=True)), at_variables
 
 

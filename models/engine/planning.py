@@ -18,6 +18,7 @@ from dsource.models.engine.probe import Probe, probes
 from dsource.models.rules.forms import Form
 
 AnyPass = BatchedPass | MappedPass
+WRAPPING = ("in user code", "File ", "Exception encountered", "Graph execution error")
 
 
 class Choice(NamedTuple):
@@ -137,4 +138,6 @@ def _gradient_bytes(network: Network, forms: Sequence[Form | None]) -> int:
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:120]
+    """The first that says something; Keras and AutoGraph put lines of their own around an error."""
+    lines = (line.strip().replace("\x1b[1m", "").replace("\x1b[0m", "") for line in str(error).splitlines())
+    return next((line for line in lines if line and not line.startswith(WRAPPING)), "")[:120]

@@ -25,6 +25,11 @@ def subtract(use: Use) -> Form:
     return _sum_to_weight(use, use.gradient).map(tf.negative if use.slot else tf.identity)
 
 
+@rule("Neg", slots=(0,))
+def negate(use: Use) -> Form:
+    return Dense.of(-use.gradient)
+
+
 @rule("Mul", slots=(0, 1))
 def multiply(use: Use) -> Form:
     return _sum_to_weight(use, use.gradient * _other_operand(use))

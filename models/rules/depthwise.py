@@ -4,12 +4,12 @@ import tensorflow as tf
 
 from dsource.models.rules.forms import Form, dims, merge_axes
 from dsource.models.rules.registry import NoRule, Use, rule
-from dsource.models.rules.windows import channels_last
+from dsource.models.rules.windows import padded
 
 
 @rule("DepthwiseConv2dNative", slots=(1,))
 def depthwise_convolution(use: Use) -> Form:
-    tensors, window = channels_last(use, use.input(0), use.gradient)
+    tensors, window = padded(use, use.input(0), use.gradient)
     if set(window.dilations) != {1}:
         raise NoRule("its depthwise convolution is dilated inside the op")
     return DepthwiseCorrelation(tensors, window)
@@ -30,7 +30,7 @@ class DepthwiseCorrelation(Form):
             images,
             [height, width, examples * channels, multiplier],
             gradient,
-            self.settings.strides,
-            self.settings.padding,
+            [1, *self.settings.strides, 1],
+            "VALID",
         )
         return tf.transpose(tf.reshape(kernels, [height, width, -1, channels, multiplier]), [2, 0, 1, 3, 4])
