@@ -1,6 +1,7 @@
 """The command group. A command's module is imported only when it is asked for."""
 
 import importlib
+import multiprocessing
 import os
 import sys
 
@@ -48,6 +49,8 @@ def run() -> None:
         if not stop.code:
             raise
         # A failed run may leave a stuck tf.data iterator, and a normal exit would wait for it forever.
+        for worker in multiprocessing.active_children():
+            worker.terminate()
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(stop.code if isinstance(stop.code, int) else 2)

@@ -32,6 +32,9 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             sys.exit(INTERRUPTED)
+        except SystemExit as stop:
+            click.echo(f"Error: Your code called sys.exit({stop.code!r}) before the command had finished.", err=True)
+            sys.exit(COULD_NOT_RUN)
         except Exception as error:
             if verbose:
                 traceback.print_exc()

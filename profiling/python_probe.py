@@ -20,6 +20,17 @@ WAITS_BELOW = 0.4
 SHOWN_ABOVE = 0.02
 
 
+def other_frames() -> dict[int, FrameType]:
+    """The innermost frame of every other thread.
+
+    With this thread's, the result would be a cycle that keeps their iterators alive, and TensorFlow can hang when
+    one is left at exit.
+    """
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames
+
+
 def user_line(frame: FrameType | None) -> Line | None:
     """The innermost line in the user's files, or failing that in an installed package that is no framework."""
     in_package = None
@@ -41,7 +52,7 @@ def hot_lines(threads: Callable[[], Iterable[int]], seconds: float) -> tuple[Par
     with _switch_interval(0.00005):
         while time.perf_counter() < deadline:
             time.sleep(_SAMPLE_EVERY)
-            frames = sys._current_frames()
+            frames = other_frames()
             seen.update(user_line(frames[thread]) for thread in threads() if thread in frames)
     shares = [(line, count / seen.total()) for line, count in seen.most_common() if line]
     return tuple(
@@ -79,7 +90,7 @@ def _cpu_clock(threads: Iterable[int]) -> Callable[[], float]:
     if not hasattr(time, "pthread_getcpuclockid"):
         return lambda: time.process_time() - time.thread_time()
     # Only a thread that has a frame right now is sure to exist.
-    alive = sys._current_frames().keys() - {threading.get_ident()}
+    alive = set(other_frames())
     clocks = [time.pthread_getcpuclockid(thread) for thread in threads if thread in alive]
 
     def read() -> float:

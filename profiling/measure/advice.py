@@ -116,8 +116,8 @@ def _for_cpu(root: "Stage", node: "Stage", cost: "Cost") -> Iterator[str]:
     if node.kind == "map" and "filter" in downstream:
         yield "A later filter drops some of this work. If it does not need the result, move it ahead of this map."
     if not any(map(is_random, [stage for stage in node.walk() if stage.kind != "shuffle"])):
-        order = " and move the shuffle after it" if any(stage.kind == "shuffle" for stage in node.walk()) else ""
-        yield f"It repeats the same work each epoch. Add .cache() after it, where the data is smallest{order}."
+        order = ", and shuffle after that" if any(stage.kind == "shuffle" for stage in node.walk()) else ""
+        yield f"It repeats the same work each epoch. Add .cache() where its result is smallest{order}."
     if any(part.name.startswith("Decode") and part.name != "DecodeRaw" and part.share > 0.4 for part in cost.parts):
         yield "Decode less: store smaller images, or use decode_jpeg(ratio=2, 4 or 8) or decode_and_crop_jpeg."
     if cost.elements >= 4 and node.kind == "map" and cost.own_ms / cost.elements < 0.2:

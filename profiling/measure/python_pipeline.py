@@ -1,7 +1,6 @@
 """Data that Python yields: a PyDataset, a DataLoader, a generator or any iterable. It needs no TensorFlow."""
 
 import inspect
-import sys
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
@@ -15,7 +14,7 @@ from dsource.profiling.cpu import CpuMeter
 from dsource.profiling.measure.advice import advise_python
 from dsource.profiling.measure.pipeline import Blame, Pipeline
 from dsource.profiling.measure.survey import bytes_of
-from dsource.profiling.python_probe import WAITS_BELOW, hot_lines, lock_share, user_line
+from dsource.profiling.python_probe import WAITS_BELOW, hot_lines, lock_share, other_frames, user_line
 from dsource.profiling.reader import BackgroundReader
 from dsource.profiling.reports.profile import Cause, Choke, Part, StageReport
 from dsource.profiling.watchdog import Pulse
@@ -66,7 +65,7 @@ class PythonPipeline(Pipeline):
         return Blame((stage,), Choke(cause=cause, stage_id=0, parts=parts, advice=advice, **where))
 
     def diagnose_stall(self) -> str:
-        frames = sys._current_frames()
+        frames = other_frames()
         line = next(filter(None, (user_line(frames.get(thread)) for thread in _data_threads())), None)
         stuck = f"The {_kind(self._original)} is stuck"
         return f"{stuck} at\n{quote_line(*line[:2])}" if line else f"{stuck}."
@@ -91,11 +90,11 @@ class PythonPipeline(Pipeline):
 
 def _data_threads() -> list[int]:
     """Every thread but this one and the main one, which only waits for it."""
-    return [*sys._current_frames().keys() - {threading.get_ident(), threading.main_thread().ident}]
+    return [*other_frames().keys() - {threading.main_thread().ident}]
 
 
 def _in_user_code(threads: list[int]) -> list[int]:
-    frames = sys._current_frames()
+    frames = other_frames()
     return [thread for thread in threads if user_line(frames.get(thread))]
 
 

@@ -26,7 +26,7 @@ from dsource.profiling.measure.survey import Survey
 from dsource.profiling.reports.profile import StepParts
 from dsource.trace import record
 
-ROUNDS = 6
+ROUNDS = 8
 # Undecided runs go on for this much longer.
 _EXTENSION = 1.6
 # An epoch this short has no steady state apart from its start.

@@ -11,6 +11,8 @@ from typing import Any
 
 from tensorflow.python.ops import script_ops
 
+from dsource.profiling.python_probe import other_frames
+
 _DISPATCH = script_ops.FuncRegistry.__call__.__code__
 # One callback may be waiting for another, so none waits for its turn for ever.
 _TURN_TIMEOUT = 0.5
@@ -51,7 +53,7 @@ def timed_one_at_a_time(tokens: Collection[str], everything: Collection[str]) ->
 def running_callbacks() -> dict[str, FrameType]:
     """The innermost frame of each callback that is running now, by token."""
     running = {}
-    for innermost in sys._current_frames().values():
+    for innermost in other_frames().values():
         frame: FrameType | None = innermost
         while frame and frame.f_code is not _DISPATCH:
             frame = frame.f_back

@@ -23,7 +23,7 @@ from dsource.profiling.watchdog import Pulse, supervised
 from dsource.trace import Trace, record
 
 # Bounds the memory and the time that reading a trace takes, whatever the pipeline.
-_MAX_EVENTS = 150_000
+_MAX_EVENTS = 100_000
 _PILOT_SECONDS = 0.03
 _SATURATED = 0.85
 _SAME_BYTES = {"batch", "unbatch", "prefetch", "shuffle", "repeat", "take", "with_options"}
@@ -62,9 +62,7 @@ def costs_of(root: Stage, seconds: float, pulse: Pulse, untraced_ms: float | Non
     with reader.running():
         if any(stage.kind == "shuffle" for stage in root.walk()):
             # All that feeds a large buffer may run only before the first batch.
-            reader.wait(0, batches=1, at_most=0.1)
-            if not reader.count:
-                windows.trace(seconds / 2, until_first_batch=True)
+            windows.trace_until_first_batch(seconds / 2)
         reader.wait_until(lambda: reader.count > 0)
         reader.wait(seconds / 5, batches=1)  # AUTOTUNE settles.
         sizes = element_bytes(root, reader.iterator)
@@ -84,36 +82,45 @@ class _Windows:
         self.reader = reader
         self.traces: list[Trace] = []
         self.seconds = self.cpu_seconds = 0.0
-        self.batches = 0
+        self.latest_ms_per_batch: float | None = None
 
     def slowdown(self, untraced_ms: float | None) -> float:
-        is_dense = sum(trace.event_count() for trace in self.traces) > _DENSE_EVENTS_PER_SECOND * self.seconds
-        if not untraced_ms or not is_dense or self.batches < 10:
+        is_dense = self._events() > _DENSE_EVENTS_PER_SECOND * self.seconds
+        if not (untraced_ms and is_dense and self.latest_ms_per_batch):
             return 1.0
-        return max(1.0, self.seconds * 1000 / self.batches / untraced_ms)
+        return max(1.0, self.latest_ms_per_batch / untraced_ms)
 
-    def trace(self, seconds: float, *, until_first_batch: bool = False) -> None:
+    def trace(self, seconds: float) -> None:
         """A short trace shows how long one may last within the limit on events."""
         with self._window() as pilot:
             self.reader.wait(_PILOT_SECONDS)
-        affordable = _MAX_EVENTS * _PILOT_SECONDS / max(pilot.event_count(), 1)
-        if until_first_batch and self.reader.count:
-            return
         with self._window():
-            if until_first_batch:
-                self.reader.wait(0, batches=1, at_most=min(seconds, affordable))
-            else:
-                self.reader.wait(seconds, batches=3, at_most=affordable)
+            self.reader.wait(seconds, batches=3, at_most=_affordable(pilot, _PILOT_SECONDS))
+
+    def trace_until_first_batch(self, seconds: float) -> None:
+        length, deadline, budget = _PILOT_SECONDS, time.perf_counter() + seconds, self._events() + _MAX_EVENTS / 2
+        while not self.reader.count and time.perf_counter() < deadline and self._events() < budget:
+            with self._window() as trace:
+                self.reader.wait(0, batches=1, at_most=length)
+            length = min(2 * length, _affordable(trace, length) / 2)
+
+    def _events(self) -> int:
+        return sum(trace.event_count() for trace in self.traces)
 
     @contextlib.contextmanager
     def _window(self) -> Iterator[Trace]:
         with record() as trace:
             start, cpu_start, count = time.perf_counter(), time.process_time(), self.reader.count
             yield trace
-            self.batches += self.reader.count - count
-            self.seconds += time.perf_counter() - start
+            seconds, batches = time.perf_counter() - start, self.reader.count - count
+            self.latest_ms_per_batch = seconds * 1000 / batches if batches >= 5 else None
+            self.seconds += seconds
             self.cpu_seconds += time.process_time() - cpu_start
         self.traces.append(trace)
+
+
+def _affordable(pilot: Trace, seconds: float) -> float:
+    return _MAX_EVENTS * seconds / max(pilot.event_count(), 1)
 
 
 def _costs(

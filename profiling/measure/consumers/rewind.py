@@ -37,7 +37,10 @@ def _remember(value: Any, undo: list[Callable[[], object]]) -> list[Any]:
     if isinstance(value, keras.Variable) or is_a(value, "tensorflow", "Variable"):
         undo.append(functools.partial(value.assign, np.array(value.numpy())))
         return []
-    if isinstance(value, _HOLDERS):
+    # TensorFlow wraps the lists and dicts of an optimizer, to track them.
+    if is_a(value, "tensorflow", "_DictWrapper"):
+        return [value.__wrapped__]
+    if isinstance(value, _HOLDERS) or is_a(value, "tensorflow", "ListWrapper"):
         return [vars(value)]
     # By exact ancestry and through the plain type's own methods, which bypass Keras' tracking.
     plain = next((kind for kind in (list, dict, set) if issubclass(type(value), kind)), None)

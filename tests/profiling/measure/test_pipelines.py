@@ -1,5 +1,6 @@
 """Profiling real tf.data pipelines. Planted delays are far larger than anything that load could add."""
 
+import gc
 import json
 import threading
 import time
@@ -65,6 +66,19 @@ def test_the_slow_map_is_named_with_its_line_and_its_time(build):
     assert (stage.elements, stage.bytes) == pytest.approx((4, 32))
     assert stage.inner == (build in (interleaved, flattened))
     assert [each.feeds for each in result.stages].count(None) == 1
+
+
+def test_no_iterator_is_left_to_hang_the_exit():
+    def iterators():
+        return sum(type(each).__name__ == "OwnedIterator" for each in gc.get_objects())
+
+    gc.disable()
+    try:
+        before = iterators()
+        profile(fused, step_time="1ms", duration=0.2)
+        assert iterators() <= before
+    finally:
+        gc.enable()
 
 
 def test_stages_are_listed_as_written():
@@ -174,7 +188,7 @@ def test_a_second_device_adds_the_copy():
 
 
 def test_a_mirrored_model_profiles():
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()).scope():
         model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
         model.compile("sgd", "mse")
     before = model.get_weights()
