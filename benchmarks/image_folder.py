@@ -18,15 +18,15 @@ from PIL import Image
 
 from dsource.sources import ImageFolderSource
 
-ROUNDS = 7
+ROUNDS = 3
 # Where both wait for the same decoder, they differ by less than two runs of one do.
 NOISE = 0.05
 # Format, width and height of the files, side of the output, number of files.
 CASES = [
     ("jpg", (1600, 1200), 256, 96),
-    ("jpg", (500, 375), 256, 384),
-    ("jpg", (500, 375), 32, 384),
-    ("png", (256, 256), 256, 256),
+    ("jpg", (500, 375), 256, 1536),
+    ("jpg", (500, 375), 32, 512),
+    ("png", (256, 256), 256, 1024),
     ("png", (32, 32), 32, 2048),
 ]
 

@@ -107,7 +107,7 @@ class ImageFolderSource(IndexedSource):
     def _pipeline(self, split: str, rows: Any, batch_size: int | None) -> Any:
         import tensorflow as tf
 
-        files = self._files[split]
+        files, spec = self._files[split], elements.unpack(self.example_spec)[0]
         among, positions = np.unique(files.decoders, return_inverse=True)
         paths, decoders = tf.constant([os.fsencode(path) for path in files.paths]), tf.constant(positions, tf.int32)
         labels = None if files.labels is None else tf.constant(files.labels)
@@ -125,7 +125,7 @@ class ImageFolderSource(IndexedSource):
         @plain
         def refuse(path: Any, decoder: Any) -> Any:
             with tf.control_dependencies([tf.Assert(tf.size(path) < 0, [tf.strings.join([path, _UNREADABLE])])]):
-                return load(tf.identity(path), decoder)
+                return tf.identity(tf.zeros(spec.shape, spec.dtype))
 
         @plain
         def read_batch(indices: Any) -> Any:
