@@ -12,8 +12,8 @@ from dsource.models.privacy.accounting import LedgerEntry
 from dsource.models.privacy.budget import Budget
 from dsource.models.privacy.ledger import Ledger, Record
 from dsource.models.privacy.refusals import check_budget_applies
-from dsource.models.privacy.settings import checked_count
 from dsource.models.privacy.sampling import PoissonSampler, batch_spec
+from dsource.models.privacy.settings import checked_count
 from dsource.models.privacy.step import SampledStep
 
 if TYPE_CHECKING:

@@ -29,7 +29,7 @@ class SampledStep:
         return self._function(batch)
 
     def _step(self, batch: Any) -> dict[str, Any]:
-        model, strategy = self._model, self._model.distribute_strategy
+        strategy = self._model.distribute_strategy
         batch = nest.map_structure(_as_tensor, batch)
         if strategy.num_replicas_in_sync > 1:
             whole = batch
