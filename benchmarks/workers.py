@@ -14,27 +14,26 @@ from dsource.adapt import as_source
 from dsource.cli.service_option import serving
 from dsource.profiling import profile
 
-WAIT_MICROSECONDS = 4000
-BATCH_SIZE = 16
+WAIT_MICROSECONDS = 20_000
+BATCH_SIZE = 8
 BATCHES_PER_WORKER = 60
 TOLERANCE = 0.2
 
 
+def fetch(index: tf.Tensor) -> tf.data.Dataset:
+    """Workers run no Python, and TensorFlow's only op that waits is a dataset."""
+    slow = tf.raw_ops.SleepDataset(
+        input_dataset=tf.data.experimental.to_variant(tf.data.Dataset.from_tensors(index)),
+        sleep_microseconds=WAIT_MICROSECONDS // 2,  # It sleeps before the element and again before its end.
+        output_types=[tf.int64],
+        output_shapes=[[]],
+    )
+    return tf.data.experimental.from_variant(slow, tf.TensorSpec((), tf.int64))
+
+
 def waiting_pipeline(batches: int) -> tf.data.Dataset:
     indices = tf.data.Dataset.range(batches * BATCH_SIZE).shuffle(batches * BATCH_SIZE)
-
-    def fetch(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        # Workers run no Python, and TensorFlow's only op that waits is a dataset.
-        slow = tf.raw_ops.SleepDataset(
-            input_dataset=tf.data.experimental.to_variant(tf.data.Dataset.range(1)),
-            sleep_microseconds=WAIT_MICROSECONDS,
-            output_types=[tf.int64],
-            output_shapes=[[]],
-        )
-        waited = tf.data.experimental.from_variant(slow, tf.TensorSpec((), tf.int64)).get_single_element()
-        return tf.fill([28, 28], tf.cast(index + waited, tf.float32)), index
-
-    return indices.map(fetch).batch(BATCH_SIZE)
+    return indices.flat_map(fetch).map(lambda index: (tf.fill([28, 28], index), index)).batch(BATCH_SIZE)
 
 
 def batches_per_second(workers: int) -> float:
@@ -42,6 +41,7 @@ def batches_per_second(workers: int) -> float:
     batches = BATCHES_PER_WORKER * workers
     with serving(None, workers) as serve:
         dataset = serve(as_source(waiting_pipeline(batches)), "train").get_inputs("train")
+        next(iter(dataset))  # A process's first iterator loads much that later ones find ready.
         start = time.perf_counter()
         seen = [index for _, indices in dataset.as_numpy_iterator() for index in indices]
         seconds = time.perf_counter() - start
