@@ -61,7 +61,7 @@ def _without_chatter() -> Iterator[None]:
         yield
         return
     with (
-        os.fdopen(os.dup(2), "w", buffering=1, encoding=sys.stderr.encoding, errors="backslashreplace") as terminal,
+        os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace") as terminal,
         tempfile.TemporaryFile("w") as sink,
         _redirected(2, to=sink),
         contextlib.redirect_stderr(terminal),

@@ -47,7 +47,7 @@ def _times(profile: Profile) -> Iterator[tuple[str, Text]]:
     yield "Time", plain(", ".join(f"{name} {format_ms(ms)}" for name, ms in lanes.items() if ms is not None) + size)
     if profile.choke and profile.waiting_ms is not None:
         lost = {"waiting for data": profile.waiting_ms, "competing for cores": profile.contention_ms}
-        lost["copying"] = profile.copy and profile.copy.ms
+        lost["copying"] = profile.copy.ms if profile.copy else None
         yield "Lost", plain(", ".join(f"{format_ms(ms)} {name}" for name, ms in lost.items() if ms))
     if copy := profile.copy:
         yield (

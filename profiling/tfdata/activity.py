@@ -92,7 +92,7 @@ class Activities:
             while stack and stack[-1].end <= start:
                 self._close(stack.pop(), thread)
             parent = stack[-1] if stack else None
-            event = _Open(name, end, end - start, raw, parent and parent.run, bool(parent and parent.in_op))
+            event = _Open(name, end, end - start, raw, parent.run if parent else None, bool(parent and parent.in_op))
             if event.in_op:
                 pass  # Whatever an op does, even reading another Dataset, is the op's time.
             elif name.startswith("Iterator::"):

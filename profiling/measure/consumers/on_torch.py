@@ -50,7 +50,8 @@ class TorchConsumer(KerasConsumer):
     def borrowing(self) -> Iterator[None]:
         gradients = [(parameter, parameter.grad) for parameter in self.model.parameters()]
         try:
-            with super().borrowing():
+            # Unseeded dropout draws from PyTorch's global generator.
+            with torch.random.fork_rng([self._cuda] if self._cuda else []), super().borrowing():
                 yield
         finally:
             for parameter, gradient in gradients:

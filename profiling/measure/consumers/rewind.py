@@ -43,7 +43,7 @@ def _remember(value: Any, undo: list[Callable[[], object]]) -> list[Any]:
     if isinstance(value, _HOLDERS) or is_a(value, "tensorflow", "ListWrapper"):
         return [vars(value)]
     # By exact ancestry and through the plain type's own methods, which bypass Keras' tracking.
-    plain = next((kind for kind in (list, dict, set) if issubclass(type(value), kind)), None)
+    plain: Any = next((kind for kind in (list, dict, set) if issubclass(type(value), kind)), None)
     if plain is None:
         return list(value) if isinstance(value, tuple) else []
     contents = plain.copy(value)

@@ -19,7 +19,7 @@ BATCH = (RANDOM.normal(size=(8, 4)).astype("float32"), RANDOM.integers(3, size=8
 
 
 def small_model():
-    layers = [keras.Input((4,)), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1), keras.layers.Dense(3)]
+    layers = [keras.Input((4,)), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1, seed=1), keras.layers.Dense(3)]
     model = keras.Sequential(layers)
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
     return model
@@ -47,7 +47,7 @@ def state_of(model):
 
 
 def test_a_starved_model_is_input_bound_at_the_line_that_waits():
-    result = profile(Remote(), small_model(), duration=1.5)
+    result = profile(Remote(), small_model(), duration=3)
     assert (result.verdict, result.machine.backend) == ("input-bound", keras.backend.backend())
     assert (result.choke.cause, result.choke.source) == ("io", "time.sleep(0.08)")
     assert result.scaling.workers > 1
