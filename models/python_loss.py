@@ -50,10 +50,7 @@ class PythonLoss(keras.losses.Loss):
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
         # Keras would cast the labels to float, and NumPy code indexes with them.
         values = self.call(y_true, y_pred)
-        mask = getattr(y_pred, "_keras_mask", None)
-        if mask is not None:
-            if len(mask.shape) > 1 and not self.per_position:
-                raise DsourceError("The scores have a mask for each position. Give the loss per_position=True.")
+        if (mask := getattr(y_pred, "_keras_mask", None)) is not None:
             values._keras_mask = mask
         return _Reduction(self.name, self.reduction, self.dtype)(values, values, sample_weight)
 
@@ -65,6 +62,9 @@ class PythonLoss(keras.losses.Loss):
                 "XLA cannot compile a loss that runs in Python. Compile with jit_compile=False, "
                 "or wrap the network in PerExampleModel or ForwardBackward, which compile around the loss."
             )
+        mask = getattr(y_pred, "_keras_mask", None)
+        if mask is not None and len(mask.shape) > 1 and not self.per_position:
+            raise DsourceError("The scores have a mask for each position. Give the loss per_position=True.")
         labels = tf.convert_to_tensor(y_true)
 
         @tf.custom_gradient

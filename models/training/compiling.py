@@ -9,10 +9,12 @@ from dsource import DsourceError, elements, models, nest
 from dsource.models.data_sample import DataSample
 from dsource.models.prepare import DEFAULT_LEARNING_RATE, make_ready
 from dsource.models.training.checkpoints import Checkpoint
-from dsource.models.training.settings import DEFAULT_DELTA, Settings, flag
+from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_DELTA, Settings, flag
 
 # A clipped gradient is at most clip_norm long, so this is the longest step before momentum.
-_CLIPPED_STEP = 0.1
+_CLIPPED_STEP = 0.3
+# Noise needs shorter steps at small batches. Tramèr and Boneh (ICLR 2021) step 0.4 at a batch of 2,048.
+_NOISY_STEP_PER_EXAMPLE = 0.0002
 
 
 def find_loss(name: str | None, load_object: Callable[[str], Any]) -> Any:
@@ -65,9 +67,8 @@ def prepare_network(
 def set_learning_rate(optimizer: keras.Optimizer, settings: Settings, *, is_users_own: bool) -> None:
     """Call this last, since loading a checkpoint puts its learning rate back."""
     if settings.lr is not None or not is_users_own:
-        clipped_rate = _CLIPPED_STEP / settings.clip_norm if settings.clip_norm else 0
         try:
-            optimizer.learning_rate = settings.lr or max(DEFAULT_LEARNING_RATE, clipped_rate)
+            optimizer.learning_rate = settings.lr or _default_learning_rate(settings)
         except TypeError:
             raise DsourceError("--lr cannot replace the schedule of the model's own optimizer. Leave it out.") from None
 
@@ -106,13 +107,27 @@ def wrap(network: keras.Model, settings: Settings) -> keras.Model:
 def describe(network: keras.Model) -> str:
     losses = [getattr(loss, "name", getattr(loss, "__name__", str(loss))) for loss in nest.flatten(network.loss)]
     optimizer = getattr(network.optimizer, "inner_optimizer", network.optimizer)
-    rate = f"{type(optimizer).__name__} at a learning rate of {float(optimizer.learning_rate):.3g}"
+    rate = f"{type(optimizer).__name__} at a learning rate of {learning_rate(optimizer):.3g}"
     return " and ".join([*losses, rate])
+
+
+def learning_rate(optimizer: keras.Optimizer) -> float:
+    # A mirrored variable has no __float__.
+    return float(keras.ops.convert_to_numpy(optimizer.learning_rate))
 
 
 def compile_options(model: keras.Model) -> dict[str, Any]:
     """The arguments of the model's last `compile`, as objects: `get_compile_config` would lose unregistered ones."""
     return {**model._compile_config.config, "optimizer": model.optimizer}
+
+
+def _default_learning_rate(settings: Settings) -> float:
+    if settings.clip_norm is None:
+        return DEFAULT_LEARNING_RATE
+    if settings.is_private:
+        averaged = settings.microbatches or settings.batch_size or DEFAULT_BATCH_SIZE
+        return min(_CLIPPED_STEP, _NOISY_STEP_PER_EXAMPLE * averaged) / settings.clip_norm
+    return max(DEFAULT_LEARNING_RATE, _CLIPPED_STEP / settings.clip_norm)
 
 
 def _runs_in_python(model: keras.Model) -> bool:

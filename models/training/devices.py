@@ -23,9 +23,12 @@ def make_strategy(count: int, say: Callable[[str], None]) -> tf.distribute.Strat
     devices = tf.config.list_logical_devices(kind)
     if len(devices) < count:
         raise DsourceError(f"--devices {count} needs {count} {kind} devices, but there are {len(devices)}.")
-    if kind == "CPU":
-        say(f"No GPU found: using {count} logical CPU devices. They share the same cores, so this is no faster.")
-    return tf.distribute.MirroredStrategy([device.name for device in devices[:count]])
+    names = [device.name for device in devices[:count]]
+    if kind == "GPU":
+        return tf.distribute.MirroredStrategy(names)
+    say(f"No GPU found: using {count} logical CPU devices. They share the same cores, so this is no faster.")
+    # The default, collective ops, clash with those of any earlier strategy in the process.
+    return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
 
 
 def mirrored(model: keras.Model) -> keras.Model:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from dsource import DataSource, DsourceError, MissingModeError, Mode, nest
-from dsource.errors import NoRandomAccessError
+from dsource.models.privacy.sampling import examples_of_source
 from dsource.models.training.checkpoints import Epoch, RunFolder, State
 from dsource.models.training.feeding import Feed, make_feed
 from dsource.models.training.progress import Progress
@@ -72,22 +72,12 @@ def train(
 def _training_data(source: DataSource, network: keras.Model, settings: Settings) -> tuple[dict[str, Any], int | None]:
     """The arguments of `fit` that give it data, and the steps to expect in an epoch."""
     assert settings.batch_size
-    if settings.is_private and _has_random_access(source):
-        if settings.steps_per_epoch:
-            raise DsourceError("A private epoch has one step per --batch-size examples. Leave out --steps-per-epoch.")
-        return {"x": source, "batch_size": settings.batch_size}, None
+    if settings.is_private and examples_of_source(source, None) is not None:
+        return {"x": source, "batch_size": settings.batch_size, "steps_per_epoch": settings.steps_per_epoch}, None
     feed = make_feed(source, Mode.TRAIN, settings.batch_size, network, settings.steps_per_epoch)
     if feed.is_endless:
         raise DsourceError("The training data is endless, so an epoch would never finish. Give --steps-per-epoch.")
     return {"x": feed.dataset, "steps_per_epoch": feed.steps, "shuffle": False}, feed.expected_steps
-
-
-def _has_random_access(source: DataSource) -> bool:
-    try:
-        source.get_examples(Mode.TRAIN, [0])
-    except NoRandomAccessError:
-        return False
-    return source.get_epoch_length(Mode.TRAIN) is not None
 
 
 def _privacy(model: keras.Model) -> Privacy:

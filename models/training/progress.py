@@ -12,6 +12,7 @@ from tqdm import tqdm
 from dsource.durations import format_ms
 from dsource.errors import DsourceError
 from dsource.models.training.checkpoints import Epoch
+from dsource.models.training.compiling import learning_rate
 from dsource.models.training.result import format_metrics
 
 
@@ -65,7 +66,7 @@ class Progress(keras.callbacks.Callback):
             steps=self._done,
             seconds=time.perf_counter() - self._start,
             step_ms=_finite(self._step_ms),
-            learning_rate=float(self.model.optimizer.learning_rate),
+            learning_rate=learning_rate(self.model.optimizer),
             metrics={name: _finite(value) for name, value in numbers.items() if name not in self._hidden},
         )
         self._keep(record)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsource import DsourceError
-from dsource.models import ForwardBackward, HingeLoss, PythonLoss, check_gradient, hinge
+from dsource.models import ForwardBackward, HingeLoss, PerExampleModel, PythonLoss, check_gradient, hinge
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(10, 3)).astype("float32")
@@ -194,3 +194,33 @@ def test_the_checker_accepts_right_gradients_and_kinks():
 def test_the_checker_finds_mistakes(gradient, value, message):
     with pytest.raises(DsourceError, match=message):
         check_gradient(PythonLoss(gradient, value), X, Y)
+
+
+def counted(sizes):
+    def gradient(scores, labels):
+        sizes.append(len(scores))
+        return entropy_gradient(scores, labels)
+
+    return PythonLoss(gradient, entropy)
+
+
+@pytest.fixture(scope="module")
+def clipped_weights():
+    return trained(PerExampleModel(network(), clip_norm=0.5, method="loop"), keras_entropy())
+
+
+@pytest.mark.parametrize(
+    ("method", "jit_compile"), [("rules", False), ("vectorized", False), ("loop", False), ("auto", True)]
+)
+def test_every_method_calls_the_gradient_once_per_batch(clipped_weights, method, jit_compile):
+    sizes = []
+    model = PerExampleModel(network(), clip_norm=0.5, method=method)
+    assert_close(trained(model, counted(sizes), jit_compile=jit_compile), clipped_weights)
+    assert sizes == [4, 4, 2]
+    assert model.evaluate(X, Y, verbose=0) == pytest.approx(entropy(model(X).numpy(), Y).mean(), rel=1e-4)
+
+
+def test_two_devices_give_one_devices_weights(clipped_weights):
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()).scope():
+        assert_close(trained(network(), counted([])), trained(network(), keras_entropy()))
+        assert_close(trained(PerExampleModel(network(), clip_norm=0.5), counted([])), clipped_weights)
