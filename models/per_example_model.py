@@ -95,7 +95,7 @@ class PerExampleModel(Wrapper):
             gradients = replicas.once_across_replicas(self._add_noise, gradients, variables)
             gradients = [sums.scaled(gradient, factor) for gradient in gradients]
         if engine.facts.updates_state:
-            self.network(batch.x, training=True)  # The engine's passes leave all state alone.
+            self._update_state(batch.x)
         gradients, penalty = _with_weight_penalties(gradients, variables, loss_scale / replicas.replica_count())
         self._apply(gradients, variables)
         self._track(report, penalty)
@@ -104,6 +104,10 @@ class PerExampleModel(Wrapper):
     def _example_seeds(self, examples: Size) -> tf.Tensor:
         """Shape (examples, 2), int64 in [0, 2**31). All of the network's random draws follow from them."""
         return draw_seeds(self.network, examples)
+
+    def _update_state(self, x: Any) -> None:
+        """The engine's passes change no state, so layers such as SpectralNormalization get an ordinary call."""
+        self.network(x, training=True)
 
     def _microbatch_ids(self, positions: tf.Tensor, total: Size) -> tf.Tensor:
         """A microbatch for each of this replica's examples, given their places in the global batch."""

@@ -53,8 +53,10 @@ class Microbatches(NamedTuple):
         return cls(ids, tf.gather(tf.argsort(ids, stable=True), sorted_places), places < sizes[:, None])
 
 
-def squared_norms(forms: Sequence[Form | None], examples: Size) -> tf.Tensor:
+def squared_norms(forms: Sequence[Form | None], examples: Size, *, at_least: bool = False) -> tf.Tensor:
+    """With `at_least`, even absurdly scaled examples do not come out too small, but a zero is no longer exact."""
     parts = [form.squared_norms() for form in forms if form]
+    parts += leaves([form.lost_to_underflow() for form in forms if form and at_least])
     dtype = tf.float64 if any(part.dtype == tf.float64 for part in parts) else tf.float32
     return tf.add_n([tf.cast(part, dtype) for part in parts]) if parts else tf.zeros([examples])
 
@@ -64,7 +66,7 @@ def clip_and_sum(
 ) -> Result:
     """`factor` × the sum of the clipped gradients, from a pass whose loss was multiplied by `scale`."""
     forms = [form and form.cheapest() for form in passed.forms]
-    squares = squared_norms(forms, count(passed.losses))
+    squares = squared_norms(forms, count(passed.losses), at_least=clipping.drop_non_finite)
     if clipping.drop_non_finite:
         finite = tf.math.is_finite(squares)
         forms, squares = _only(finite, forms), tf.where(finite, squares, 0)
@@ -75,7 +77,7 @@ def clip_and_sum(
     else:
         pooled = [form and form.pooled(groups.members, groups.present) for form in forms]
         sizes = tf.reduce_sum(tf.cast(groups.present, squares.dtype), 1)
-        norms = tf.sqrt(squared_norms(pooled, count(sizes))) / (scale * sizes)
+        norms = tf.sqrt(squared_norms(pooled, count(sizes), at_least=clipping.drop_non_finite)) / (scale * sizes)
         norms, weights = tf.gather(norms, groups.ids), tf.gather(clipping.microbatch_factors(norms, sizes), groups.ids)
     weights *= tf.cast(factor, scale.dtype) / scale
     totals = [form and form.weighted_sum(weights) for form in forms]

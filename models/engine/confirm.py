@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dsource.models.engine.batches import Batch, each, leaves, specs, take, trace
 from dsource.models.engine.facts import Facts
-from dsource.models.engine.graphs import is_random, upstream
+from dsource.models.engine.graphs import SHAPE_ONLY, downstream, is_random, upstream
 from dsource.models.engine.layouts import OUTPUT, Layout, numbered
 from dsource.models.engine.objective import given_gradients
 from dsource.models.engine.passes import BatchedPass, MappedPass, Recording, batch_forms, outline
@@ -47,8 +47,7 @@ def confirm_batched(probe: Probe, facts: Facts) -> tuple[BatchedPass, list[Form 
 
     def tapped(batch: Batch) -> _Taps:
         recording = Recording(probe.network, given_gradients, batch, tf.constant(1.0))
-        if any(is_random(op) and _is_one_draw(op) for op in upstream(recording.losses)):
-            raise Unconfirmed("the whole batch would share a random draw")
+        _check_for_batch_wide_values(recording, batch)
         sites[:] = [recording.finder.find(source) for source in recording.sources]
         gradients, of_variables = recording.backward([end for roots in sites for end in ends(roots)])
         every = numbered(sites)
@@ -71,8 +70,15 @@ def confirm_batched(probe: Probe, facts: Facts) -> tuple[BatchedPass, list[Form 
     return BatchedPass(layouts, outline(sites)), forms
 
 
-def _is_one_draw(op: tf.Operation) -> bool:
-    return "GetKeyCounter" not in op.type and op.outputs[0].shape.is_fully_defined()
+def _check_for_batch_wide_values(recording: Recording, batch: Batch) -> None:
+    """The batch's size is open in this graph, so a tensor of fixed size has no row for each example."""
+    from_data = downstream(leaves(batch.x), stop_at=SHAPE_ONLY)
+    for op in upstream(leaves(recording.run.prediction)):
+        if op.outputs[0].shape.is_fully_defined():
+            if is_random(op) and not op.type.startswith("StatelessRandomGet"):
+                raise Unconfirmed("the whole batch would share a random draw")
+            if op in from_data:
+                raise Unconfirmed(f"{op.name} is computed from the whole batch")
 
 
 def _layouts(

@@ -10,7 +10,14 @@ import tensorflow as tf
 from dsource.models.engine import mixing
 from dsource.models.engine.batches import Batch, count, each, leaves, specs, trace
 from dsource.models.engine.chunks import Result, in_chunks, whole_or_in_pieces
-from dsource.models.engine.clipping import Clipping, Microbatches, Report, clip_and_sum, microbatch_by_microbatch, squared_norms
+from dsource.models.engine.clipping import (
+    Clipping,
+    Microbatches,
+    Report,
+    clip_and_sum,
+    microbatch_by_microbatch,
+    squared_norms,
+)
 from dsource.models.engine.facts import study
 from dsource.models.engine.isolation import in_isolation
 from dsource.models.engine.network import Network, Prediction, draw_seeds

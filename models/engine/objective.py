@@ -82,7 +82,10 @@ def _is_row_wise(loss: keras.Loss, outputs: Any) -> bool:
 
 def _reduce_rows(loss: keras.Loss, labels: Any, outputs: Any, weight: tf.Tensor | None) -> tf.Tensor:
     """Calls the loss once for the whole batch."""
-    values = loss.call(*each(lambda tensor: keras.ops.convert_to_tensor(tensor, loss.dtype), (labels, outputs)))
+    if runs_in_python(loss):
+        values = loss.call(labels, outputs)  # NumPy code indexes with labels, so they keep their dtype.
+    else:
+        values = loss.call(*each(lambda tensor: keras.ops.convert_to_tensor(tensor, loss.dtype), (labels, outputs)))
     masks = leaves([get_keras_mask(outputs), get_keras_mask(values)])
     if values.shape.rank == 1 and not masks and loss.reduction != "mean_with_sample_weight":
         return values if weight is None else values * tf.cast(tf.reshape(weight, tf.shape(values)), values.dtype)

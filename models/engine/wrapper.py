@@ -69,6 +69,12 @@ class Wrapper(keras.Model):
                 stacklevel=2,
             )
 
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        """Keras would skip this for a class that overrides `compile`."""
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None and self.built:
+            self.optimizer.build(self.trainable_variables)
+
     @property
     def _gradient_metrics(self) -> list[keras.Metric]:
         return self._planning.metrics
@@ -154,7 +160,7 @@ class Wrapper(keras.Model):
                 lambda spec: getattr(spec, "_value_specs", [spec])[0], iterator._distributed_dataset.element_spec
             )
         with self.distribute_strategy.scope():
-            self._symbolic_build(data_batch=data_batch)
+            self._symbolic_build(data_batch=specs(data_batch, 1))
 
     def get_config(self) -> dict[str, Any]:
         return {

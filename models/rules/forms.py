@@ -71,6 +71,10 @@ class Form(abc.ABC):
         """Shape (examples,)."""
         return sum_of_squares(self._dense())
 
+    def lost_to_underflow(self) -> tf.Tensor | None:
+        """A bound on what `squared_norms` may be short by, beyond rounding, if it can be."""
+        return None
+
     def cheapest(self) -> "Form":
         """The same gradients in the form that gives norms and a weighted sum for the least work."""
         return self

@@ -1,5 +1,6 @@
 """Gradients that are sums of outer products, as those of a matrix product's weight are."""
 
+import numpy as np
 import tensorflow as tf
 
 from dsource.models.rules.forms import Form, Size, along_examples, dims, merge_axes, sum_of_squares
@@ -46,6 +47,12 @@ class Outer(Form):
             return sum_of_squares(left) * sum_of_squares(right) if terms == 1 else self._gram_norms()
         cheaper = gram_is_cheaper(terms, left.shape[2], right.shape[2])
         return tf.cond(cheaper, self._gram_norms, super().squared_norms)
+
+    def lost_to_underflow(self) -> tf.Tensor:
+        # One factor's square can vanish while the other is large enough for their product to matter.
+        left, right = self.tensors
+        smallest = float(np.finfo(left.dtype.as_numpy_dtype).tiny) * max(left.shape[2], right.shape[2])
+        return (sum_of_squares(left) + sum_of_squares(right)) * (smallest * tf.cast(dims(left)[1], left.dtype))
 
     def _gram_norms(self) -> tf.Tensor:
         squares, bound = _gram_sums(*self.tensors)
