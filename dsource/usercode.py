@@ -9,7 +9,18 @@ from pathlib import Path
 
 _OWN_PACKAGES = ("dsource", "dsource.cli", "dsource.models", "dsource.profiling")
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
-_FRAMEWORKS = {"tensorflow", "tensorflow_datasets", "keras", "tf_keras", "jax", "torch", "etils", "wrapt", "numpy"}
+_FRAMEWORKS = {
+    "tensorflow",
+    "tensorflow_datasets",
+    "keras",
+    "tf_keras",
+    "jax",
+    "torch",
+    "etils",
+    "wrapt",
+    "numpy",
+    "tqdm",
+}
 _FRAME_IN_MESSAGE = re.compile(r'File "([^"]+)", line (\d+)')
 
 

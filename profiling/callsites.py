@@ -45,24 +45,30 @@ class _Watcher:
 
     def current_site(self) -> CallSite | None:
         """The innermost call from the user's files, or failing that from an installed package's."""
-        in_package = callee = None
+        in_package = callee = source_call = None
         frame: FrameType | None = sys._getframe(2)
         while frame and frame not in self.boundaries:
             file, line = _source_position(frame)
             library = library_of(file)
             if callee and library is None:
-                return self._site(file, line, callee)
+                return self._site(file, line, source_call or callee)
+            if _is_ready_made_source(frame):
+                source_call = frame
             if callee and not in_package and not is_framework(file):
                 in_package = (file, line, callee) if library != "dsource" or _READY_MADE_SOURCES in file else None
             if not _is_plumbing(frame):
                 callee = frame
             frame = frame.f_back
+        if source_call:
+            return self._site(source_call.f_code.co_filename, source_call.f_lineno, source_call)
         return self._site(*in_package) if in_package else None
 
     def _site(self, file: str, line: int, callee: FrameType) -> CallSite:
         if callee not in self.calls:
             code = callee.f_code
             called = code.co_qualname.split(".")[0].removesuffix("V2") if code.co_name == "__init__" else code.co_name
+            if _is_ready_made_source(callee):
+                called = type(callee.f_locals["self"]).__name__
             library = library_of(code.co_filename) or ""
             self.calls[callee] = CallSite(str(Path(file).absolute()), line, called, library, next(_call_numbers))
         return self.calls[callee]
@@ -99,6 +105,13 @@ def _source_position(frame: FrameType) -> tuple[str, int]:
         if origin := source_map.get(position):
             return origin.loc.filename, origin.loc.lineno
     return position
+
+
+def _is_ready_made_source(frame: FrameType) -> bool:
+    """Their stages count as one call. The demo's do not, as it stands for a user's own code."""
+    code = frame.f_code
+    is_ours = code.co_name == "get_inputs" and _READY_MADE_SOURCES in code.co_filename
+    return is_ours and not any(kind.__name__ == "DemoSource" for kind in type(frame.f_locals["self"]).__mro__)
 
 
 def _is_plumbing(frame: FrameType) -> bool:

@@ -85,6 +85,12 @@ def _for_library(node: "Stage", cost: "Cost", called: str) -> Iterator[str]:
             "shuffle."
         )
         yield "Pass decoders=tfds.decode.PartialDecoding(...) to skip unused features, or add .cache() after it."
+    elif library == "dsource":
+        if any(part.name.startswith("Decode") for part in cost.parts) or called == "ImageFolderSource":
+            yield "Images are decoded in full before they are resized. Save them once at about image_size."
+        elif cost.cause == "io":
+            yield f"{called} waits for its files. Copy them to a local disk."
+        yield f"Raise batch_size, or cache the examples: {called}(...).get_inputs(mode).cache().shuffle(n).batch(b)."
     elif node.kind == "data_service":
         yield "The stages run on the service's workers. Add workers, or profile without the service to see the stages."
 

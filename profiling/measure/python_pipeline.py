@@ -1,5 +1,6 @@
 """Data that Python yields: a PyDataset, a DataLoader, a generator or any iterable. It needs no TensorFlow."""
 
+import dataclasses
 import inspect
 import threading
 from collections.abc import Iterable, Iterator
@@ -21,7 +22,11 @@ from dsource.profiling.watchdog import Pulse
 from dsource.usercode import library_of
 
 
+@dataclasses.dataclass
 class PythonPipeline(Pipeline):
+    # Threads that ran before any data was read, such as a notebook's own, have no part in it.
+    bystanders: set[int] = dataclasses.field(default_factory=lambda: {threading.get_ident(), *other_frames()})
+
     @classmethod
     def of(cls, source: DataSource, mode: Mode, batch_size: int | None, batches: Any) -> Self:
         if elements.is_py_dataset(batches):
@@ -66,7 +71,7 @@ class PythonPipeline(Pipeline):
 
     def diagnose_stall(self) -> str:
         frames = other_frames()
-        line = next(filter(None, (user_line(frames.get(thread)) for thread in _data_threads())), None)
+        line = next(filter(None, (user_line(frames.get(thread)) for thread in self._threads())), None)
         stuck = f"The {_kind(self._original)} is stuck"
         return f"{stuck} at\n{quote_line(*line[:2])}" if line else f"{stuck}."
 
@@ -79,18 +84,16 @@ class PythonPipeline(Pipeline):
             reader.wait(0, batches=1)
             size = bytes_of(reader.latest) if reader.count else None
             meter = CpuMeter()
-            parts = hot_lines(lambda: _in_user_code(_data_threads()), seconds / 2)
+            parts = hot_lines(lambda: _in_user_code(self._threads()), seconds / 2)
             if cpu_share < WAITS_BELOW:
                 return parts, "io", size
             if meter.in_workers() > meter.seconds() / 2:
                 return parts, "cpu", size
-            share = lock_share(_data_threads, seconds / 3)
+            share = lock_share(self._threads, seconds / 3)
         return parts, "cpu" if share is not None and share < 0.5 else "gil", size
 
-
-def _data_threads() -> list[int]:
-    """Every thread but this one and the main one, which only waits for it."""
-    return [*other_frames().keys() - {threading.main_thread().ident}]
+    def _threads(self) -> list[int]:
+        return [*other_frames().keys() - self.bystanders]
 
 
 def _in_user_code(threads: list[int]) -> list[int]:

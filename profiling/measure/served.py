@@ -31,7 +31,12 @@ class ServedPipeline(TfPipeline):
         """On the workers, every epoch is like the first."""
 
     def blame(self, seconds: float, pulse: Pulse, **timing: Any) -> Blame:
-        return Blame(self.alone.stages, self.alone.choke) if self.alone else Blame((), None)
+        if self.alone is None:
+            return Blame((), None)
+        if choke := self.alone.choke:
+            # Workers would leave a cache out.
+            choke = dataclasses.replace(choke, advice=tuple(idea for idea in choke.advice if ".cache(" not in idea))
+        return Blame(self.alone.stages, choke)
 
     def diagnose_stall(self) -> str:
         return "The service's workers answer, but they sent nothing."

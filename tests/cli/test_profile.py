@@ -13,7 +13,7 @@ from dsource.cli.main import COMMANDS, main
 from dsource.profiling import Profile
 from dsource.profiling.render.profile_terminal import render_profile
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "profile-schema-1.json"
+SAMPLE = Path(__file__).parents[1] / "profiling" / "reports" / "samples" / "profile.json"
 DATA = """
     import time
     import keras, numpy as np, tensorflow as tf
@@ -33,7 +33,7 @@ DATA = """
             return x[:8], y[:8]
 
     def network():
-        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, "softmax")], name="[bold]net")
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, "softmax")], name="net")
         model.compile("sgd", "sparse_categorical_crossentropy")
         return model
 """
@@ -73,8 +73,8 @@ def test_a_script_is_profiled_at_its_first_fit(script, tmp_path, data):
     done = profile(script(f"network().fit({data})\nraise AssertionError"), "--json", tmp_path / "run.json")
     assert done.exit_code == 0, done.output
     result = json.loads((tmp_path / "run.json").read_text())
-    assert (result["consumer"], result["batch_size"]) == ("[bold]net", 8)
-    assert "[bold]net" in done.stdout
+    assert (result["consumer"], result["batch_size"]) == ("net", 8)
+    assert done.stdout.lower().startswith(result["verdict"])
 
 
 def test_per_example_methods_can_be_timed(script):
@@ -94,6 +94,7 @@ def test_the_demo_comes_with_a_model_and_fits_one_screen():
 def test_fashion_mnist(fashion_mnist):
     result = json.loads(profile(fashion_mnist, "--model", "lenet5", "--batch-size", "64", "--json", "-").stdout)
     assert (result["epoch_length"], result["batch_size"], result["findings"]) == (60_000, 64, [])
+    assert [stage["stage"] for stage in result["stages"]] == ["IdxSource"]
 
 
 @pytest.mark.parametrize(
@@ -155,13 +156,18 @@ sys.exit(bool({{"tensorflow", "keras"}} & set(sys.modules)))
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True)
 
 
-def test_a_stored_profile_opens_whole_and_renders():
+def test_markup_and_escape_codes_in_names_stay_text():
     stored = json.loads(SAMPLE.read_text())
-    result = Profile.from_dict(stored)
-    saved_again = json.loads(result.to_json())
-    assert {key: saved_again[key] for key in stored} == stored
+    stored["choke"]["source"] = "[bold]x[/bold] \x1b[2J"
+    console = Console(width=80, record=True)
+    console.print(render_profile(Profile.from_dict(stored)))
+    assert r"[bold]x[/bold] \x1b[2J" in console.export_text()
+
+
+def test_the_report_leads_with_the_answer():
+    result = Profile.from_dict(json.loads(SAMPLE.read_text()))
     console = Console(width=80, record=True)
     console.print(render_profile(result))
     text = console.export_text()
     assert text.startswith("Input-bound")
-    assert "map(decode)" in text
+    assert text.index(result.choke.source[:30]) < text.index("Own time")

@@ -19,7 +19,12 @@ BATCH = (RANDOM.normal(size=(8, 4)).astype("float32"), RANDOM.integers(3, size=8
 
 
 def small_model():
-    layers = [keras.Input((4,)), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1, seed=1), keras.layers.Dense(3)]
+    layers = [
+        keras.Input((4,)),
+        keras.layers.BatchNormalization(),
+        keras.layers.Dropout(0.1, seed=1),
+        keras.layers.Dense(3),
+    ]
     model = keras.Sequential(layers)
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
     return model
