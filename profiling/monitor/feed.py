@@ -36,7 +36,11 @@ class Feed:
 
     def epoch(self, steps: Steps) -> Steps:
         """Keras' steps of one epoch, with this object in the place of their iterator."""
-        self._began, self._waiting = self._clock(), 0.0
+        # From now, not from the first step: Keras next drops the last epoch's pipeline, which can take a second.
+        return self._timed(steps, began=self._clock())
+
+    def _timed(self, steps: Steps, began: float) -> Steps:
+        self._began, self._waiting = began, self._clock() - began
         try:
             while step := self._wait_for(next, steps, None):
                 first, last, self._source = step
@@ -121,10 +125,10 @@ class Feed:
     def _book_ending(self) -> None:
         if self._overlap is not None:
             self._overlap.finish()
+        self._wait_for(self.release)
         now = self._clock()
         self.ledger.add_ending(self._waiting, now - self._began - self._waiting)
         self._began, self._waiting = now, 0.0
-        self.release()
 
 
 if keras.backend.backend() == "tensorflow":

@@ -118,3 +118,24 @@ def test_slow_trivial_ops_show_that_the_pipeline_holds_the_lock(unpacking, found
         assert iterator.get_next_as_optional().get_value() == "batch"
     assert feed.ledger.waiting == pytest.approx(10 * unpacking)
     assert (find_contention(feed.ledger, 0) is not None) == found
+
+
+def test_shutting_a_pipeline_down_is_waiting():
+    machine = Machine()
+
+    class SlowToClose:
+        def __next__(self):
+            return "batch"
+
+        def __del__(self):
+            machine.now += 7
+
+    def steps():
+        source = SlowToClose()
+        yield from ((step, step, source) for step in range(3))
+
+    feed = Feed(SlowStepsAreTraced(), None, machine.clock)
+    epoch = feed.epoch(steps())
+    machine.now += 2
+    assert [next(iterator) for _, _, iterator in epoch] == ["batch"] * 3
+    assert feed.ledger.start == 9
