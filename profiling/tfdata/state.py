@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
 
-from dsource.profiling.tfdata.randomness import _REPEATABLE, _is_stateful, stateful_draws
+from dsource.profiling.tfdata.randomness import stateful_draws
 from dsource.profiling.tfdata.stage import Stage
 
 
@@ -38,13 +39,8 @@ def save_variables(stage: Stage) -> list[SavedVariable]:
 
 def has_stateful_ops(stage: Stage) -> bool:
     """As TensorFlow marks them. tf.data itself makes a map parallel only if it has none."""
-    return any(map(_is_stateful, stage.function.op_types if stage.function else ()))
-
-
-def state_ops(stage: Stage) -> frozenset[str]:
-    """The types of its ops whose result can change between calls."""
-    ops = stage.function.op_types if stage.function else ()
-    return frozenset(op for op in ops if _is_stateful(op) and not _REPEATABLE.search(op))
+    definitions = map(op_def_registry.get, stage.function.op_types if stage.function else ())
+    return any(definition is not None and definition.is_stateful for definition in definitions)
 
 
 def is_seeded_shuffle(stage: Stage) -> bool:

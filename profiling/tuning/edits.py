@@ -53,8 +53,8 @@ def last_typed(step: Step) -> Step:
 
 def add_after(step: Step, code: str) -> Edit:
     typed = last_typed(step)
-    where = named(typed) + (" and what was added to it" if typed is not step else "")
-    return edit_at(typed, f"After {where}, add:", code)
+    where = f"Directly after {named(typed)}" if typed is step else f"After {named(typed)} and what was added to it"
+    return edit_at(typed, f"{where}, add:", code)
 
 
 def keywords(arguments: dict[str, Any]) -> str:

@@ -3,17 +3,17 @@
 import functools
 from pathlib import Path
 
-from dsource.profiling.tfdata.functions import PYTHON_OPS
 from dsource.profiling.tfdata.randomness import (
     draws_from_seed,
     is_random,
     runs_python,
+    state_ops,
     stateful_draws,
     writes_variables,
 )
 from dsource.profiling.tfdata.rebuild import can_rebuild
 from dsource.profiling.tfdata.stage import Stage
-from dsource.profiling.tfdata.state import has_seeded_draws, is_seeded_shuffle, resources, state_ops
+from dsource.profiling.tfdata.state import has_seeded_draws, is_seeded_shuffle, resources
 from dsource.profiling.tuning.plan import Step
 from dsource.usercode import library_of
 
@@ -37,12 +37,12 @@ def may_be_repeatable(step: Stage) -> bool:
     """Whether only what cannot be seen could make epochs differ: Python code, or variables that it merely reads."""
     if step.kind == "shuffle":
         return not reshuffles(step)
-    return not (is_random(step) or draws_from_seed(step) or state_ops(step) - PYTHON_OPS - _READS_VARIABLE)
+    return not (is_random(step) or draws_from_seed(step) or state_ops(step) - _READS_VARIABLE)
 
 
 def calls_are_independent(step: Stage) -> bool:
     """Whether its function, Python callbacks aside, may run on the elements in any order."""
-    harmless = PYTHON_OPS | _READS_VARIABLE | stateful_draws(step)
+    harmless = _READS_VARIABLE | stateful_draws(step)
     return not (state_ops(step) - harmless or has_seeded_draws(step))
 
 

@@ -51,7 +51,8 @@ class Step(Stage):
         """A new step after this one, which may be typed in place of `like`. `add` must make exactly one stage."""
         dataset = add(self.dataset)
         set_site(dataset, like.site if like else None)
-        return _step(read_pipeline(dataset), [self], key=like.key if like else object(), added=like is None)
+        step = _step(read_pipeline(dataset), [self], key=like.key if like else object(), added=like is None)
+        return dataclasses.replace(step, function_name=like.function_name if like else None)
 
     def through(self, steps: Sequence["Step"]) -> "Step":
         """This step followed by `steps`, which are taken from elsewhere."""

@@ -15,7 +15,7 @@ from dsource.profiling.tuning.results import rejection_of
 from dsource.profiling.tuning.rewrites import REWRITES
 from dsource.profiling.tuning.timing import Timer, Timing
 from dsource.profiling.tuning.trainer import Consume
-from dsource.profiling.tuning.verify import Verifier
+from dsource.profiling.tuning.verify import Verifier, structural_fault
 
 _WINDOW_SECONDS = 0.2
 # A timing that took this long is an average already, and too dear to repeat.
@@ -103,7 +103,7 @@ class Search:
 
     def _proposals(self, opening: Opening) -> Iterator[Proposal]:
         try:
-            yield from (p for p in opening.variants() if p.edits and _looks_the_same(self._base, p.plan))
+            yield from (p for p in opening.variants() if p.edits and not structural_fault(self._base, p))
         except OutOfTimeError:
             raise
         except Exception as error:  # The user's function may refuse to be traced another way.
@@ -138,8 +138,3 @@ class Search:
             if time.monotonic() - start > _LONG_SECONDS:
                 self._is_dear.add(plan)
         return self._latest[plan].ms
-
-
-def _looks_the_same(old: Step, new: Step) -> bool:
-    """Keras reads both the spec and the length."""
-    return old.dataset.element_spec == new.dataset.element_spec and old.length == new.length

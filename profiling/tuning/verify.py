@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from dsource.profiling.tfdata.randomness import draws_values, uses_state
+from dsource.profiling.tfdata.randomness import draws_values, runs_python, uses_state
 from dsource.profiling.tfdata.state import is_seeded_shuffle, save_variables
 from dsource.profiling.tuning.copies import Copier
-from dsource.profiling.tuning.facts import reshuffles
+from dsource.profiling.tuning.facts import TRANSPARENT, reshuffles
 from dsource.profiling.tuning.plan import Step
 from dsource.profiling.tuning.proposal import Proposal
 from dsource.profiling.tuning.reader import Reader
@@ -19,6 +19,7 @@ from dsource.profiling.tuning.sizes import Sizes
 _MOST_ELEMENTS = 300
 _MOST_INPUT_BYTES = 64 << 20
 _SECONDS = 0.2
+_ONE_FOR_ONE = ("map", "batch", "padded_batch", "shuffle", "cache", "repeat", "take", "zip", *TRANSPARENT)
 # A stage with few random outcomes can repeat itself by chance.
 _TRIES_IF_RANDOM = 3
 
@@ -40,8 +41,6 @@ class Verifier:
         if proposal.replayed and not self._replays(proposal.replayed):
             return "The data differs from one epoch to the next, and a cache would freeze it."
         reorders = "reorder" in proposal.needs
-        if not reorders and _fused_shuffles(plan) != _fused_shuffles(proposal.plan):
-            return "tf.data would draw another order for a seeded shuffle that is followed by repeat."
         tries = _TRIES_IF_RANDOM if any(map(draws_values, plan.steps())) else 1
         for old, new in proposal.swaps:
             if fault := _retried(tries, functools.partial(self._swap_fault, old, new, reorders)):
@@ -75,9 +74,10 @@ class Verifier:
         # One more, to see whether both end here.
         again, found = (self._read(step, inputs, len(expected) + 1) for step in (old, new))
         random = differing_components(expected, again[: len(expected)])
-        if len(found) != len(again) and not random:
+        if len(found) != len(again) and not _may_vary_in_length(old):
             return "It yields another number of elements.", 0
-        if differing_components(expected, found[: len(expected)]) - random:
+        shared = min(len(expected), len(found))
+        if differing_components(expected[:shared], found[:shared]) - random:
             return "It changes the data.", 0
         if random and random - differing_components(found, self._read(new, inputs, len(found))):
             return "A random stage is no longer random.", 0
@@ -92,9 +92,22 @@ class Verifier:
         return self._reader.sample(self._copy(step, inputs, pinned=True), count, seconds)
 
 
+def structural_fault(plan: Step, proposal: Proposal) -> bool:
+    """Whether the trees alone show a difference: in the spec or length that Keras reads, or in a seeded order."""
+    new = proposal.plan
+    is_reordered = "reorder" not in proposal.needs and _fused_shuffles(plan) != _fused_shuffles(new)
+    return is_reordered or plan.dataset.element_spec != new.dataset.element_spec or plan.length != new.length
+
+
 def _fused_shuffles(plan: Step) -> set[object]:
+    """tf.data fuses a shuffle with a repeat right after it, and the two then draw another order."""
     repeated = [step.inputs[0] for step in plan.steps() if step.kind == "repeat"]
     return {step.key for step in repeated if reshuffles(step) and is_seeded_shuffle(step)}
+
+
+def _may_vary_in_length(plan: Step) -> bool:
+    choosing = [step for step in plan.steps() if step.kind not in _ONE_FOR_ONE and step.inputs]
+    return any(draws_values(each) or runs_python(each) or each.kind == "random" for s in choosing for each in s.steps())
 
 
 def _retried(tries: int, find_fault: Callable[[], str | None]) -> str | None:

@@ -149,22 +149,20 @@ def _edits_in_function(step: Step, reshapes: list[tf.Operation]) -> list[Edit]:
     """Empty unless every call that is tied to one example is a plain one on a line of the user's."""
     ops = step.traced.concrete.graph.get_operations()
     wanted = [
-        (op, "parse_single_example", "Call this in its place:", "tf.io.parse_example") for op in ops if _parses_one(op)
+        (op, "parse_single_example", "In place of parse_single_example, call:", "tf.io.parse_example")
+        for op in ops
+        if _parses_one(op)
     ]
     wanted += [(op, "reshape", "Reshape to:", str([-1, *op.outputs[0].shape])) for op in reshapes]
     wanted += [
-        (op, "ensure_shape", "Give the shape as:", str([None, *op.outputs[0].shape]))
+        (op, "ensure_shape", "Give ensure_shape the shape:", str([None, *op.outputs[0].shape]))
         for op in ops
         if op.type == "EnsureShape" and op.outputs[0].shape.rank is not None
     ]
     edits = []
     for op, called, instruction, code in wanted:
         frames = [frame for frame in op.traceback if library_of(frame.filename) is None]
-        edit = (
-            edit_line(frames[-1].filename, frames[-1].lineno, f"For `{called}`: {instruction}", code)
-            if frames
-            else None
-        )
+        edit = edit_line(frames[-1].filename, frames[-1].lineno, instruction, code) if frames else None
         if edit is None or f"{called}(" not in (edit.source or ""):
             return []
         edits.append(edit)

@@ -21,8 +21,8 @@ from dsource.profiling.tuning.plan import Step
 from dsource.profiling.tuning.proposal import WAITING_CALLS, Opening, Proposal, Situation
 from dsource.profiling.tuning.rewrites.thread_pool import with_threads
 
-# A block longer than any input keeps each input in one piece.
-_WHOLE_INPUT = 2**40
+# A huge block_length would keep the order too, but tf.data then spins for ever on an input that fails or is cancelled.
+_WHOLE_INPUT = 2**30
 _AHEAD = WAITING_CALLS[0]
 
 
@@ -124,13 +124,18 @@ def _inner_maps(step: Step, situation: Situation, order: dict[str, Any]) -> _Way
 def _whole_inputs(step: Step, situation: Situation, order: dict[str, Any]) -> _Way | None:
     """One input after another, as before, while later ones are read into memory."""
     ahead = _AHEAD if _waits(step, situation) else usable_cores()
-    if _open_inputs(step) > 1 or not _inputs_fit(step, 3 * ahead, situation):
+    specs = tf.nest.flatten(step.dataset.element_spec)
+    can_stack = all(isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined() for spec in specs)
+    if _open_inputs(step) > 1 or not can_stack or not _inputs_fit(step, 3 * ahead, situation):
         return None
-    changes = {"cycle_length": ahead, "block_length": _WHOLE_INPUT, "num_parallel_calls": ahead} | order
-    code = f".interleave({function_name(step, 'f')}, {keywords(changes)})".replace(str(_WHOLE_INPUT), "2**40")
-    new = step.inputs[0].then(lambda dataset: dataset.interleave(step.traced.python, **changes), like=step)
-    edit = edit_at(step, f"In place of {named(step)}, with the same function, write:", code)
-    return _Way(new, [edit], 3 * ahead * _waits(step, situation)) if components.traces_the_same(step.traced) else None
+    changes = {"cycle_length": ahead, "num_parallel_calls": ahead} | order
+    in_one_piece = components.with_edited_result(step.traced, lambda part: part.batch(_WHOLE_INPUT))
+    pieces = step.inputs[0].then(lambda dataset: dataset.interleave(in_one_piece, **changes), like=step)
+    name = function_name(step, "f")
+    code = f".interleave(lambda *key: {name}(*key).batch(2**30), {keywords(changes)}).unbatch()"
+    edit = edit_at(step, f"In place of {named(step)}, with `{name}` for its function, write:", code)
+    way = _Way(pieces.then(lambda dataset: dataset.unbatch()), [edit], 3 * ahead * _waits(step, situation))
+    return way if components.traces_the_same(step.traced) else None
 
 
 def _waits(step: Step, situation: Situation) -> bool:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 
+from dsource.profiling.tfdata.stage import Stage
 from dsource.profiling.tfdata.state import cycle_length
 from dsource.profiling.tuning.edits import edit_at, keywords, named, thread_safety
 from dsource.profiling.tuning.plan import Step
@@ -15,7 +16,9 @@ _BY_POSITION = ("zip", "take", "skip", "shard", "take_while", "scan", "window")
 
 def openings(plan: Step, situation: Situation) -> Iterator[Opening]:
     for step in plan.steps() if situation.considers("reorder") else ():
-        waits = step.kind == "interleave" and situation.causes.get(step.key, "io") == "io"
+        # An interleave that a rewrite made of a flat_map is not one that the user could edit like this.
+        is_as_typed = isinstance(step.key, Stage) and step.key.kind == step.kind == "interleave"
+        waits = is_as_typed and situation.causes.get(step.key, "io") == "io"
         keeps_examples = not any(later.kind in _BY_POSITION for later in plan.after(step))
         if waits and keeps_examples and can_overlap_inputs(plan, step, situation):
             yield Opening(step.key, functools.partial(_variants, plan, step, situation))

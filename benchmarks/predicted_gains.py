@@ -1,0 +1,129 @@
+"""Is each gain that `dsource tune` predicts within 15% of what typing its edits gives?
+
+Each case is a slow pipeline, and takes the number of edits that have been typed into it. The gain measured afresh
+comes from reading whole epochs of those pipelines, with nothing of dsource in between.
+
+    python benchmarks/predicted_gains.py [CASE ...]
+"""
+
+import functools
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dsource import Mode
+from dsource.profiling.tuning.settings import Settings, to_bytes
+from dsource.profiling.tuning.tuner import Request, tune
+
+TOLERANCE = 0.15
+ROUNDS = 3
+FOLDER = tempfile.TemporaryDirectory()
+FEATURES = {"values": tf.io.FixedLenFeature([32], tf.float32), "label": tf.io.FixedLenFeature([], tf.int64)}
+
+
+@functools.cache
+def photos() -> tuple[list[str], np.ndarray]:
+    rng = np.random.default_rng(0)
+    paths = [str(Path(FOLDER.name, f"{index}.jpg")) for index in range(64)]
+    for path in paths:
+        image = tf.image.resize(rng.uniform(0, 255, (24, 24, 3)), (448, 448))
+        tf.io.write_file(path, tf.io.encode_jpeg(tf.cast(image, tf.uint8)))
+    return paths * 20, np.arange(64 * 20) % 4
+
+
+@functools.cache
+def records() -> str:
+    path = str(Path(FOLDER.name, "rows.tfrecord"))
+    with tf.io.TFRecordWriter(path) as writer:
+        for index in range(30_000):
+            features = {"values": {"float_list": {"value": [index] * 32}}, "label": {"int64_list": {"value": [index]}}}
+            writer.write(tf.train.Example(features={"feature": features}).SerializeToString())
+    return path
+
+
+def load(path: Any, label: Any) -> Any:
+    return tf.image.resize(tf.io.decode_jpeg(tf.io.read_file(path), channels=3), (32, 32)), label
+
+
+def parse(record: Any) -> Any:
+    example = tf.io.parse_example(record, FEATURES)
+    return example["values"] / 255, example["label"]
+
+
+def download(index: Any) -> Any:
+    return tf.ensure_shape(tf.numpy_function(lambda key: time.sleep(0.02) or key, [index], tf.int64), ())
+
+
+def decoding(typed: set[str]) -> tf.data.Dataset:
+    data = tf.data.Dataset.from_tensor_slices(photos()).map(load, num_parallel_calls=tf.data.AUTOTUNE).batch(32)
+    return data.cache() if ".cache()" in typed else data
+
+
+def filtering(typed: set[str]) -> tf.data.Dataset:
+    data = tf.data.Dataset.from_tensor_slices(photos())
+    if "filter-first" in typed:
+        return data.filter(lambda path, label: label == 0).map(load, num_parallel_calls=tf.data.AUTOTUNE).batch(8)
+    return data.map(load, num_parallel_calls=tf.data.AUTOTUNE).filter(lambda image, label: label == 0).batch(8)
+
+
+def parsing(typed: set[str]) -> tf.data.Dataset:
+    data = tf.data.TFRecordDataset(records())
+    return data.batch(256).map(parse) if "batch-first" in typed else data.map(parse).batch(256)
+
+
+def waiting(typed: set[str]) -> tf.data.Dataset:
+    calls = next((n for n in (32, 128) if f"num_parallel_calls={n}, use_unbounded_threadpool=True" in typed), None)
+    data = tf.data.Dataset.range(256)
+    return data.map(download, num_parallel_calls=calls or tf.data.AUTOTUNE, use_unbounded_threadpool=bool(calls)).batch(
+        8
+    )
+
+
+CASES: dict[str, tuple[Callable[[set[str]], tf.data.Dataset], int]] = {
+    "decoding": (decoding, 3),
+    "filtering": (filtering, 1),
+    "parsing": (parsing, 1),
+    "waiting": (waiting, 1),
+}
+
+
+def seconds(dataset: tf.data.Dataset, epochs: int) -> float:
+    start = time.perf_counter()
+    for _ in range(epochs):
+        for _ in dataset:
+            pass
+    return time.perf_counter() - start
+
+
+def holds(name: str) -> bool:
+    build, epochs = CASES[name]
+    settings = Settings(epochs=epochs, memory_budget=to_bytes(None))
+    request = Request(
+        name=name, settings=settings, mode=Mode.TRAIN, batch_size=None, step_time=None, duration=60, timeout=30
+    )
+    tuning = tune(lambda: build(set()), request)
+    typed: set[str] = set()
+    errors = []
+    for change in tuning.changes:
+        before, typed = typed, typed | {change.rewrite, *(edit.code for edit in change.edits if edit.code)}
+        gain = statistics.median(seconds(build(before), epochs) / seconds(build(typed), epochs) for _ in range(ROUNDS))
+        errors.append(change.gain / gain - 1)
+        print(
+            f"{name:10} {change.rewrite:13} predicted {change.gain:5.2f}×, measured {gain:5.2f}× ({errors[-1]:+.0%}); "
+            f"tuned in {tuning.search_seconds:.0f} s",
+            flush=True,
+        )
+    return bool(errors) and max(map(abs, errors)) <= TOLERANCE
+
+
+if __name__ == "__main__":
+    results = [holds(name) for name in sys.argv[1:] or CASES]
+    print(f"{sum(results)} of {len(results)} within {TOLERANCE:.0%}")
+    sys.exit(not all(results))

@@ -1,0 +1,143 @@
+"""The search, on made-up timings."""
+
+import threading
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from dsource import DsourceError
+from dsource.profiling import check, optimize
+from dsource.profiling.tuning.proposal import Proposal
+from dsource.profiling.tuning.workers import Workers
+
+Dataset = tf.data.Dataset
+PATIENT = {"duration": "30m", "timeout": "10m"}
+
+
+def square(value):
+    return value * value
+
+
+def caching_wins(plan):
+    return 1.0 if any(step.kind == "cache" and step.added for step in plan.steps()) else 5.0
+
+
+def values(dataset):
+    return np.concatenate([np.ravel(batch) for batch in dataset]).tolist()
+
+
+def test_original_comes_back_if_nothing_wins(fake_times):
+    fake_times(lambda plan: 1.0)
+    dataset = Dataset.range(8).map(square).batch(4)
+    assert optimize(dataset, epochs=3, **PATIENT) is dataset
+
+
+def test_result_is_fresh_and_the_original_untouched(fake_times, tmp_path):
+    fake_times(caching_wins)
+    calls = []
+
+    def build():
+        logged = Dataset.range(8).map(lambda i: tf.numpy_function(lambda v: calls.append(v) or v, [i], tf.int64))
+        return logged.cache(str(tmp_path / "own")).map(square).shuffle(8, seed=1).batch(4)
+
+    dataset = build()
+    dataset.class_names = ["a"]
+    tuned = optimize(dataset, epochs=3, cache_python=True, **PATIENT)
+    assert tuned is not dataset
+    assert tuned.class_names == ["a"]
+    assert not list(tmp_path.iterdir())
+    calls.clear()
+    first = values(tuned)
+    assert len(calls) == 8
+    assert first == values(dataset) == values(build())
+
+
+def test_unseeded_split_is_kept(fake_times):
+    fake_times(caching_wins)
+    shuffled = Dataset.range(40).map(square).shuffle(40, reshuffle_each_iteration=False)
+    train = shuffled.take(20).map(square).batch(4)
+    tuned = optimize(train, epochs=3, **PATIENT)
+    assert tuned is not train
+    assert values(tuned) == values(train)
+
+
+def test_variables_are_put_back(fake_times):
+    fake_times(caching_wins)
+    counter = tf.Variable(7, dtype=tf.int64)
+    dataset = Dataset.range(4).map(square).map(lambda value: value + counter.assign_add(1))
+    tuned = optimize(dataset, epochs=3, **PATIENT)
+    assert tuned is not dataset
+    assert values(tuned) == [8, 10, 14, 20]
+
+
+def test_tuned_training_data_gains_no_finding(fake_times):
+    fake_times(caching_wins)
+    images = np.random.default_rng(0).uniform(size=(64, 4, 4, 1)).astype("float32")
+    flip = keras.layers.RandomFlip()
+
+    def build():
+        shuffled = Dataset.from_tensor_slices((images, np.arange(64) % 2)).shuffle(64)
+        return shuffled.map(lambda x, y: (x * 2, y)).batch(8).map(lambda x, y: (flip(x), y))
+
+    tuned = optimize(build, epochs=3, **PATIENT)
+    assert not check(tuned).findings
+
+
+@pytest.mark.parametrize(
+    ("wrong", "reason"),
+    [
+        (lambda ds: ds.map(lambda x, y: (x, y + 1)), "changes the data"),
+        (lambda ds: ds.take(5), "number of elements"),
+        (lambda ds: ds.map(lambda x, y: (tf.zeros_like(x), y)), "no longer random"),
+    ],
+)
+def test_sample_check_catches_a_wrong_rewrite(bench, wrong, reason):
+    def build():
+        return Dataset.range(9).map(lambda i: (tf.random.uniform(()), i))
+
+    with bench.session(build) as session:
+        proposal = Proposal(plan=session.original.then(wrong), title="", edits=(), swaps=())
+        assert reason in session.verifier.fault(session.original, proposal)
+
+
+def test_python_that_proves_random_is_not_cached(fake_times):
+    fake_times(caching_wins)
+    dataset = Dataset.range(8).map(lambda i: tf.numpy_function(lambda: np.random.rand(), [], tf.float64))
+    assert optimize(dataset, epochs=3, cache_python=True, **PATIENT) is dataset
+
+
+def test_stuck_data_ends_the_search_or_is_named():
+    release = threading.Event()
+    dataset = Dataset.range(3).map(lambda i: tf.numpy_function(lambda: release.wait(), [], tf.bool))
+    try:
+        assert optimize(dataset, duration=0.2) is dataset
+        with pytest.raises(DsourceError, match="No batch arrived"):
+            optimize(dataset, duration="30m", timeout=0.2)
+    finally:
+        release.set()
+
+
+def test_py_dataset_gets_workers(monkeypatch):
+    class Numbers(keras.utils.PyDataset):
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            return np.full(2, index), np.zeros(2)
+
+    monkeypatch.setattr(Workers, "__call__", lambda self: 1 / min(self.count, 8))
+    data = Numbers()
+    assert optimize(data, **PATIENT).workers == 8
+    assert data.workers == 1
+    assert optimize(data, parallel_python=False) is data
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"epochs": 0}, "epochs must be"), ({"memory_budget": "lots"}, "amount of memory"), (PATIENT, "is empty")],
+)
+def test_bad_input(options, message):
+    with pytest.raises(DsourceError, match=message):
+        optimize(Dataset.range(0), **options)

@@ -1,0 +1,223 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from dsource.profiling.tuning.augmentation import find_move
+from dsource.profiling.tuning.copies import deliverable
+
+Dataset = tf.data.Dataset
+IMAGES = np.random.default_rng(0).uniform(size=(14, 4, 4, 1)).astype("float32")
+
+
+def examples():
+    return Dataset.from_tensor_slices((IMAGES, np.arange(14)))
+
+
+def double(image, label):
+    return image * 2, label
+
+
+def noisy(image, label):
+    return image + tf.random.normal(()), label
+
+
+def in_python(index):
+    return tf.ensure_shape(tf.numpy_function(lambda value: value + 1, [index], tf.int64), ())
+
+
+def codes(proposal):
+    return [edit.code for edit in proposal.edits]
+
+
+def test_filter_passes_maps_that_rename_what_it_tests(bench):
+    def build():
+        named = examples().map(lambda x, y: {"image": x * 2, "class": y}).map(lambda e: (e["class"], e["image"] + 1))
+        return named.filter(lambda label, image: label % 3 == 0)
+
+    (proposal,) = bench.sound("filter-first", build)
+    assert bench.kinds(proposal.plan) == ["from_tensor_slices", "filter", "map", "map"]
+    assert "element[1] for element[0]" in proposal.edits[0].instruction
+    assert "named.filter" in proposal.edits[0].source
+
+
+def test_filter_recomputes_only_what_it_tests(bench):
+    (proposal,) = bench.sound(
+        "filter-first", lambda: examples().map(lambda x, y: (x * 2, y % 3)).filter(lambda x, y: y == 0)
+    )
+    assert codes(proposal) == [".filter(lambda *element: keep(*f(*element)))"]
+
+
+def test_filter_stays_behind_what_it_needs_and_behind_counters(bench):
+    counter = tf.Variable(0)
+    assert not bench.proposals("filter-first", lambda: examples().map(noisy).filter(lambda x, y: x[0, 0, 0] > 0))
+    counted = examples().map(lambda x, y: (counter.assign_add(1), y))
+    assert not bench.proposals("filter-first", lambda: counted.filter(lambda x, y: y > 3))
+
+
+def test_cache_goes_before_randomness(bench):
+    flip = keras.layers.RandomFlip()
+    for augment in (noisy, lambda x, y: (flip(x), y)):
+        (proposal,) = bench.proposals("cache", lambda augment=augment: examples().map(double).map(augment).batch(4))
+        assert bench.kinds(proposal.plan) == ["from_tensor_slices", "map", "cache", "map", "batch"]
+
+
+def test_cache_takes_a_map_ahead_of_a_seeded_shuffle(bench):
+    (proposal,) = bench.sound("cache", lambda: examples().shuffle(5, seed=3).map(double).batch(4))
+    assert bench.kinds(proposal.plan) == ["from_tensor_slices", "map", "cache", "shuffle", "batch"]
+
+
+def test_cache_is_smaller_or_absent_within_a_budget(bench):
+    def build():
+        return examples().map(double).map(lambda x, y: (tf.tile(x, [50, 50, 1]), y))
+
+    (proposal,) = bench.proposals("cache", build, memory_budget=100_000)
+    assert bench.kinds(proposal.plan) == ["from_tensor_slices", "map", "cache", "map"]
+    assert not bench.proposals("cache", build, memory_budget=1000)
+
+
+@pytest.mark.parametrize(
+    ("build", "epochs"),
+    [
+        (lambda: examples().map(double), 1),
+        (lambda: examples().map(double).cache().batch(2).shuffle(2).unbatch().take(3), 3),
+        (lambda: examples().shuffle(4).map(double).take(3), 3),
+        (lambda: Dataset.counter().map(lambda i: i * 2).map(lambda i: i + tf.random.uniform((), 0, 9, tf.int64)), 3),
+        (lambda: Dataset.range(5).map(in_python), 3),
+    ],
+)
+def test_no_cache_that_is_useless_or_never_fills(bench, build, epochs):
+    assert not bench.proposals("cache", build, epochs=epochs)
+
+
+def test_cache_of_python_needs_its_switch(bench):
+    (proposal,) = bench.sound("cache", lambda: Dataset.range(5).map(in_python), cache_python=True)
+    assert proposal.needs == {"cache_python"}
+    assert "map(in_python)" in proposal.caveat
+
+
+def test_keras_loader_is_edited_by_its_arguments(bench, tmp_path):
+    for index in range(6):
+        (tmp_path / str(index % 2)).mkdir(exist_ok=True)
+        Image.new("RGB", (4, 4), (index, 0, 0)).save(tmp_path / str(index % 2) / f"{index}.png")
+
+    def build():
+        return keras.utils.image_dataset_from_directory(tmp_path, image_size=(2, 2), batch_size=4, verbose=False)
+
+    assert not bench.proposals("cache", build)
+    assert not bench.proposals("cache-then-shuffle", build)
+    (proposal,) = bench.proposals("cache-then-shuffle", build, reorder=True)
+    assert "batch_size=None" in proposal.edits[0].instruction
+    assert codes(proposal) == [".cache().shuffle(6).batch(4).prefetch(tf.data.AUTOTUNE)"]
+    assert sorted(red for x, _ in deliverable(proposal.plan) for red in x[:, 0, 0, 0].numpy()) == list(range(6))
+
+
+def test_elementwise_map_is_only_moved(bench):
+    (proposal,) = bench.sound("batch-first", lambda: examples().map(double).batch(4))
+    assert bench.kinds(proposal.plan) == ["from_tensor_slices", "batch", "map"]
+    assert codes(proposal) == [None]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: (x - tf.reduce_mean(x), y),
+        lambda x, y: (tf.transpose(x, [1, 0, 2])[::-1], y),
+        lambda x, y: (x * tf.cast(y, tf.float32), tf.size(x)),
+        lambda x, y: (tf.cond(y > 5, lambda: x, lambda: -x), y),
+    ],
+)
+def test_function_of_one_example_is_vectorized(bench, function):
+    # Batches as long as the images are wide, so that a wrong broadcast would raise no error.
+    (proposal,) = bench.sound("batch-first", lambda: examples().map(function).batch(4, drop_remainder=True))
+    assert "tf.vectorized_map" in codes(proposal)[-1]
+
+
+def test_parser_is_edited_at_its_own_lines(bench):
+    def parse(record):
+        example = tf.io.parse_single_example(record, {"raw": tf.io.FixedLenFeature([], tf.string)})
+        return tf.reshape(tf.io.decode_raw(example["raw"], tf.uint8), [2, 3])
+
+    features = [{"raw": {"bytes_list": {"value": [bytes(range(i, i + 6))]}}} for i in range(7)]
+    records = [tf.train.Example(features={"feature": feature}).SerializeToString() for feature in features]
+    (proposal,) = bench.sound("batch-first", lambda: Dataset.from_tensor_slices(records).map(parse).batch(3))
+    assert codes(proposal) == [None, "tf.io.parse_example", "[-1, 2, 3]"]
+
+
+def test_vectorized_noise_is_drawn_for_each_example(bench):
+    (proposal,) = bench.proposals("batch-first", lambda: examples().map(noisy).batch(14))
+    ((images, _),) = deliverable(proposal.plan)
+    assert len(np.unique((images - IMAGES).numpy()[:, 0, 0, 0].round(4))) > 10
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Dataset.range(9).map(lambda n: tf.range(n)).padded_batch(3),
+        lambda: Dataset.range(9).map(lambda n: tf.reduce_sum(tf.range(n))).batch(3),
+        lambda: examples().map(lambda x, y: (tf.debugging.check_numerics(x, ""), y)).ignore_errors().batch(3),
+    ],
+)
+def test_no_batching_of_varying_shapes_or_skipped_errors(bench, build):
+    assert not bench.proposals("batch-first", build)
+
+
+def test_python_map_gets_many_calls_and_a_caveat(bench):
+    proposals = bench.sound("parallel-map", lambda: Dataset.range(50).map(in_python))
+    assert "num_parallel_calls=32, use_unbounded_threadpool=True" in [codes(proposal)[0] for proposal in proposals]
+    assert all("thread-safe" in proposal.caveat for proposal in proposals)
+    assert not bench.proposals("parallel-map", lambda: Dataset.range(50).map(in_python), parallel_python=False)
+
+
+def test_maps_that_would_race_stay_serial(bench):
+    counter, flip = tf.Variable(0), keras.layers.RandomFlip()
+    for function in (
+        lambda x, y: (x, counter.assign_add(1)),
+        lambda x, y: (flip(x), y),
+        lambda x, y: (x + tf.random.normal((), seed=1), y),
+    ):
+        assert not bench.proposals("parallel-map", lambda function=function: examples().map(function))
+
+
+def shard(index):
+    return Dataset.range(index * 10, index * 10 + in_python(index) % 4).map(in_python)
+
+
+@pytest.mark.parametrize(
+    "join",
+    [lambda ds: ds.interleave(shard), lambda ds: ds.interleave(shard, 3, 2), lambda ds: ds.flat_map(shard)],
+)
+def test_inputs_are_read_in_parallel_and_in_order(bench, join):
+    proposals = bench.sound("parallel-interleave", lambda: join(Dataset.range(9)))
+    assert any(edit.source.endswith(".map(in_python)") for proposal in proposals for edit in proposal.edits)
+
+
+def test_wider_interleave_keeps_the_examples(bench):
+    def build():
+        return Dataset.range(9).interleave(shard, cycle_length=2)
+
+    (proposal,) = bench.proposals("wider-interleave", build, reorder=True)
+    assert sorted(deliverable(proposal.plan).as_numpy_iterator()) == sorted(build().as_numpy_iterator())
+
+
+def test_stages_inside_from_generator_are_left_alone(bench):
+    def build():
+        return Dataset.from_generator(lambda: range(5), output_signature=tf.TensorSpec((), tf.int64))
+
+    for rewrite in ("parallel-map", "parallel-interleave", "batch-first"):
+        assert not bench.proposals(rewrite, build)
+
+
+def test_augmentation_moves_only_if_it_is_the_choke_point(bench):
+    flip = keras.layers.RandomFlip()
+    with bench.session(lambda: examples().map(double).map(lambda x, y: (flip(x), y)).batch(4)) as session:
+        _, doubling, augmenting, _ = session.original.steps()
+        session.situation.shares = {doubling.key: 0.8, augmenting.key: 0.2}
+        assert find_move(session.original, session.situation) is None
+        session.situation.shares = {doubling.key: 0.2, augmenting.key: 0.8}
+        move = find_move(session.original, session.situation)
+        assert bench.kinds(move.plan) == ["from_tensor_slices", "map", "batch"]
+        assert "random_flip" in move.edit.instruction
+        stepped = move.into(lambda batches, prepare: map(prepare, batches))(deliverable(move.plan))
+        assert [len(images) for images, _ in stepped] == [4, 4, 4, 2]
