@@ -48,8 +48,7 @@ def command(
         with watch_call_sites():
             loaded = load_target(target, settings, script_args)
         options = Options(batch_size or loaded.batch_size, codes, max_examples, duration, timeout, progress=True)
-        fit_call = (target, None) if loaded.model is not None else None
-        result = audit(loaded.source, loaded.name, options, fit_call=fit_call)
+        result = audit(loaded.source, loaded.name, options, fit_call=loaded.fit_call)
         if html_path:
             result = result.with_pictures(loaded.source, batch_size=batch_size or loaded.batch_size)
     deliver(result, render_audit, json_path, html_path)

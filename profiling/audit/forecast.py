@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # Less than TensorFlow really spends on each tensor, and exactly what it spends on each slot of a shuffle buffer.
 _TENSOR_BYTES, SLOT_BYTES = 64, 24
 _SAMPLE, _SAMPLE_BYTES = 32, 200_000_000
-_COUNTING_SECONDS = 2.0
+_COUNTING_SHARE = 0.2  # of the time that reading an epoch may take
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Forecast:
 class Forecaster:
     """With no `pulse` it reads nothing, and knows only what specs and cardinalities say."""
 
-    def __init__(self, pulse: Callable[[], None] | None = None) -> None:
-        self._pulse = pulse
+    def __init__(self, pulse: Callable[[], None] | None = None, duration: float = 0) -> None:
+        self._pulse, self._duration = pulse, duration
         self._samples: dict[Stage, list[tuple[int, float]]] = {}
         self._lengths: dict[Stage, tuple[float, bool]] = {}
 
@@ -95,7 +95,7 @@ class Forecaster:
         data, count = self._unbuffered(stage), 0
         if data is None or self._pulse is None:
             return 0, False
-        deadline = time.monotonic() + _COUNTING_SECONDS
+        deadline = time.monotonic() + _COUNTING_SHARE * self._duration
         for marks in data.map(lambda *_: True).batch(16):
             self._pulse()
             count += len(marks)

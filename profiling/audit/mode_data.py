@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dsource import elements
+from dsource import elements, nest
 from dsource.adapt import DEFAULT_BATCH_SIZE, BareSource, Delegate
 from dsource.errors import DsourceError
 from dsource.iterables import OneShotBatches, PyDatasetBatches, RegeneratedBatches
@@ -63,6 +63,8 @@ class ModeData:
         if elements.is_tf_dataset(self.inputs):
             from dsource.profiling.audit.pipeline import Pipeline
 
+            if any(elements.is_a(spec, "tensorflow", "DatasetSpec") for spec in nest.flatten(self.inputs.element_spec)):
+                raise DsourceError(f"The {self.mode} data yields data sets, not arrays. Add a flat_map after window.")
             self.pipeline = Pipeline(self.inputs, reader)
             self.endless = tree.is_endless(self.pipeline.root)
 
@@ -107,6 +109,13 @@ class ModeData:
         """The epochs in which an example best keeps its hash."""
         usable = self.plain and self.root and (self.plain.has_content or ordering.shuffles(self.root))
         return self.plain.epochs if usable and self.plain else self.epochs
+
+    def one_more_epoch(self) -> Epoch:
+        """Another of `identities`, for a tf.data pipeline."""
+        assert self.pipeline
+        is_plain = self.plain and self.identities is self.plain.epochs
+        data = self.plain.dataset if self.plain and is_plain else self.pipeline.copy.datasets[self.pipeline.root]
+        return self.reader.read(data, batched=self.batched, most=None if self.first.complete else self.first.count)
 
     @property
     def distortion(self) -> str | None:

@@ -40,9 +40,7 @@ def reshuffles(stage: Stage) -> bool:
 
 def freezer(root: Stage, shuffle: Stage) -> Stage | None:
     """What keeps this shuffle from giving a new order each epoch: itself, or a cache."""
-    if not reshuffles(shuffle):
-        return shuffle
-    return next((s for s in tree.downstream(root, shuffle) if s.kind == "cache" and tree.fills(root, s)), None)
+    return tree.cache_after(root, shuffle) if reshuffles(shuffle) else shuffle
 
 
 def _may_reorder(stage: Stage) -> bool:

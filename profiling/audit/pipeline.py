@@ -34,6 +34,7 @@ class Variation:
 
 @dataclass(frozen=True)
 class View:
+    dataset: tf.data.Dataset
     epochs: list[Epoch]
     before: Stage  # the first map that is left out
     has_content: bool  # otherwise its examples are only indices or names
@@ -45,9 +46,12 @@ class Pipeline:
     def __init__(self, dataset: tf.data.Dataset, reader: Reader) -> None:
         self.root = read_pipeline(dataset)
         self.reader = reader
-        self.forecaster = Forecaster(reader.pulse)
+        self.forecaster = Forecaster(reader.pulse, reader.duration)
         # Before any data flows, as a prefetching thread could use the generators that this watches.
         self.baked = augmentation.draws_when_traced(self.root)
+        # Before any experiment builds on them.
+        caches = tree.stages(self.root, "cache")
+        self.shared_caches = [cache for cache in caches if tree.has_other_readers(self.root, cache)]
 
     def prepare(self, shared: dict[int, Any]) -> tf.data.Dataset:
         """The harmless copy to read. Raises UnreadableError if there is none."""
@@ -95,8 +99,8 @@ class Pipeline:
         if not left_out:
             return None
         try:
-            epochs = read(views.example_part(views.without_maps(self.root, left_out, self.copy)))
-            return View(epochs, left_out[0], views.has_content(left_out[0].inputs[0]))
+            dataset = views.example_part(views.without_maps(self.root, left_out, self.copy))
+            return View(dataset, read(dataset), left_out[0], views.has_content(left_out[0].inputs[0]))
         except _EXPERIMENT_FAILED:
             return None
 

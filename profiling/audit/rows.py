@@ -19,6 +19,8 @@ class Rows:
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
+        if len(parts) == 1:
+            return parts[0]
         positions = [part.positions for part in parts if part.positions is not None]
         return cls(
             np.concatenate([part.values for part in parts]),
@@ -34,9 +36,8 @@ class Rows:
             texts = [value if isinstance(value, str | bytes) else repr(value) for value in self.values.tolist()]
             found = [hash(tuple(filter(None, texts[a:b]))) for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
         else:
-            data, width = self.values.tobytes(), self.values.itemsize
-            spans = zip((starts * width).tolist(), (ends * width).tolist(), strict=True)
-            found = [hash(data[a:b].rstrip(b"\0")) for a, b in spans]
+            spans = zip(starts.tolist(), ends.tolist(), strict=True)
+            found = [hash(self.values[a:b].tobytes().rstrip(b"\0")) for a, b in spans]
         own = np.array(found, np.int64)
         return own if self.positions is None else own * 31 + Rows(self.positions, self.sizes).hashes()
 
@@ -72,7 +73,8 @@ def as_rows(leaf: Any, *, batched: bool) -> tuple[Rows, Shape]:
     count = (shape[0] or 0) if batched else 1
     example_shape = shape[1:] if batched else shape
     if isinstance(leaf, np.ndarray):
-        return Rows(leaf.reshape(-1), np.full(count, leaf.size // max(count, 1))), example_shape
+        # A copy, since a generator may fill the same array again for its next batch.
+        return Rows(leaf.flatten(), np.full(count, leaf.size // max(count, 1))), example_shape
     if elements.is_ragged(leaf):
         values = leaf.flat_values.numpy()
         bounds = np.arange(count + 1) if batched else np.array([0, shape[0]])

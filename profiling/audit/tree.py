@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import gc
-import math
 import itertools
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -112,10 +112,20 @@ def fills(root: Stage, cache: Stage) -> bool:
     return not is_endless(cache) and (wanted == math.inf or 0 <= cache.length <= wanted)
 
 
-def has_other_readers(root: Stage, stage: Stage) -> bool:
-    """Whether a Dataset outside this tree is built on `stage`, as the other half of a split is."""
+def cache_after(root: Stage, stage: Stage) -> Stage | None:
+    """The first cache that replays what `stage` gave in the first epoch. One inside a function lasts for one call."""
+    outer = list(root.walk())
+    later = (other for other in downstream(root, stage) if other.kind == "cache" and other in outer)
+    return next((cache for cache in later if fills(root, cache)), None)
+
+
+def has_other_readers(root: Stage, cache: Stage) -> bool:
+    """For a cache that is read only in part: whether another Dataset reads it too, as a split's other half does."""
+    limiter = demand(root, cache)[1]
+    if limiter is None:
+        return False
     own = {id(member.dataset) for member in root.walk()}
-    shared = {id(member.dataset) for member in root.path_to(stage)[1:]}
+    shared = {id(member.dataset) for member in limiter.path_to(cache)[1:]}
     alive = gc.get_objects()
     kinds = {kind for kind, one in {type(found): found for found in alive}.items() if is_tf_dataset(one)}
     others = [found for found in alive if type(found) in kinds and id(found) not in own]

@@ -12,7 +12,7 @@ _RANDOM_NAME = re.compile(
     r"Random|^Rng|Multinomial|TruncatedNormal|DistortedBoundingBox|CandidateSampler|^Stateful(?!Partitioned)|Shuffle"
 )
 _WRITES_VARIABLE = re.compile(r"^Assign\w*VariableOp$|^ResourceScatter|^ResourceStridedSliceAssign$")
-# TensorFlow marks these stateful, yet the same input gives the same output. Calls and branches are judged by their bodies.
+# TensorFlow marks these stateful, yet the same input gives the same output. A call is judged by its body.
 _REPEATABLE = re.compile(
     r"^(Assert|ReadFile|MatchingFiles|StatefulPartitionedCall|If|While|Case|LookupTable(Find|Size)V2|CheckNumerics\w*)$"
     r"|Dataset(V\d)?$|^Dummy|^TensorArray"
@@ -28,7 +28,7 @@ def is_random(stage: Stage) -> bool:
 
 
 def draws_values(stage: Stage) -> bool:
-    """Whether its function draws fresh numbers: by stateful ops, or as Keras' layers do, by advancing a seed variable."""
+    """Whether its function draws fresh numbers: by stateful ops, or by advancing a seed variable as Keras does."""
     return bool(stateful_draws(stage)) or (draws_from_seed(stage) and writes_variables(stage))
 
 

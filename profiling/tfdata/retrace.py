@@ -34,6 +34,8 @@ def baked_draws(functions: Iterable[StageFunction]) -> dict[StageFunction, Baked
     """Trace the user's functions again and watch the generators, which are then put back as they were."""
     own = [function for function in functions if _is_users(function.python)]
     generators = [found for found in gc.get_objects() if type(found) in _GENERATORS] if own else []
+    # The global ones by name too, as gc.freeze hides what was made before it.
+    generators += [random.random.__self__, np.random.get_state.__self__]  # type: ignore[attr-defined]
     return {function: draws for function in own if (draws := _draws(function, generators))}
 
 
@@ -43,7 +45,7 @@ def _draws(function: StageFunction, generators: list[Any]) -> BakedDraws | None:
             first = _retraced(function)
             if first == fingerprint(function) and not drew():
                 return None
-            for traces in range(2, _MAX_TRACES + 1 if drew() else 3):
+            for traces in range(2, _MAX_TRACES + 1 if drew() else 5):
                 if _retraced(function) != first:
                     return BakedDraws(traces, differ=True)
             return BakedDraws(_MAX_TRACES, differ=False) if drew() else None

@@ -1,17 +1,16 @@
-"""One file per finding code. Importing a file registers its check, and reports list the codes in that order."""
+"""One file per finding code. Importing a file registers its check."""
 
-# isort: off
 from dsource.profiling.audit.checks import (  # noqa: F401
-    frozen_augmentation,
-    frozen_order,
-    frozen_batches,
-    split_leak,
-    poor_mixing,
-    non_finite,
-    spec_mismatch,
-    eval_unstable,
-    scale_mismatch,
-    class_coverage,
     cache_never_fills,
+    class_coverage,
+    eval_unstable,
+    frozen_augmentation,
+    frozen_batches,
+    frozen_order,
     memory,
+    non_finite,
+    poor_mixing,
+    scale_mismatch,
+    spec_mismatch,
+    split_leak,
 )

@@ -34,9 +34,7 @@ def cache_never_fills(evidence: Evidence) -> Outcomes:
     }
     for mode, pipeline in pipelines.items():
         for cache, fault in _unfilled(pipeline.root, mode, pipeline.forecaster):
-            elsewhere = (
-                len(pipelines) == 1 and not tree.is_endless(cache) and tree.has_other_readers(pipeline.root, cache)
-            )
+            elsewhere = len(pipelines) == 1 and not tree.is_endless(cache) and cache in pipeline.shared_caches
             if _identity(cache) not in filled and not elsewhere:
                 yield fault
 

@@ -55,7 +55,7 @@ def frozen_augmentation(evidence: Evidence) -> Outcomes:
         blamed = {fault.stage for fault in faults}
         yield from _cached_generators(pipeline)
         for stage in tree.stages(root, "map"):
-            restarts = stage in tried and randomness.restarts_draws(stage) and not _cache_after(root, stage)
+            restarts = stage in tried and randomness.restarts_draws(stage) and not tree.cache_after(root, stage)
             seeded = augmentation.augments_from_seed(stage) and not _is_fixed_transform(stage, evidence)
             if stage not in blamed and ((restarts and ordering.order_of(root, stage) is Order.UNKNOWN) or seeded):
                 yield from _repeats_itself(pipeline, stage)
@@ -63,7 +63,7 @@ def frozen_augmentation(evidence: Evidence) -> Outcomes:
 
 def _frozen(root: Stage, augmenters: dict[Stage, str]) -> Iterator[Fault]:
     for stage, tried in augmenters.items():
-        if cache := _cache_after(root, stage):
+        if cache := tree.cache_after(root, stage):
             count = f"{cache.length:,} " if cache.length > 0 else ""
             yield Fault(
                 f"{named(stage)} is random{tried}, but the {located(cache)} stores its first {count}results and "
@@ -79,12 +79,6 @@ def _frozen(root: Stage, augmenters: dict[Stage, str]) -> Iterator[Fault]:
                 _FRESH_SEEDS,
                 stage,
             )
-
-
-def _cache_after(root: Stage, stage: Stage) -> Stage | None:
-    own = list(root.walk())
-    later = (other for other in tree.downstream(root, stage) if other.kind == "cache" and other in own)
-    return next((cache for cache in later if tree.fills(root, cache)), None)
 
 
 def _meets_the_same_draws(root: Stage, stage: Stage) -> bool:
@@ -116,7 +110,7 @@ def _is_fixed_transform(stage: Stage, evidence: Evidence) -> bool:
 
 
 def _repeats_itself(pipeline: Pipeline, stage: Stage) -> Iterator[Fault]:
-    cache = _cache_after(pipeline.root, stage)
+    cache = tree.cache_after(pipeline.root, stage)
     first = pipeline.read_at(stage)
     second = first and pipeline.read_at(stage, None if first.complete else first.count)
     if not (first and second and second.count):
@@ -145,7 +139,7 @@ def _changes_nothing(stage: Stage, pipeline: Pipeline, output: Epoch) -> bool:
 def _cached_generators(pipeline: Pipeline) -> Iterator[Fault]:
     """A generator that gives the same labels with other features each time is augmenting."""
     for stage in tree.stages(pipeline.root, "flat_map"):
-        if stage.inner and stage.inner.kind == "generator" and (cache := _cache_after(pipeline.root, stage)):
+        if stage.inner and stage.inner.kind == "generator" and (cache := tree.cache_after(pipeline.root, stage)):
             first = pipeline.read_at(stage)
             second = first and pipeline.read_at(stage, None if first.complete else first.count)
             if first and second and second.count and _same_labels(first, second):

@@ -11,13 +11,15 @@ from dsource.profiling.audit.checks.frozen_order import hidden_shuffle
 from dsource.profiling.audit.checks.poor_mixing import is_poorly_mixed
 from dsource.profiling.audit.ordering import Order
 from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, located, named, tree_check
-from dsource.profiling.audit.two_epochs import kept_together, same_order, two_passes
+from dsource.profiling.audit.two_epochs import Pass, kept_together, same_order, two_passes
 
 if TYPE_CHECKING:
     from dsource.profiling.audit.evidence import Evidence
+    from dsource.profiling.audit.mode_data import ModeData
     from dsource.profiling.tfdata.stage import Stage
 
 _FROZEN = 0.9
+_MORE_EPOCHS = 6
 
 
 @tree_check("frozen-batches")
@@ -66,7 +68,7 @@ def frozen_batches(evidence: Evidence) -> Outcomes:
         batch = train.root and tree.batching(train.root)
         if not (train.root and batch and ordering.order_of(train.root, batch) is Order.FRESH):
             yield CannotTell(passes if isinstance(passes, str) else "too few batches could be recognized in epoch 2")
-    elif kept >= _FROZEN and not is_poorly_mixed(train):
+    elif kept >= _FROZEN and not is_poorly_mixed(train) and not _by_chance(train, passes[0]):
         has_shuffle = bool((train.root and ordering.shuffles(train.root)) or hidden_shuffle(train))
         # Where a shuffle gives the same order, frozen-order names the cause.
         if not same_order(train, *passes) or (evidence.for_training and not has_shuffle):
@@ -76,6 +78,15 @@ def frozen_batches(evidence: Evidence) -> Outcomes:
                 + ("Use a buffer of many batches." if train.root else "In a PyDataset, do it in `on_epoch_end`."),
                 train.root and tree.batching(train.root),
             )
+
+
+def _by_chance(train: ModeData, first: Pass) -> bool:
+    """A shuffle of a few files may give the same batches twice, but hardly in every one of several more epochs."""
+    batch = train.root and tree.batching(train.root)
+    if not (train.root and batch and ordering.order_of(train.root, batch) is Order.FRESH):
+        return False
+    later = (train.one_more_epoch() for _ in range(_MORE_EPOCHS))
+    return any((kept_together(first, Pass(one.whole_keys, one.batch_numbers)) or 0) < _FROZEN for one in later)
 
 
 def _cuts_windows(batch: Stage) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from dsource.fit_data import FitArrays
 from dsource.profiling.audit import ordering, tree
 from dsource.profiling.audit.checks.poor_mixing import is_poorly_mixed
 from dsource.profiling.audit.ordering import Order
@@ -58,7 +59,7 @@ def frozen_order(evidence: Evidence) -> Outcomes:
 
 def _unexplained(evidence: Evidence, numbers: str) -> Fault | Remark:
     train = evidence.train
-    if type(train.source).__name__ == "FitArrays" and train.root and (hidden := hidden_shuffle(train)):
+    if isinstance(train.source, FitArrays) and hidden_shuffle(train):
         return Fault(
             f"{numbers} This version of Keras shuffles arrays only once on the TensorFlow backend.",
             "Give fit a Dataset: `tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(b)`.",
@@ -66,7 +67,7 @@ def _unexplained(evidence: Evidence, numbers: str) -> Fault | Remark:
     if hidden := hidden_shuffle(train):
         return Fault(
             f"{numbers} The random choices in {named(hidden)} start from the same seed in every epoch.",
-            "Add a `shuffle` after it and outside any function, or pass rerandomize_each_iteration=True if it has that.",
+            "Add a `shuffle` after it, outside any function, or pass rerandomize_each_iteration=True if it has that.",
             hidden,
         )
     if not evidence.for_training:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _FIXES = {
     "cache": "Cache earlier, where the elements are smaller (before decoding, resizing or casting), or to a file: "
     "`ds.cache(path)`.",
-    "shuffle": "Shuffle earlier, where the elements are indices, file names or encoded records, or use a smaller buffer.",
+    "shuffle": "Shuffle earlier, where elements are indices, file names or encoded records, or use a smaller buffer.",
 }
 
 

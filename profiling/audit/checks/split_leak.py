@@ -81,8 +81,10 @@ def moving_split(evidence: Evidence) -> tuple[Stage, Stage] | None:
         return None
     for one in _splits(evidence.train.root):
         for other in _splits(evidence.eval.root):
-            if _complement(one, other):
-                for root, split in ((evidence.train.root, one), (evidence.eval.root, other)):
+            halves = ((evidence.train.root, one), (evidence.eval.root, other))
+            # With both halves cached, the split is cut once, and only the data shows whether it was cut alike.
+            if _complement(one, other) and not all(tree.cache_after(*half) for half in halves):
+                for root, split in halves:
                     if ordering.order_of(root, split) is ordering.Order.FRESH:
                         return [s for s in ordering.shuffles(split) if ordering.reshuffles(s)][-1], split
     return None

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from dsource.profiling.audit import machine
+
+
+@pytest.fixture
+def small_container(monkeypatch):
+    monkeypatch.setattr(machine, "cgroup_limits", lambda: [800_000_000])
+
+
+def enlarge(image, label):
+    return tf.image.resize(image, (256, 256)), label
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda kit: kit.shuffled().map(kit.jitter).repeat().cache().batch(20),
+        lambda kit: kit.train().cache().take(300).shuffle(300).batch(20),
+        lambda kit: kit.train().filter(lambda x, y: y >= 0).cache().shuffle(100).batch(20).take(10).repeat(),
+    ],
+    ids=["endless", "take", "unknown-length"],
+)
+def test_cache_never_fills(kit, build):
+    kit.only("cache-never-fills", build(kit), max_examples=2000)
+
+
+def test_caches_that_fill_are_sound(kit):
+    kit.assert_sound(kit.train().take(300).cache().repeat().shuffle(300).batch(20))
+    kit.assert_sound(kit.train().cache().shuffle(400).take(300).batch(20))
+    kit.assert_sound(kit.train().cache().repeat().shuffle(100).batch(20).take(40))
+    shared = kit.rows(slice(None)).cache()
+    kit.assert_sound(shared.take(400).shuffle(400).batch(20), shared.skip(400).batch(20))
+
+
+@pytest.mark.parametrize(
+    ("build", "evidence"),
+    [
+        (lambda data: data.shuffle(400).repeat(10).map(enlarge).cache().shuffle(50), "4,000 elements of 262 kB"),
+        (lambda data: data.repeat().map(enlarge).shuffle(5000), "5,000 elements of 262 kB, or 1.31 GB"),
+        (lambda data: data.repeat(10).filter(lambda x, y: y >= 0).map(enlarge).shuffle(10**6), "4,000 elements"),
+    ],
+    ids=["cache", "shuffle", "unknown-length"],
+)
+def test_memory_is_forecast_against_the_container(kit, small_container, build, evidence):
+    finding = kit.only("memory", build(kit.train()).batch(20), False, max_examples=100)
+    assert evidence in finding.message
+    assert finding.message.endswith("The container has 800 MB.")
+
+
+def test_buffers_that_fit_are_sound(kit, small_container, tmp_path):
+    kit.assert_sound(kit.train().filter(lambda x, y: y >= 0).shuffle(10**7).batch(20))
+    on_disk = kit.train().repeat(10).map(enlarge).cache(str(tmp_path / "cache")).shuffle(50).batch(20)
+    kit.assert_sound(on_disk, False, max_examples=100)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_records_are_counted_from_the_sizes_of_their_files(kit, monkeypatch, tmp_path):
+    monkeypatch.setattr("dsource.profiling.audit.forecast._COUNTING_SHARE", 0)
+    monkeypatch.setattr(machine, "memory_limit", lambda: (10**9, "machine"))
+    with tf.io.TFRecordWriter(str(tmp_path / "a.tfrecord")) as writer:
+        for image in np.tile(kit.x, (10, 1, 1, 1)):
+            writer.write(image.tobytes())
+    records = tf.data.TFRecordDataset([str(tmp_path / "a.tfrecord")])
+    images = records.map(lambda data: enlarge(tf.reshape(tf.io.decode_raw(data, tf.float32), (8, 8, 1)), 0))
+    assert (
+        "about 5,000 elements"
+        in kit.only("memory", images.cache().shuffle(9).batch(20), False, max_examples=40).message
+    )
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/pod/job\n", {"pod/job/memory.max": "max", "pod/memory.max": "123"}),
+        ("5:cpu:/x\n4:memory:/docker/abc\n", {"memory/memory.limit_in_bytes": "123"}),
+    ],
+    ids=["v2", "v1"],
+)
+def test_cgroup_limits(tmp_path, membership, files):
+    for name, text in {"cgroup": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert machine.cgroup_limits(tmp_path / "cgroup", tmp_path) == [123]
