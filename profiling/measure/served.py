@@ -39,7 +39,7 @@ class ServedPipeline(TfPipeline):
         return Blame(self.alone.stages, choke)
 
     def diagnose_stall(self) -> str:
-        return "The service's workers answer, but they sent nothing."
+        return "The service's workers sent nothing."
 
     def explain(self, error: Exception) -> DsourceError:
         return DsourceError(f"The pipeline failed on the tf.data service. {summary(error)}")

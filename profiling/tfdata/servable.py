@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import tensorflow as tf
+
 from dsource.errors import DsourceError
 from dsource.explain import quote_line
 from dsource.profiling.tfdata import randomness
@@ -53,8 +55,13 @@ def require_servable(root: Stage) -> None:
             )
 
 
+def length_of(stage: Stage) -> int:
+    with tf.init_scope():  # Shares are built inside a traced function.
+        return stage.length
+
+
 def is_fresh_shuffle(stage: Stage) -> bool:
-    return stage.kind == "shuffle" and stage.arguments["reshuffle_each_iteration"]
+    return stage.kind == "shuffle" and stage.arguments.get("reshuffle_each_iteration", True)
 
 
 def unrepeatable_stage(root: Stage) -> Stage | None:
@@ -64,6 +71,8 @@ def unrepeatable_stage(root: Stage) -> Stage | None:
 
 def _is_repeatable(stage: Stage) -> bool:
     if stage.kind == "shuffle":
+        if length_of(stage) == 1:  # As when tensorflow-datasets shuffles its only file.
+            return True
         return not is_fresh_shuffle(stage) and bool(int(stage.dataset._seed) or int(stage.dataset._seed2))
     return not randomness.is_random(stage)
 

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from dsource.profiling.tfdata.rebuild import can_rebuild, rebuild, transform
-from dsource.profiling.tfdata.servable import is_fresh_shuffle, order_refusal, unrepeatable_stage
+from dsource.profiling.tfdata.servable import is_fresh_shuffle, length_of, order_refusal, unrepeatable_stage
 from dsource.profiling.tfdata.stage import Stage
 
 BATCHES = frozenset({"batch", "padded_batch"})
@@ -35,7 +35,7 @@ class Shares:
         if stage.kind not in _DIVISIBLE:
             return False
         # One file cannot be dealt to four workers, but its records can.
-        too_few = stage.kind in _EXPANDING and 0 <= _length(stage.inputs[0]) < self.count
+        too_few = stage.kind in _EXPANDING and 0 <= length_of(stage.inputs[0]) < self.count
         return not (too_few and unrepeatable_stage(stage) is None)
 
     def fills(self, batch: Stage) -> bool:
@@ -45,12 +45,12 @@ class Shares:
             if stage.kind not in _ONE_FOR_ONE:
                 return False
             stage = stage.inputs[0]
-        return _length(stage) != tf.data.UNKNOWN_CARDINALITY
+        return length_of(stage) != tf.data.UNKNOWN_CARDINALITY
 
     def build(self, stage: Stage, index: tf.Tensor, multiple: int = 1) -> tf.data.Dataset:
         """Share number `index`. All shares but one hold a multiple of `multiple` elements."""
         if not self.divides(stage):
-            return _picked(stage, self._pick(index, _length(stage), multiple), stage)
+            return _picked(stage, self._pick(index, length_of(stage), multiple), stage)
         if stage.kind in BATCHES:
             multiple = stage.arguments["batch_size"] if self.fills(stage) else 1
         inputs = [self.build(feeder, index, multiple) for feeder in stage.inputs]
@@ -84,12 +84,7 @@ def rebuilt(stage: Stage, inputs: list[tf.data.Dataset], **changes: Any) -> tf.d
 
 
 def is_endless(stage: Stage) -> bool:
-    return _length(stage) == tf.data.INFINITE_CARDINALITY
-
-
-def _length(stage: Stage) -> int:
-    with tf.init_scope():  # Shares are built inside a traced function.
-        return stage.length
+    return length_of(stage) == tf.data.INFINITE_CARDINALITY
 
 
 def _picked(stage: Stage, pick: Pick, ordered_by: Stage) -> tf.data.Dataset:

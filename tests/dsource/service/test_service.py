@@ -98,6 +98,17 @@ def test_an_image_folder(read, tmp_path):
     assert dataset.cardinality() == 3
 
 
+def test_a_source_may_give_the_workers_a_pipeline_without_python(read):
+    class Streaming(ArraySource):
+        def get_inputs(self, mode, batch_size=None):
+            return [np.arange(5)]
+
+        def _streamed_inputs(self, mode, batch_size):
+            return Dataset.range(5).batch(batch_size)
+
+    assert sorted(np.concatenate(list(read(Streaming(np.arange(5)), 2)))) == list(range(5))
+
+
 def test_an_error_on_a_worker_reaches_the_reader(read, tmp_path):
     with pytest.raises(tf.errors.NotFoundError, match=r"absent\.png"):
         list(read(Dataset.from_tensor_slices([str(tmp_path / "absent.png")]).map(plain(lambda p: tf.io.read_file(p)))))

@@ -65,6 +65,9 @@ PIPELINES = {
     "skip of a parallel read": lambda: (
         Dataset.range(5).interleave(triple_each, cycle_length=2, num_parallel_calls=2).cache().skip(3).batch(4, True)
     ),
+    "one shuffled file": lambda: (
+        Dataset.range(1).shuffle(1, reshuffle_each_iteration=None).flat_map(triple_each).skip(1).shuffle(2).batch(1)
+    ),
     "cache": lambda: Dataset.range(11).map(double).cache().shuffle(11).batch(4),
     "ragged": lambda: lengths_differ(Dataset.range(11)).ragged_batch(4).map(plain(lambda x: tf.reduce_sum(x, 1))),
     "padded": lambda: counted(lengths_differ(Dataset.range(5).flat_map(triple_each)), 15).padded_batch(
