@@ -57,7 +57,7 @@ def prepare_network(
         optimizer.build(network.trainable_variables)
     if resumed is not None:
         resumed.load_weights(network)
-        if int(optimizer.iterations) != resumed.state.iterations:
+        if int(optimizer.iterations.numpy()) != resumed.state.iterations:
             raise DsourceError(
                 f"The optimizer's state in {resumed.folder} does not fit this optimizer. "
                 "A resumed run cannot change its optimizer, or turn momentum on or off."

@@ -41,7 +41,7 @@ def train(
         _refuse_diverged(network, epoch)
         history.append(epoch)
         if folder:
-            state = State(history=tuple(history), iterations=int(network.optimizer.iterations))
+            state = State(history=tuple(history), iterations=int(network.optimizer.iterations.numpy()))
             folder.save_epoch(network, state, private)
 
     if folder:

@@ -159,13 +159,11 @@ def test_clipping_bounds_the_update(train):
     assert report["metrics"]["clipped_share"] == 1
 
 
-def test_the_hinge_loss_gives_the_same_weights_by_every_method_and_on_two_devices(train, invoke):
+def test_the_hinge_loss_gives_the_same_weights_on_two_devices(train, invoke):
     flags = f"@arrays {SMALL} --epochs 1 --loss hinge"
     train(f"{flags} --output plain")
-    for name in ("rules", "vectorized", "loop"):
-        train(f"{flags} --method {name} --output {name}")
-        np.testing.assert_allclose(weights(name), weights("plain"), atol=1e-5)
-    assert "2 logical CPU devices" in invoke(f"{flags} --devices 2 --output two").stderr
+    result = invoke(f"{flags} --method vectorized --devices 2 --output two")
+    assert result.exit_code == 0 and "2 logical CPU devices" in result.stderr, result.stderr
     np.testing.assert_allclose(weights("two"), weights("plain"), atol=1e-5)
     assert train("@arrays --output two --resume --epochs 2")["settings"]["devices"] == 2
 

@@ -1,4 +1,6 @@
+import re
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -224,3 +226,10 @@ def test_two_devices_give_one_devices_weights(clipped_weights):
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()).scope():
         assert_close(trained(network(), counted([])), trained(network(), keras_entropy()))
         assert_close(trained(PerExampleModel(network(), clip_norm=0.5), counted([])), clipped_weights)
+
+
+def test_the_manuals_examples_run():
+    page = (Path(__file__).parents[2] / "docs" / "python-losses.md").read_text(encoding="utf-8")
+    names = {}
+    exec("".join(re.findall(r"(?s)```python\n(.*?)```", page)), names)
+    assert int(names["model"].optimizer.iterations) == 3
