@@ -1,11 +1,13 @@
 """`--service` and `--workers`: reading a command's data through the tf.data service."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import click
 
+from dsource.cli.running import COULD_NOT_RUN
 from dsource.errors import DsourceError
 
 if TYPE_CHECKING:
@@ -41,7 +43,7 @@ def serving(address: str | None, workers: int | None) -> Iterator[Serve]:
     with contextlib.ExitStack() as stack:
         service: Service | None = None
         if address is not None:
-            service = stack.enter_context(contextlib.closing(Service(address)))
+            service = stack.enter_context(contextlib.closing(Service(address, _give_up)))
 
         def serve(source: "DataSource", mode: str) -> "DataSource":
             nonlocal service
@@ -51,7 +53,7 @@ def serving(address: str | None, workers: int | None) -> Iterator[Serve]:
             if service is None:
                 # Only now, so that the workers start in the folder that a script has changed to.
                 cluster = stack.enter_context(local_cluster(workers or 1))
-                service = stack.enter_context(contextlib.closing(Service(cluster.address)))
+                service = stack.enter_context(contextlib.closing(Service(cluster.address, _give_up)))
             return ServedSource(source, mode, service, ServiceReader(service))
 
         try:
@@ -60,3 +62,9 @@ def serving(address: str | None, workers: int | None) -> Iterator[Serve]:
             if service and (cause := service.cause_of(error)):
                 raise DsourceError(cause) from error
             raise
+
+
+def _give_up(trouble: str) -> None:
+    """The main thread is stuck inside TensorFlow, where no exception reaches it."""
+    click.echo(f"Error: {trouble}", err=True)
+    os._exit(COULD_NOT_RUN)

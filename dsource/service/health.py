@@ -20,6 +20,7 @@ _CALL_SECONDS = 1.0
 _REFUSALS = 3
 _SILENCES_AT_START = 5
 _SILENCES = 60
+_POLLS_BEFORE_STUCK = 20
 
 
 class Service:
@@ -28,9 +29,14 @@ class Service:
     Attributes:
         workers: The workers' addresses at the start.
         trouble: What has gone wrong since then, once `watch` has been called.
+
+    TensorFlow retries forever, and cannot be cancelled, if the dispatcher is lost just as an epoch starts. So
+    `on_stuck(trouble)` is called from another thread if the dispatcher is lost and `close` does not soon follow.
     """
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, on_stuck: Callable[[str], None]) -> None:
+        self._on_stuck = on_stuck
+        self._has_dispatcher = True
         self.address = checked_address(address)
         self.trouble: str | None = None
         self._channels: dict[str, grpc.Channel] = {}
@@ -50,6 +56,9 @@ class Service:
                 if (trouble := self._find_trouble()) and not self._closed.is_set():
                     self.trouble = trouble
                     alarm(trouble)
+                    waits = (self._closed.wait(_POLL_SECONDS) for _ in range(_POLLS_BEFORE_STUCK))
+                    if not self._has_dispatcher and not any(waits):
+                        self._on_stuck(trouble)
                     return
 
         self._watcher = threading.Thread(target=run, name="dsource-service-health", daemon=True)
@@ -89,6 +98,7 @@ class Service:
     def _find_trouble(self) -> str | None:
         workers = self._list_workers(_SILENCES)
         if workers is None:
+            self._has_dispatcher = False
             return f"The dispatcher at {self.address} stopped answering, so the epoch cannot be finished. Run again."
         if lost := self._first_lost(workers, _SILENCES):
             return (

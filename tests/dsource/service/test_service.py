@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import queue
 import shutil
 import signal
 import socket
@@ -23,7 +24,7 @@ tf = pytest.importorskip("tensorflow")
 
 from dsource.profiling.tfdata import served  # noqa: E402
 from dsource.service.cluster import local_cluster  # noqa: E402
-from dsource.service.health import SHORT_EPOCH, checked_address  # noqa: E402
+from dsource.service.health import SHORT_EPOCH, Service, checked_address  # noqa: E402
 from dsource.service.servers import keep_to_loopback  # noqa: E402
 from dsource.sources import ArraySource, ImageFolderSource  # noqa: E402
 
@@ -196,6 +197,22 @@ def test_a_dispatcher_without_workers():
     with pytest.raises(DsourceError, match="has no workers"), serving(f"127.0.0.1:{port}", None):
         pass
     dispatcher.stop()
+
+
+def test_a_lost_dispatcher_raises_the_alarm_and_then_reports_a_reader_that_is_stuck(monkeypatch):
+    monkeypatch.setattr("dsource.service.health._POLLS_BEFORE_STUCK", 1)
+    servers = tf.data.experimental.service
+    dispatcher = servers.DispatchServer()
+    address = f"127.0.0.1:{keep_to_loopback()}"
+    worker = servers.WorkerServer(servers.WorkerConfig(address, worker_address="127.0.0.1:%port%"))
+    keep_to_loopback()
+    alarms, stuck = queue.Queue(), queue.Queue()
+    with contextlib.closing(Service(address, stuck.put)) as service:
+        service.watch(alarms.put)
+        dispatcher.stop()
+        assert "dispatcher at" in alarms.get(timeout=300)
+        assert stuck.get(timeout=300) == service.trouble
+    worker.stop()
 
 
 def test_the_servers_listen_on_loopback_only(cluster):
