@@ -115,7 +115,8 @@ def audit(source: DataSource, target: str, options: Options, *, fit_call: Place 
 
 def _judge(evidence: Evidence, target: str, ignore: tuple[str, ...], announce: Callable[[str], None]) -> Audit:
     findings: dict[tuple[Any, ...], Finding] = {}
-    skipped, passed = [], []
+    skipped: list[Skipped] = []
+    passed = []
     notes = [
         f"The {data.mode} data is an iterator that cannot start again, and checking has used "
         f"{'it up' if data.first.complete else 'part of it'}. Give a function that makes it anew."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from dsource.profiling.reports.finding import Finding
 
@@ -47,6 +47,7 @@ class Remark:
 Outcomes = Iterator[Fault | CannotTell | Remark]
 Check = Callable[["Evidence"], Outcomes]
 TreeCheck = Callable[["Stage", str], Iterable[Fault]]
+T = TypeVar("T", bound=TreeCheck)
 CHECKS: dict[str, Check] = {}
 TREE_CHECKS: dict[str, TreeCheck] = {}
 
@@ -55,9 +56,14 @@ def check(code: str) -> Callable[[Check], Check]:
     return lambda function: CHECKS.setdefault(code, function)
 
 
-def tree_check(code: str) -> Callable[[TreeCheck], TreeCheck]:
+def tree_check(code: str) -> Callable[[T], T]:
     """Registers the part of a check that needs only a mode's stage tree, and reads no data."""
-    return lambda function: TREE_CHECKS.setdefault(code, function)
+
+    def register(function: T) -> T:
+        TREE_CHECKS[code] = function
+        return function
+
+    return register
 
 
 def named(stage: Stage) -> str:

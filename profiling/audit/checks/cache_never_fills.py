@@ -49,7 +49,7 @@ def _unfilled(root: Stage, mode: str, forecaster: Forecaster) -> Iterator[tuple[
         is_users = cache.site is None or cache.site.called == "cache"
         if tree.is_endless(cache):
             message = (
-                f"{named(cache)} holds endless data, so it replays 0 elements and grows for as long as it is read."
+                f"{named(cache)} holds endless data, so it is never replayed, and grows for as long as it is read."
             )
             yield cache, Fault(message, "Cache before repeating: `ds.cache().repeat()`.", cache, mode)
         elif limiter and is_users and wanted < math.inf:

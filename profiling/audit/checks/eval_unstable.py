@@ -89,11 +89,11 @@ def _new_in(second: Epoch, first: Epoch) -> int:
 
 def _lost(data: ModeData) -> Outcomes:
     if data.pipeline and (batch := _dropping(data.pipeline.root)) and (data.batched or data.unread):
-        count, exact = data.pipeline.forecaster.length(batch.inputs[0])
+        length, exact = data.pipeline.forecaster.length(batch.inputs[0])
         if not exact:
             yield CannotTell("the eval data is too long to count what drop_remainder loses")
-        elif count < np.inf:
-            yield from _dropped(batch, int(count), batch.arguments["batch_size"])
+        elif length < np.inf:
+            yield from _dropped(batch, int(length), batch.arguments["batch_size"])
     elif data.epochs and data.first.complete and data.batched and len(set(data.first.batch_sizes)) == 1:
         size, count = data.first.batch_sizes[0], data.declared_length
         if count is None and not (data.is_bare or data.root or data.used_up):
