@@ -1,5 +1,7 @@
 """Delivering a result: to the terminal, as JSON, as a page."""
 
+import io
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -27,6 +29,9 @@ def deliver(
         if json_path == "-":
             click.echo(result.to_json())
         else:
+            # A redirected stream on Windows, or an ASCII locale, lacks some characters.
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(errors="backslashreplace")
             Console(highlight=False).print(render(result))
 
 

@@ -23,7 +23,7 @@ _HOW_TO_SAVE = "Save one with `dsource profile`, `tune` or `check` and --json FI
 def load_report(path: str | os.PathLike[str]) -> Report:
     """The result that `profile`, `tune`, `check` or `compare` saved as JSON, in this release or an earlier one."""
     fields = _read_json(path)
-    if not isinstance(fields, dict) or not isinstance(fields.get("schema"), int):
+    if not isinstance(fields, dict) or not isinstance(fields.get("schema"), int | float):
         raise DsourceError(f'{path} is JSON, but not a result of dsource: it has no "schema" number. {_HOW_TO_SAVE}')
     if fields["schema"] > SCHEMA:
         raise DsourceError(

@@ -37,6 +37,12 @@ def test_report_shows_each_kind_and_writes_its_page(kind, text):
     assert text in Path("page.html").read_text("utf-8")
 
 
+def test_a_terminal_that_lacks_a_character_still_gets_the_report():
+    result = CliRunner(charset="ascii").invoke(main, ["report", "tune.json"])
+    assert result.exit_code == 0
+    assert "2.0\\xd7" in result.stdout
+
+
 def test_neither_command_needs_tensorflow_or_keras():
     script = """
 import sys
