@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
-from dsource.profiling.tfdata.rebuild import OpaqueStageError
+from dsource.profiling.tfdata.rebuild import OpaqueStageError, rebuild
 from dsource.profiling.tfdata.servable import refusal, require_servable
-from dsource.profiling.tfdata.shares import BATCHES, LEFT_OUT, Shares, is_endless, rebuilt
+from dsource.profiling.tfdata.shares import BATCHES, LEFT_OUT, Shares, is_endless
 from dsource.profiling.tfdata.stage import Stage, read_pipeline
 
 _KEEP_BATCHES = LEFT_OUT | {"map", "prefetch", "shuffle", "repeat"}
@@ -46,7 +46,7 @@ class Division:
             elif self._makes_other_batches(stage):
                 epoch = epoch.rebatch(stage.arguments["batch_size"], stage.arguments["drop_remainder"])
         for stage in self.reader_stages:
-            epoch = rebuilt(stage, [epoch])
+            epoch = rebuild(stage, [epoch])
         length = self.root.length
         return epoch.apply(tf.data.experimental.assert_cardinality(length)) if length >= 0 else epoch
 
@@ -66,10 +66,10 @@ class Division:
         if any(stage.kind not in _KEEP_BATCHES for stage in later):
             return False
         for drop_remainder, rows in ((True, batch.arguments["batch_size"]), (False, None)):
-            dataset = rebuilt(batch, [batch.inputs[0].dataset], drop_remainder=drop_remainder)
+            dataset = rebuild(batch, [batch.inputs[0].dataset], drop_remainder=drop_remainder)
             try:
                 for stage in later:
-                    dataset = rebuilt(stage, [dataset]) if stage.kind == "map" else dataset
+                    dataset = rebuild(stage, [dataset]) if stage.kind == "map" else dataset
             except Exception:  # The user's function needs the batches that it was written for.
                 return False
             if not all(_has_rows(spec, rows) for spec in tf.nest.flatten(dataset.element_spec)):

@@ -6,7 +6,7 @@ from typing import Any
 from unittest import mock
 
 import tensorflow as tf
-from tensorflow.python.data.ops import interleave_op, map_op, structured_function
+from tensorflow.python.data.ops import dataset_ops, interleave_op, map_op, structured_function
 from tensorflow.python.data.util import nest, random_seed
 
 from dsource.profiling.tfdata.construction import set_site
@@ -35,7 +35,7 @@ class OpaqueStageError(Exception):
 
 
 def can_rebuild(stage: Stage) -> bool:
-    module = type(stage.dataset).__module__
+    module = type(stage.node).__module__
     is_stock = module.startswith(("tensorflow.python.data.ops.", "tensorflow.python.data.experimental.ops.cardinality"))
     # The reader behind TFRecordDataset(num_parallel_reads=n) is an older interleave with other arguments.
     return is_stock and stage.kind in _REBUILDABLE and not module.endswith(".readers")
@@ -62,7 +62,7 @@ def rebuild(stage: Stage, inputs: Sequence[tf.data.Dataset], **changes: Any) -> 
     """
     if not can_rebuild(stage):
         raise OpaqueStageError(stage)
-    original = stage.dataset
+    original = stage.node
     arguments = stored_arguments(original) | _input_arguments(stage, inputs) | changes
     build = type(original)
     if changes.get("num_parallel_calls") and stage.kind in _PARALLEL_CLASSES:
@@ -74,6 +74,8 @@ def rebuild(stage: Stage, inputs: Sequence[tf.data.Dataset], **changes: Any) -> 
     same_spec = inputs[0].element_spec == stage.inputs[0].dataset.element_spec
     with _reusing(traced if same_spec else []), _same_seed(stage, changes):
         rebuilt = build(**arguments)
+    if original is not stage.dataset and rebuilt.element_spec == original.element_spec:
+        rebuilt = dataset_ops._RestructuredDataset(rebuilt, stage.dataset.element_spec)
     set_site(rebuilt, stage.site)
     return rebuilt
 
@@ -81,13 +83,13 @@ def rebuild(stage: Stage, inputs: Sequence[tf.data.Dataset], **changes: Any) -> 
 def _input_arguments(stage: Stage, inputs: Sequence[tf.data.Dataset]) -> dict[str, Any]:
     match stage.kind:
         case "zip":
-            return {"datasets": nest.pack_sequence_as(stage.dataset._datasets, list(inputs))}
+            return {"datasets": nest.pack_sequence_as(stage.node._datasets, list(inputs))}
         case "concatenate":
             return {"input_dataset": inputs[0], "dataset_to_concatenate": inputs[1]}
         case "sample_from_datasets":
             return {"selector_input": inputs[0], "data_inputs": list(inputs[1:])}
         case "with_options":
-            return {"input_dataset": inputs[0], "options": tf.data.Options().merge(stage.dataset._options_attr)}
+            return {"input_dataset": inputs[0], "options": tf.data.Options().merge(stage.node._options_attr)}
         case "ignore_errors":
             return {"input_dataset": inputs[0], "log_warning": False}
     return {"input_dataset": inputs[0]}
@@ -108,4 +110,4 @@ def _reusing(traced: list[Any]) -> Iterator[None]:
 def _same_seed(stage: Stage, changes: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
     if stage.kind != "shuffle" or "seed" in changes:
         return contextlib.nullcontext()
-    return mock.patch.object(random_seed, "get_seed", lambda _: (stage.dataset._seed, stage.dataset._seed2))
+    return mock.patch.object(random_seed, "get_seed", lambda _: (stage.node._seed, stage.node._seed2))

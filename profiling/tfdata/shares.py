@@ -56,9 +56,9 @@ class Shares:
         inputs = [self.build(feeder, index, multiple) for feeder in stage.inputs]
         if is_fresh_shuffle(stage):
             # A worker builds the graph anew for each epoch, so any seed in it would give the same order again.
-            return rebuilt(stage, inputs, seed=_unseeded_number())
+            return rebuild(stage, inputs, seed=_unseeded_number())
         if stage.kind in BATCHES and not self.fills(stage):
-            return rebuilt(stage, inputs, drop_remainder=False)
+            return rebuild(stage, inputs, drop_remainder=False)
         if stage.kind == "repeat" and is_endless(stage):
             return inputs[0]  # The reader repeats whole epochs.
         return _copy(stage, inputs)
@@ -75,14 +75,6 @@ class Shares:
         )
 
 
-def rebuilt(stage: Stage, inputs: list[tf.data.Dataset], **changes: Any) -> tf.data.Dataset:
-    """`rebuild`, also where the stage reads variants as ragged or sparse values, as `ragged_batch` and `unbatch` do."""
-    expected = vars(stage.dataset).get("_input_dataset", stage.inputs[0].dataset).element_spec
-    if expected != stage.inputs[0].dataset.element_spec:
-        inputs = [tf.data.experimental.from_variant(tf.data.experimental.to_variant(inputs[0]), expected), *inputs[1:]]
-    return rebuild(stage, inputs, **changes)
-
-
 def is_endless(stage: Stage) -> bool:
     return length_of(stage) == tf.data.INFINITE_CARDINALITY
 
@@ -95,7 +87,7 @@ def _picked(stage: Stage, pick: Pick, ordered_by: Stage) -> tf.data.Dataset:
     if stage.kind == "skip":
         return _picked(stage.inputs[0], lambda dataset: pick(dataset.skip(count)), stage)
     if stage.kind == "zip":
-        return rebuilt(stage, [_picked(feeder, pick, stage) for feeder in stage.inputs])
+        return rebuild(stage, [_picked(feeder, pick, stage) for feeder in stage.inputs])
     if stage.kind in _IN_ORDER:
         return _copy(stage, [_picked(stage.inputs[0], pick, ordered_by)], deterministic=True)
     if culprit := unrepeatable_stage(stage):
@@ -110,9 +102,9 @@ def without_caches(root: Stage, *, in_order: bool = False) -> tf.data.Dataset:
         if stage.kind == "cache":
             return inputs[0]
         if in_order and "num_parallel_calls" in stage.arguments and can_rebuild(stage):
-            return rebuilt(stage, inputs, deterministic=True)
+            return rebuild(stage, inputs, deterministic=True)
         is_unchanged = all(new is old.dataset for new, old in zip(inputs, stage.inputs, strict=True))
-        return None if is_unchanged else rebuilt(stage, inputs)
+        return None if is_unchanged else rebuild(stage, inputs)
 
     return transform(root, edit)
 
@@ -122,14 +114,14 @@ def _copy(stage: Stage, inputs: list[tf.data.Dataset], **map_options: Any) -> tf
         return inputs[0]
     if stage.kind == "map" and stage.function:
         if "num_parallel_calls" in stage.arguments:
-            return rebuilt(stage, inputs, **map_options)
+            return rebuild(stage, inputs, **map_options)
         if not stage.function.concrete.function_def.signature.is_stateful:
             # tf.data does this by itself, but not to a dataset that is built inside a function, as a share is.
-            return rebuilt(stage, inputs, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+            return rebuild(stage, inputs, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
     if stage.kind == "interleave" and stage.function and not can_rebuild(stage):
         readers = stage.arguments["cycle_length"]  # TFRecordDataset(num_parallel_reads=n) and its kin
         return inputs[0].interleave(stage.function.python, cycle_length=readers, num_parallel_calls=readers)
-    return rebuilt(stage, inputs)
+    return rebuild(stage, inputs)
 
 
 def _unseeded_number() -> tf.Tensor:

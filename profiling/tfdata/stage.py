@@ -54,6 +54,11 @@ class Stage:
         return next(([self, *path] for stage in feeders if (path := stage.path_to(target))), [])
 
     @property
+    def node(self) -> tf.data.Dataset:
+        """The dataset object that holds the stage's arguments."""
+        return _unwrap(self.dataset)
+
+    @property
     def length(self) -> int:
         """The number of elements, or tf.data's INFINITE_CARDINALITY or UNKNOWN_CARDINALITY."""
         if tf.is_symbolic_tensor(self.dataset._variant_tensor):
@@ -64,14 +69,15 @@ class Stage:
 def read_pipeline(dataset: tf.data.Dataset) -> Stage:
     """The last stage of `dataset`. A dataset that is used twice appears as two stages."""
     site = site_of(dataset)
-    dataset = _unwrap(dataset)
+    as_given, dataset = dataset, _unwrap(dataset)
     name = re.sub(r"^_|Dataset(V\d)?$", "", type(dataset).__name__)
     wrapper = next((vars(dataset)[key] for key in _FUNCTION_ATTRIBUTES if key in vars(dataset)), None)
     function = StageFunction(wrapper) if hasattr(wrapper, "_func") else None
     inner = function.inner_dataset() if function else None
     return Stage(
         kind=_KINDS.get(name) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower(),
-        dataset=dataset,
+        # A wrapper may give the same tensors another meaning, as `ragged_batch` does.
+        dataset=dataset if dataset.element_spec == as_given.element_spec else as_given,
         inputs=tuple(read_pipeline(feeder) for feeder in dataset._inputs()),
         inner=read_pipeline(inner) if inner is not None else None,
         function=function,

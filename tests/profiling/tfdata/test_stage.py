@@ -80,6 +80,7 @@ STEPS = {
     "interleave": lambda ds: ds.interleave(lambda x: Dataset.range(x, x + 2), 2, num_parallel_calls=2),
     "batch": lambda ds: ds.batch(3, drop_remainder=True).rebatch(2).unbatch().map(lambda x: x),
     "padded": lambda ds: ds.map(lambda x: tf.fill([x % 2 + 1], x)).padded_batch(2).map(tf.reduce_sum),
+    "ragged": lambda ds: ds.map(lambda x: tf.range(x % 3)).ragged_batch(2).batch(2).unbatch().map(tf.reduce_sum),
     "shuffle": lambda ds: ds.shuffle(5, seed=3, reshuffle_each_iteration=False),
     "slices": lambda ds: ds.skip(1).take(20).shard(2, 1).repeat(2).take_while(lambda x: x >= 0),
     "buffers": lambda ds: ds.cache().prefetch(2).ignore_errors().with_options(tf.data.Options()),
