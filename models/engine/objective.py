@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask
+from keras.src.losses import losses
 from keras.src.losses.loss import reduce_weighted_values
-from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.trainers.compile_utils import CompileLoss
 
 from dsource.models.engine.batches import Batch, count, each, leaves, map_examples
@@ -18,12 +18,23 @@ Objective = Callable[[Batch, Prediction], list[tf.Tensor]]
 """Returns tensors of shape (examples,): the loss to differentiate, then any parts of it to report."""
 
 # Keras' losses that treat each row on its own, unless their `axis` is the batch's.
-ROW_WISE = {
-    getattr(keras.losses, name)
-    for name in """binary_crossentropy binary_focal_crossentropy categorical_crossentropy categorical_focal_crossentropy
-    categorical_hinge cosine_similarity huber kl_divergence log_cosh mean_absolute_error mean_absolute_percentage_error
-    mean_squared_error mean_squared_logarithmic_error poisson sparse_categorical_crossentropy""".split()
-}
+ROW_WISE = (
+    losses.binary_crossentropy,
+    losses.binary_focal_crossentropy,
+    losses.categorical_crossentropy,
+    losses.categorical_focal_crossentropy,
+    losses.categorical_hinge,
+    losses.cosine_similarity,
+    losses.huber,
+    losses.kl_divergence,
+    losses.log_cosh,
+    losses.mean_absolute_error,
+    losses.mean_absolute_percentage_error,
+    losses.mean_squared_error,
+    losses.mean_squared_logarithmic_error,
+    losses.poisson,
+    losses.sparse_categorical_crossentropy,
+)
 
 
 def runs_in_python(loss: Any) -> bool:
@@ -41,14 +52,15 @@ def given_gradients(batch: Batch, prediction: Prediction) -> list[tf.Tensor]:
 
 def keras_objective(loss: Any, loss_weights: Any, output_names: Any) -> Objective:
     """From the arguments of `compile`."""
+    paired = _ExampleLosses(loss, loss_weights, output_names=output_names)
 
     def objective(batch: Batch, prediction: Prediction) -> list[tf.Tensor]:
         if loss is None:
             return [tf.zeros([count(batch)], keras.config.floatx())]
-        losses = _ExampleLosses(loss, loss_weights, output_names=output_names)
+        paired.parts = parts = []
         with _one_replica():
-            total = losses(batch.y, prediction.outputs(), batch.weight)
-        return [total, *losses.parts] if len(losses.parts) > 1 else [total]
+            total = paired(batch.y, prediction.outputs(), batch.weight)
+        return [total, *parts] if len(parts) > 1 else [total]
 
     return objective
 
@@ -56,8 +68,9 @@ def keras_objective(loss: Any, loss_weights: Any, output_names: Any) -> Objectiv
 class _ExampleLosses(CompileLoss):
     """Keras pairs losses with outputs, labels and weights; only the reduction differs."""
 
+    parts: list[tf.Tensor]
+
     def build(self, y_true: Any, y_pred: Any) -> None:
-        self.parts: list[tf.Tensor] = []
         with tf.init_scope():
             super().build(y_true, y_pred)
 
@@ -74,7 +87,7 @@ class _ExampleLosses(CompileLoss):
 def _is_row_wise(loss: keras.Loss, outputs: Any) -> bool:
     if runs_in_python(loss):
         return True
-    if not isinstance(loss, LossFunctionWrapper) or not type(loss).__module__.startswith("keras."):
+    if not isinstance(loss, losses.LossFunctionWrapper) or not type(loss).__module__.startswith("keras."):
         return False
     rank = outputs.shape.rank if tf.is_tensor(outputs) else 0
     return rank > 1 and any(loss.fn is known for known in ROW_WISE) and loss._fn_kwargs.get("axis", -1) % rank != 0

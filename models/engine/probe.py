@@ -48,12 +48,7 @@ def probes(network: Network, spec: Batch, sample_shapes: Any) -> Iterator[Probe]
 
     open_sizes = OPEN_SIZES[: 1 if all(shape[1:].is_fully_defined() for shape in leaves(sample_shapes)) else None]
     for open_size, highest in itertools.product(open_sizes, (min([*tables, 256]), min([*tables, 5]), 2)):
-
-        def inputs(open_size: int = open_size, highest: int = highest) -> Any:
-            shapes = each(lambda shape: tf.TensorShape([size, *(n or open_size for n in shape[1:])]), sample_shapes)
-            return each(lambda tensor, shape: _synthetic(shape, tensor.dtype, highest, rng), spec.x, shapes)
-
-        x, others = inputs(), inputs()
+        x, others = (_inputs(spec.x, sample_shapes, size, open_size, highest, rng) for _ in range(2))
         try:
             outputs, other_outputs = forward(x).floats(), forward(others).floats()
         except tf.errors.OpError:
@@ -65,6 +60,13 @@ def probes(network: Network, spec: Batch, sample_shapes: Any) -> Iterator[Probe]
             yield Probe(
                 disturbed, batch, others, Batch(spec.x, y_spec, None, spec.seeds), forward, 0.1 if coarse else 2e-3
             )
+
+
+def _inputs(spec: Any, shapes: Any, size: int, open_size: int, highest: int, rng: np.random.Generator) -> Any:
+    def one(tensor: tf.TensorSpec, shape: tf.TensorShape) -> tf.Tensor:
+        return _synthetic(tf.TensorShape([size, *(n or open_size for n in shape[1:])]), tensor.dtype, highest, rng)
+
+    return each(one, spec, shapes)
 
 
 def _disturbed(variable: keras.Variable, rng: np.random.Generator) -> tf.Variable:

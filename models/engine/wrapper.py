@@ -71,6 +71,7 @@ class Wrapper(keras.Model):
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Keras would skip this for a class that overrides `compile`."""
+        self.built = self.network.built  # Loading builds the network only after this model is made.
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.optimizer is not None and self.built:
             self.optimizer.build(self.trainable_variables)

@@ -49,7 +49,7 @@ class Correlation(Form):
         return Outer((left, right), None, (("reshape", window.kernel_shape), *self.rearrangements)).cheapest()
 
     def _by_depthwise_convolutions(self) -> tf.Tensor:
-        """With the examples as channels, each filter's output gradient is a depthwise kernel to slide over the images."""
+        """With the examples as channels, each filter's output gradient is a depthwise kernel for the images."""
         images, gradient = (tf.transpose(merge_axes(tensor, 2, 1, 1, 1), [3, 1, 2, 0]) for tensor in self.tensors)
         filters = tf.unstack(gradient, self.settings.kernel_shape[3])
         kernels = tf.stack([tf.nn.depthwise_conv2d(images, one[..., None], [1] * 4, "VALID") for one in filters])
