@@ -9,14 +9,16 @@ import tensorflow as tf
 
 from dsource.models.privacy.randomness import ANGLE_PER_INT32, UNIT_PER_WORD, Randomness, gaussian
 
+Shapes = Sequence[Sequence[int]]
 
-def noise_like(randomness: Randomness, shapes: Sequence[Sequence[int]], stddev: Callable[[], float]) -> list[Any]:
+
+def noise_like(randomness: Randomness, shapes: Shapes, stddev: Callable[[], float]) -> list[Any]:
     """Independent float32 Gaussian noise of each shape. `stddev` is read whenever the ops run."""
     draw = noise_on_device if tf.config.list_logical_devices("GPU") else noise_on_host
     return draw(randomness, shapes, stddev)
 
 
-def noise_on_host(randomness: Randomness, shapes: Sequence[Sequence[int]], stddev: Callable[[], float]) -> list[Any]:
+def noise_on_host(randomness: Randomness, shapes: Shapes, stddev: Callable[[], float]) -> list[Any]:
     ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()
 
     def draw() -> list[np.ndarray]:
@@ -29,9 +31,9 @@ def noise_on_host(randomness: Randomness, shapes: Sequence[Sequence[int]], stdde
     return parts
 
 
-def noise_on_device(randomness: Randomness, shapes: Sequence[Sequence[int]], stddev: Callable[[], float]) -> list[Any]:
+def noise_on_device(randomness: Randomness, shapes: Shapes, stddev: Callable[[], float]) -> list[Any]:
     """What `gaussian` does, in ops, so that only a key and a counter cross to an accelerator."""
-    sizes = [math.prod(shape) for shape in shapes]
+    size = sum(map(math.prod, shapes))
 
     def draw() -> tuple[np.ndarray, np.ndarray, np.float32]:
         secret = randomness.generator("noise").bit_generator.random_raw(3)
@@ -39,7 +41,7 @@ def noise_on_device(randomness: Randomness, shapes: Sequence[Sequence[int]], std
 
     key, counter, scale = tf.numpy_function(draw, [], [tf.uint64, tf.uint64, tf.float32])
     words = tf.raw_ops.StatelessRandomUniformFullIntV2(
-        shape=tf.constant([(sum(sizes) + 1) // 2], tf.int64),
+        shape=tf.constant([(size + 1) // 2], tf.int64),
         key=tf.ensure_shape(key, [1]),
         counter=tf.ensure_shape(counter, [2]),
         alg=tf.random.Algorithm.PHILOX.value,
@@ -49,8 +51,12 @@ def noise_on_device(randomness: Randomness, shapes: Sequence[Sequence[int]], std
     radius = tf.sqrt(tf.abs(2 * tf.math.log(uniform))) * tf.ensure_shape(scale, [])
     angle = tf.cast(tf.bitwise.bitwise_and(words, 2**24 - 1), tf.float32) * (ANGLE_PER_INT32 * 2**8)
     flat = tf.concat([radius * tf.cos(angle), radius * tf.sin(angle)], axis=0)
-    parts = tf.split(flat, [*sizes, sum(sizes) % 2])
-    return [tf.reshape(part, shape) for part, shape in zip(parts, shapes, strict=False)]
+    return split(flat[:size], shapes)
+
+
+def split(flat: Any, shapes: Shapes) -> list[Any]:
+    parts = tf.split(flat, [math.prod(shape) for shape in shapes])
+    return [tf.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def microbatch_ids(randomness: Randomness, count: Any, microbatches: int) -> Any:

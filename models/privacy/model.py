@@ -14,6 +14,7 @@ from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
 
 from dsource import DataSource, DsourceError, Mode
 from dsource.models.engine import sums
+from dsource.models.engine.batches import each
 from dsource.models.per_example_model import PerExampleModel
 from dsource.models.privacy import draws, refusals, settings
 from dsource.models.privacy.accounting import LedgerEntry, total_epsilon
@@ -22,6 +23,7 @@ from dsource.models.privacy.randomness import Randomness
 from dsource.models.privacy.sampled_fit import SampledFit
 from dsource.models.privacy.sampling import PoissonSampler, examples_of_arrays, examples_of_source
 from dsource.models.privacy.step import SampledStep
+from dsource.models.rules.forms import dims
 
 _KERAS_BATCH_SIZE = 32
 _LEDGER_KEY = "privacy_ledger"
@@ -136,6 +138,8 @@ class PrivateModel(PerExampleModel):
             if validation_split and validation_data is None:
                 arrays, validation_data = array_slicing.train_validation_split(arrays, validation_split)
             examples = examples_of_arrays(arrays, class_weight)
+        elif x is None or y is not None or sample_weight is not None:
+            raise DsourceError("Give fit a source, a data set, or only arrays. Convert lists with np.asarray.")
 
         options |= {"epochs": epochs, "verbose": verbose, "initial_epoch": initial_epoch}
         options["validation_data"] = validation_data
@@ -147,7 +151,7 @@ class PrivateModel(PerExampleModel):
                 "Pass arrays, or a DataSource with get_examples.",
                 stacklevel=2,
             )
-            options |= {"class_weight": class_weight, "sample_weight": sample_weight, "shuffle": shuffle}
+            options |= {"class_weight": class_weight, "shuffle": shuffle}
             options |= {"steps_per_epoch": steps_per_epoch, "validation_split": validation_split}
             return super().fit(x, y, batch_size, callbacks=_ahead_of(callbacks, log_epsilon), **options)
 
@@ -169,13 +173,17 @@ class PrivateModel(PerExampleModel):
         refusals.check_stream(self)
         refusals.check_layers(self._engine(data))
         Ledger(self.network).end_guarantee("stream")
-        return self._noisy_step(data, lambda: float(self.noise_multiplier or 0), None)
-
-    def _noisy_step(self, data: Any, noise_multiplier: Callable[[], float], expected_size: int | None) -> Any:
-        refusals.check_layers(self._engine(data))
         # The graph holds this clipping norm, so the noise must go by it even if the attribute changes.
         clip_norm = self.clip_norm
-        self._noise_stddev = lambda: clip_norm * noise_multiplier()
+
+        def noise(shapes: draws.Shapes) -> list[tf.Tensor]:
+            return draws.noise_like(self._randomness, shapes, lambda: clip_norm * (self.noise_multiplier or 0))
+
+        return self._noisy_step(data, noise, None)
+
+    def _noisy_step(self, data: Any, noise: Callable[[draws.Shapes], list[Any]], expected_size: int | None) -> Any:
+        refusals.check_layers(self._engine(data))
+        self._noise = noise
         self._fixed_denominator = self.microbatches or expected_size
         return super().train_step(data)
 
@@ -183,7 +191,7 @@ class PrivateModel(PerExampleModel):
         totals = [sums.dense(*pair) for pair in zip(totals, self.trainable_variables, strict=True)]
         if tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group):
             return totals  # Only the first replica's noise counts.
-        noise = draws.noise_like(self._randomness, [v.shape for v in self.trainable_variables], self._noise_stddev)
+        noise = self._noise([variable.shape for variable in self.trainable_variables])
         return [total + tf.cast(part, total.dtype) for total, part in zip(totals, noise, strict=True)]
 
     def _denominator(self, total: Any) -> Any:
@@ -194,6 +202,10 @@ class PrivateModel(PerExampleModel):
 
     def _example_seeds(self, examples: Any) -> tf.Tensor:
         return draws.example_seeds(self._randomness, examples)
+
+    def _update_state(self, x: Any) -> None:
+        """From one blank example, so that not even the batch's size can reach the state."""
+        super()._update_state(each(lambda part: tf.zeros([1, *dims(part)[1:]], part.dtype), x))
 
     def _check_settings(self) -> None:
         """They are plain attributes, which may be changed between steps."""
