@@ -99,8 +99,8 @@ def _compute(
     plans = _plans.setdefault(model, {})
     chosen = _chosen(model, variables)
     spec = _signature(model, batch)
-    key = (
-        (method, training, memory_limit, repr(spec)),
+    key = (  # `rules` has the plan of `auto`, and differs only by its warning.
+        ("auto" if method == "rules" else method, training, memory_limit, repr(spec)),
         (repr(tf.nest.map_structure(lambda _: None, loss)), *map(_identity, tf.nest.flatten(loss))),
         tuple(map(id, chosen)),
         tuple((id(layer), layer.trainable, layer.dtype_policy.name) for layer in model._flatten_layers()),

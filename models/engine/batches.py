@@ -39,6 +39,10 @@ def take(nest: Any, start: Size, stop: Size) -> Any:
     return each(lambda tensor: tensor[start:stop], nest)
 
 
+def with_blanks(nest: Any, examples: Size) -> Any:
+    return each(lambda t: tf.concat([t, tf.zeros([examples, *dims(t)[1:]], t.dtype)], 0), nest)
+
+
 def specs(nest: Any, examples: int | None = None) -> Any:
     return each(lambda tensor: tf.TensorSpec([examples, *tensor.shape[1:]], tensor.dtype), nest)
 

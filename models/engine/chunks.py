@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from dsource.models.engine import sums
-from dsource.models.engine.batches import count, each, leaves, take, with_leaves
-from dsource.models.rules.forms import Size, dims
+from dsource.models.engine.batches import count, leaves, take, with_blanks, with_leaves
+from dsource.models.rules.forms import Size
 
 
 class Result(NamedTuple):
@@ -60,8 +60,7 @@ def whole_or_in_pieces(
     def carefully() -> Result:
         # Many ops fail on empty tensors, so an empty batch runs as one blank example whose results are dropped.
         empty = tf.equal(examples, 0)
-        blanks = tf.cast(empty, tf.int32)
-        result = in_pieces(each(lambda t: tf.concat([t, tf.zeros([blanks, *dims(t)[1:]], t.dtype)], 0), batch))
+        result = in_pieces(with_blanks(batch, tf.cast(empty, tf.int32)))
         return Result([sums.unless(empty, total) for total in result.sums], take(result.rows, 0, examples))
 
     if fits is False:

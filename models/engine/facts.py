@@ -82,6 +82,8 @@ def _read(network: Network, recording: Recording, example: Batch) -> Facts:
             rule_form(roots, wide(recording.sources[number]), at_sites)
         except NoRule as reason:
             obstacles[number] = str(reason)
+        except Exception as error:  # The other methods need nothing of a rule, so its failure is no reason to stop.
+            obstacles[number] = f"its rule fails with {type(error).__name__}"
     unused = frozenset(number for number, gradient in enumerate(at_variables) if gradient is None)
 
     return Facts(

@@ -42,12 +42,12 @@ def runs_in_python(loss: Any) -> bool:
 
 
 def given_gradients(batch: Batch, prediction: Prediction) -> list[tf.Tensor]:
-    """An objective whose gradients with respect to the prediction are the tensors in `batch.y`."""
+    """An objective of value zero whose gradients with respect to the prediction are the tensors in `batch.y`."""
     total = tf.zeros([count(batch)])
     for tensor, gradient in zip(prediction.floats(), batch.y, strict=True):
         product = tf.cast(tensor, gradient.dtype) * gradient
         total += tf.cast(tf.reduce_sum(product, list(range(1, product.shape.rank))), total.dtype)
-    return [total]
+    return [total - tf.stop_gradient(total)]
 
 
 def keras_objective(loss: Any, loss_weights: Any, output_names: Any) -> Objective:

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from dsource.models.engine import sums
-from dsource.models.engine.batches import Batch, each
+from dsource.models.engine.batches import Batch, each, with_blanks
 from dsource.models.rules.forms import Size
 
 
@@ -30,8 +30,11 @@ def with_whole_microbatches(batch: Batch, ids: tf.Tensor) -> tuple[Batch, tf.Ten
     if replica_count() == 1:
         return batch, ids
     context = tf.distribute.get_replica_context()
+    # Gathering an empty tensor crashes TensorFlow, so each replica adds a blank example that no replica keeps.
+    batch, ids = with_blanks(batch, 1), tf.concat([ids, [-1]], 0)
     batch, ids = each(lambda tensor: context.all_gather(tensor, axis=0), (batch, ids))
-    mine = tf.where(ids % replica_count() == tf.cast(context.replica_id_in_sync_group, ids.dtype))[:, 0]
+    replica = tf.cast(context.replica_id_in_sync_group, ids.dtype)
+    mine = tf.where((ids >= 0) & (ids % replica_count() == replica))[:, 0]
     return each(lambda tensor: tf.gather(tensor, mine), (batch, ids))
 
 

@@ -163,6 +163,9 @@ class Wrapper(keras.Model):
         with self.distribute_strategy.scope():
             self._symbolic_build(data_batch=specs(data_batch, 1))
 
+    def export(self, *args: Any, **kwargs: Any) -> Any:
+        return self.network.export(*args, **kwargs)
+
     def get_config(self) -> dict[str, Any]:
         return {
             "name": self.name,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import tensorflow as tf
+from tensorflow.python.ops.handle_data_util import get_resource_handle_data
 
 from dsource.models.rules.forms import Form, along_examples, dims, merge_axes, sum_of_squares
 from dsource.models.rules.registry import NoRule, Use, rule
@@ -20,7 +21,9 @@ def gather(use: Use) -> Form:
     op = use.op
     if op.get_attr("batch_dims") or (op.type == "GatherV2" and tf.get_static_value(op.inputs[2]) != 0):
         raise NoRule("it is gathered along an axis other than its first")
-    shape = use.weight_shape if op.type == "GatherV2" else op.inputs[0]._handle_data.shape_and_type[0].shape
+    shape = (
+        use.weight_shape if op.type == "GatherV2" else get_resource_handle_data(op.inputs[0]).shape_and_type[0].shape
+    )
     table = Table(tuple(tf.TensorShape(shape)), use.is_shared(1))
     return Rows.of(use.input(1), use.gradient, table)
 
@@ -54,12 +57,18 @@ class Rows(Form):
         indices, values = self.tensors
         if indices.shape[1] == 1:
             return sum_of_squares(values)
-        # Terms that an example adds to the same row are summed before they are squared.
+        # Terms that an example adds to the same row are summed before they are squared. Most have a row to themselves.
         examples, terms = dims(indices)
-        _, slots = tf.unique(tf.reshape(self._keys(), [-1]))
-        merged = tf.math.unsorted_segment_sum(merge_axes(values, 2, 1), slots, examples * terms)
-        owners = tf.math.unsorted_segment_max(tf.range(examples * terms) // terms, slots, examples * terms)
-        return tf.math.unsorted_segment_sum(sum_of_squares(merged), tf.maximum(owners, 0), examples)
+        values = merge_axes(values, 2, 1)
+        _, slots, counts = tf.unique_with_counts(tf.reshape(self._keys(), [-1]))
+        counts = tf.gather(counts, slots)
+        alone = tf.where(counts > 1, tf.zeros([], values.dtype), sum_of_squares(values))
+        alone = tf.reduce_sum(tf.reshape(alone, [examples, terms]), 1)
+        repeats = tf.cast(tf.where(counts > 1)[:, 0], tf.int32)
+        _, slots = tf.unique(tf.gather(slots, repeats))
+        merged = sum_of_squares(tf.math.unsorted_segment_sum(tf.gather(values, repeats), slots, tf.size(repeats)))
+        shares = tf.gather(merged, slots) / tf.cast(tf.gather(counts, repeats), merged.dtype)
+        return alone + tf.math.unsorted_segment_sum(shares, repeats // terms, examples)
 
     def _keys(self) -> tf.Tensor:
         """A number for each pair of example and row."""
