@@ -14,7 +14,7 @@ import tensorflow as tf
 from dsource.profiling import profile
 
 BATCH_SIZE = 64
-SECONDS = 2.0
+STEPS = 75
 BATCH = (np.random.default_rng(0).random((BATCH_SIZE, 784), "float32"), np.arange(BATCH_SIZE) % 10)
 
 
@@ -60,17 +60,21 @@ CASES = {
 }
 
 
-def unprofiled_ms(dataset, step, model, steps):
+def unprofiled_ms(dataset, step, model):
     """The time per step of a plain loop, or of `fit`, after its first step."""
     times = []
     if model:
         note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: times.append(time.perf_counter()))
-        model.fit(dataset, steps_per_epoch=steps + 1, callbacks=[note], shuffle=False, verbose=0)
+        model.fit(dataset, steps_per_epoch=STEPS + 1, callbacks=[note], shuffle=False, verbose=0)
     else:
-        for _ in zip(range(steps + 1), dataset, strict=False):
+        for _ in zip(range(STEPS + 1), dataset, strict=False):
             time.sleep(step)
             times.append(time.perf_counter())
-    return (times[-1] - times[0]) / steps * 1000
+    return (times[-1] - times[0]) / STEPS * 1000
+
+
+def both_ms(build, step, model):
+    return unprofiled_ms(build(), step, model), unprofiled_ms(perfect(), step, model)
 
 
 def main(names):
@@ -79,10 +83,12 @@ def main(names):
     for name in names or CASES:
         build, step = CASES[name]
         model = None if step else network()
+        # The unprofiled runs lie on both sides of the profile, and alternate, since a machine's speed drifts.
+        runs = [both_ms(build, step, model) for _ in range(3 if model else 0)]
         result = profile(build, model, step_time=step)
-        steps = max(50, round(SECONDS * 1000 / result.step_ms.real / 25) * 25)
-        real = unprofiled_ms(build(), step, model, steps)
-        truth = max(0, 1 - unprofiled_ms(perfect(), step, model, 50 if step else steps) / real)
+        runs += [both_ms(build, step, model) for _ in range(3 if model else 1)]
+        real, fed = np.mean(runs, axis=0)
+        truth = max(0, 1 - fed / real)
         error, ratio = result.stall_fraction - truth, real / result.step_ms.real
         held &= abs(error) <= 0.05 and abs(ratio - 1) <= 0.1
         print(f"{name:<12} {result.stall_fraction:6.3f} {truth:6.3f} {error:+6.3f} {ratio:24.3f}", flush=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from dsource.explain import explain
+from dsource.explain import explain, printable
 
 COULD_NOT_RUN = 2
 INTERRUPTED = 130
@@ -38,7 +38,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
         except Exception as error:
             if verbose:
                 traceback.print_exc()
-            click.echo(f"Error: {_printable(explain(error))}", err=True)
+            click.echo("Error: " + printable(explain(error), keep="\n"), err=True)
             sys.exit(COULD_NOT_RUN)
 
     return wrapper
@@ -87,7 +87,3 @@ def _redirected(descriptor: int, to: Any) -> Iterator[None]:
 
 def _is_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

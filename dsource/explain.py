@@ -7,6 +7,7 @@ from dsource.errors import DsourceError
 from dsource.usercode import failing_line
 
 _MAX_CHARACTERS = 500
+_STEERING = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _NOISE = [
     r"\x1b\[[0-9;]*m",
     r"\{\{function_node [^}]*\}\}",
@@ -19,6 +20,11 @@ _NOISE = [
     r"Graph execution error:|in user code:",
     r"(?m)^\s*File \"[^\"]+\", line \d+.*(\n {4,}\S.*)*",
 ]
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """Text with the characters that could steer a terminal, or reorder a line, spelled out."""
+    return _STEERING.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
 def summary(error: BaseException) -> str:

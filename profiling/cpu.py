@@ -19,6 +19,20 @@ def usable_cores() -> int:
     return cores
 
 
+class Crowding:
+    """Whether other programs have kept the machine's cores busy since it was made."""
+
+    def __init__(self) -> None:
+        self._start, self._idle, self._own = time.perf_counter(), psutil.cpu_times().idle, CpuMeter()
+
+    def cores_taken(self) -> float:
+        """How many cores they used on average, or 0 if that left cores to spare."""
+        seconds, cores = time.perf_counter() - self._start, psutil.cpu_count()
+        idle = (psutil.cpu_times().idle - self._idle) / seconds
+        others = cores - idle - self._own.seconds() / seconds
+        return others if idle < 0.25 and others > 0.25 * cores else 0.0
+
+
 class CpuMeter:
     """CPU seconds since it was made, of this process and of the worker processes that it had then."""
 

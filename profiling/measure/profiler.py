@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from dsource.durations import to_seconds
 from dsource.errors import DsourceError
 from dsource.modes import Mode
+from dsource.profiling.cpu import Crowding
 from dsource.profiling.measure import analysis
 from dsource.profiling.measure.assemble import assemble
 from dsource.profiling.measure.consumers.base import Consumer
@@ -125,13 +126,15 @@ def run_profile(data: Any, make_model: Callable[[Pipeline], Any] | None, setting
             consumer = _model_consumer(make_model, pipeline, settings, device)
 
         def time_it(pulse: Pulse) -> Any:
-            feed.pulse = pulse
+            feed.pulse, crowding = pulse, Crowding()
             try:
                 if consumer is None:
                     return time_input(pipeline, feed, first, seconds["input"], settings.trace)
                 return time_steps(pipeline, feed, first, consumer, seconds["steps"], settings.trace, advance)
             finally:
                 feed.close()
+                if taken := crowding.cores_taken():
+                    pipeline.notes.append(f"Other programs used {taken:.1f} cores meanwhile, which slows these times.")
 
         with consumer.borrowing() if consumer else contextlib.nullcontext():
             timings = phase("Timing steps" if consumer else "Timing the input", time_it)

@@ -7,6 +7,7 @@ import jinja2
 from markupsafe import Markup
 
 from dsource.durations import format_ms
+from dsource.explain import printable
 from dsource.profiling.render import comparison_terminal, tuning_terminal
 from dsource.profiling.render.audit_terminal import describe_reading
 from dsource.profiling.render.diagram import arrange
@@ -62,6 +63,6 @@ def _extent(value: float | None, whole: float = 1) -> str:
 
 def _printable(value: Any) -> Any:
     """Spell out control characters, which could reorder or hide the text around them."""
-    if isinstance(value, Markup) or not isinstance(value, str) or value.isprintable():
+    if isinstance(value, Markup) or not isinstance(value, str):
         return value
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in value)
+    return printable(value, keep="\n")

@@ -4,10 +4,12 @@ from pathlib import Path
 
 from rich.text import Text
 
+from dsource.explain import printable
+
 
 def plain(text: object, style: str = "") -> Text:
     """The user's text as it is: never markup, and with control characters spelled out."""
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text)), style)
+    return Text(printable(str(text)), style)
 
 
 def location(file: str | None, line: int | None, *, short: bool = False) -> str:

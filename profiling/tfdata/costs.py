@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from dsource.profiling.cpu import usable_cores
+from dsource.profiling.cpu import Crowding, usable_cores
 from dsource.profiling.reader import BackgroundReader
 from dsource.profiling.reports.profile import Cause, Part
 from dsource.profiling.tfdata import causes
@@ -58,7 +58,7 @@ def measure_costs(dataset: tf.data.Dataset, *, seconds: float, timeout: float) -
 def costs_of(root: Stage, seconds: float, pulse: Pulse, untraced_ms: float | None = None) -> dict[Stage, Cost]:
     """`untraced_ms`, the usual time for a batch, takes out what tracing adds to a pipeline of tiny elements."""
     reader = BackgroundReader(unfused(root.dataset), pulse)
-    windows = _Windows(reader)
+    windows, crowding = _Windows(reader), Crowding()
     with reader.running():
         if any(stage.kind == "shuffle" for stage in root.walk()):
             # All that feeds a large buffer may run only before the first batch.
@@ -68,6 +68,7 @@ def costs_of(root: Stage, seconds: float, pulse: Pulse, untraced_ms: float | Non
         sizes = element_bytes(root, reader.iterator)
         windows.trace(seconds * 4 / 5)
         sizes |= element_bytes(root, reader.iterator)
+        windows.is_crowded = crowding.cores_taken() > 0
     with pulse.working():
         activities = Activities()
         for trace in windows.traces:
@@ -82,6 +83,7 @@ class _Windows:
         self.reader = reader
         self.traces: list[Trace] = []
         self.seconds = self.cpu_seconds = 0.0
+        self.is_crowded = False
         self.latest_ms_per_batch: float | None = None
 
     def slowdown(self, untraced_ms: float | None) -> float:
@@ -137,9 +139,9 @@ def _costs(
         if own is None:
             continue
         calls = max([counts[stage], *(counts[feeder] for feeder in stage.inputs)])
-        cause = causes.native_cause(
-            stage, each, ms_per_call=own / (calls or 1), off_cpu_share=off_cpu / (seen_seconds[stage] or 1)
-        )
+        # On a crowded machine, waiting for a core looks the same as waiting for a file.
+        off_cpu_share = 0.0 if windows.is_crowded and each.runs else off_cpu / (seen_seconds[stage] or 1)
+        cause = causes.native_cause(stage, each, ms_per_call=own / (calls or 1), off_cpu_share=off_cpu_share)
         overlap = each.overlap
         size = _element_bytes(stage, sizes, counts)
         costs[stage] = Cost(

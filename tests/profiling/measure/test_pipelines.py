@@ -136,7 +136,7 @@ def test_a_cache_that_cannot_be_replaced_gives_no_verdict_while_it_fills():
 
     result = profile(build, step_time="1ms", duration=0.4)
     assert result.verdict == "inconclusive"
-    assert "still filling" in result.notes[0]
+    assert any("still filling" in note for note in result.notes)
 
 
 def sequence_model():
