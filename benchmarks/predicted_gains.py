@@ -1,6 +1,6 @@
 """Is each gain that `dsource tune` predicts within 15% of what typing its edits gives?
 
-Each case is a slow pipeline, and takes the number of edits that have been typed into it. The gain measured afresh
+Each case is a slow pipeline, which takes the set of edits that have been typed into it. The gain measured afresh
 comes from reading whole epochs of those pipelines, with nothing of dsource in between.
 
     python benchmarks/predicted_gains.py [CASE ...]
@@ -23,7 +23,7 @@ from dsource.profiling.tuning.settings import Settings, to_bytes
 from dsource.profiling.tuning.tuner import Request, tune
 
 TOLERANCE = 0.15
-ROUNDS = 3
+ROUNDS = 5
 FOLDER = tempfile.TemporaryDirectory()
 FEATURES = {"values": tf.io.FixedLenFeature([32], tf.float32), "label": tf.io.FixedLenFeature([], tf.int64)}
 
@@ -80,46 +80,61 @@ def parsing(typed: set[str]) -> tf.data.Dataset:
 
 def waiting(typed: set[str]) -> tf.data.Dataset:
     calls = next((n for n in (32, 128) if f"num_parallel_calls={n}, use_unbounded_threadpool=True" in typed), None)
-    data = tf.data.Dataset.range(256)
+    data = tf.data.Dataset.range(192)
     return data.map(download, num_parallel_calls=calls or tf.data.AUTOTUNE, use_unbounded_threadpool=bool(calls)).batch(
         8
     )
 
 
-CASES: dict[str, tuple[Callable[[set[str]], tf.data.Dataset], int]] = {
-    "decoding": (decoding, 3),
-    "filtering": (filtering, 1),
-    "parsing": (parsing, 1),
-    "waiting": (waiting, 1),
+# The pipeline, its epochs, and the seconds of a training step if the gain end to end is to be judged too.
+CASES: dict[str, tuple[Callable[[set[str]], tf.data.Dataset], int, float | None]] = {
+    "decoding": (decoding, 3, 0.008),
+    "filtering": (filtering, 1, None),
+    "parsing": (parsing, 1, None),
+    "waiting": (waiting, 1, None),
 }
 
 
-def seconds(dataset: tf.data.Dataset, epochs: int) -> float:
+def seconds(dataset: tf.data.Dataset, epochs: int, step: float | None) -> float:
     start = time.perf_counter()
     for _ in range(epochs):
         for _ in dataset:
-            pass
+            if step:
+                time.sleep(step)
     return time.perf_counter() - start
 
 
+def measured_gain(old: Callable[[], Any], new: Callable[[], Any], epochs: int, step: float | None) -> float:
+    """In turns. A run that is over quickly is repeated, since one pause would distort it."""
+    times: tuple[list[float], list[float]] = ([], [])
+    for _ in range(ROUNDS if step is None else 3):
+        for build, found in zip((old, new), times, strict=True):
+            until = time.perf_counter() + 0.4
+            while time.perf_counter() < until:
+                found.append(seconds(build(), epochs, step))
+    print(f"    runs took {' and '.join(f'{min(found):.2f} to {max(found):.2f} s' for found in times)}")
+    return statistics.median(times[0]) / statistics.median(times[1])
+
+
 def holds(name: str) -> bool:
-    build, epochs = CASES[name]
+    build, epochs, step_time = CASES[name]
     settings = Settings(epochs=epochs, memory_budget=to_bytes(None))
     request = Request(
-        name=name, settings=settings, mode=Mode.TRAIN, batch_size=None, step_time=None, duration=60, timeout=30
+        name=name, settings=settings, mode=Mode.TRAIN, batch_size=None, step_time=step_time, duration=60, timeout=30
     )
     tuning = tune(lambda: build(set()), request)
+    print(f"{name}: {tuning.before_ms:.2f} to {tuning.after_ms:.2f} ms a batch, found in {tuning.search_seconds:.0f} s")
     typed: set[str] = set()
     errors = []
     for change in tuning.changes:
         before, typed = typed, typed | {change.rewrite, *(edit.code for edit in change.edits if edit.code)}
-        gain = statistics.median(seconds(build(before), epochs) / seconds(build(typed), epochs) for _ in range(ROUNDS))
-        errors.append(change.gain / gain - 1)
-        print(
-            f"{name:10} {change.rewrite:13} predicted {change.gain:5.2f}×, measured {gain:5.2f}× ({errors[-1]:+.0%}); "
-            f"tuned in {tuning.search_seconds:.0f} s",
-            flush=True,
-        )
+        for what, predicted, step in (("input", change.gain, None), ("end to end", change.end_to_end_gain, step_time)):
+            if predicted:
+                gain = measured_gain(functools.partial(build, before), functools.partial(build, typed), epochs, step)
+                errors.append(predicted / gain - 1)
+                print(
+                    f"  {change.rewrite}, {what}: predicted {predicted:.2f}×, measured {gain:.2f}× ({errors[-1]:+.0%})"
+                )
     return bool(errors) and max(map(abs, errors)) <= TOLERANCE
 
 

@@ -25,6 +25,8 @@ _ROW_INPUT = {
     "ParseExampleV2": 0,
     "OneHot": 0,
 }
+# Given a batch's shape, or under tf.vectorized_map, these give every row its own draw.
+DRAWS_PER_ROW = frozenset({"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"})
 _RESIZE = re.compile(r"Resize(Bilinear|NearestNeighbor|Bicubic|Area)")
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall", "If", "StatelessIf")
 
@@ -40,13 +42,15 @@ def stackable_arguments(function: StageFunction, stackable_results: Sequence[boo
 
 def ops_to_adapt(function: StageFunction) -> list[Any] | None:
     """The reshapes that alone keep its ops from treating a leading dimension as rows. None if other ops do too."""
-    reshapes = []
-    for op, from_rows in _ops_on_rows(function.concrete.graph, arguments_of(function)):
+    graph, reshapes = function.concrete.graph, []
+    on_rows = dict(_ops_on_rows(graph, arguments_of(function)))
+    for op, from_rows in on_rows.items():
         if op.type == "Reshape" and from_rows == [0] and op.outputs[0].shape.is_fully_defined():
             reshapes.append(op)
         elif not _keeps_rows_apart(op, from_rows):
             return None
-    return reshapes
+    shares_a_draw = any(op.type in DRAWS_PER_ROW and op not in on_rows for op in graph.get_operations())
+    return None if shares_a_draw or not function.op_types.isdisjoint(_CALLS) else reshapes
 
 
 def vectorized(function: StageFunction, batch_spec: Any, *, as_by_hand: bool = False) -> Callable[..., Any]:
@@ -90,6 +94,10 @@ def _keeps_rows_apart(op: Any, from_rows: list[int]) -> bool:
         if rank is None:
             return len(from_rows) == 1 and all(tensor.shape.rank == 0 for tensor in others)
         return all(op.inputs[index].shape.rank == rank for index in from_rows)
+    if op.type == "Shape":
+        return all(reader.type in DRAWS_PER_ROW for reader in op.outputs[0].consumers())
+    if op.type in DRAWS_PER_ROW:
+        return from_rows == [0] and op.inputs[0].op.type == "Shape"
     if op.type == "OneHot" and op.get_attr("axis") != -1:
         return False
     if op.type == "ParseExampleV2" and (op.get_attr("num_sparse") or op.get_attr("ragged_value_types")):

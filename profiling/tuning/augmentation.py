@@ -2,7 +2,9 @@
 
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 
@@ -23,12 +25,11 @@ class Move:
     plan: Step  # without the augmentation
     title: str
     edit: Edit
-    on_batches: Step
+    augment: Callable[[Any], Any]  # on batches
 
     def into(self, consume: Consume) -> Consume:
         """The training step, with the layers run first on its own thread and device."""
-        augment = tf.function(as_callable(self.on_batches.traced), autograph=False)
-        return functools.partial(consume, prepare=augment)
+        return functools.partial(consume, prepare=self.augment)
 
 
 def find_move(plan: Step, situation: Situation) -> Move | None:
@@ -41,10 +42,10 @@ def find_move(plan: Step, situation: Situation) -> Move | None:
         return None
     try:
         without = plan.replacing(step, step.inputs[0])
-        on_batches = step.on(without)
+        augment = tf.function(as_callable(step.on(without).traced), autograph=False)
     except Exception:  # The function insists on one example.
         return None
     scopes = sorted(step.traced.layer_scopes)
     layers = ", ".join(dict.fromkeys(re.sub(r"(_\d+)+$", "", scope.rpartition("/")[2]) for scope in scopes))
     edit = edit_at(step, f"Remove this map, and do its work at the start of the model, with the same layers: {layers}.")
-    return Move(without, f"Move the augmentation in {named(step)} into the model", edit, on_batches)
+    return Move(without, f"Move the augmentation in {named(step)} into the model", edit, augment)

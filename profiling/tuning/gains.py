@@ -11,7 +11,10 @@ from dsource.profiling.tuning.trainer import Consume
 # Milliseconds per batch, from a read of about so many seconds, with or without a training step.
 Timed = Callable[[float, Consume | None], float]
 _ROUNDS = 3
-_LONGEST_WINDOW = 0.7
+# Further rounds are added while they are cheap.
+_MOST_ROUNDS = 7
+_EXTRA_SECONDS = 12.0
+_LONGEST_WINDOW = 0.8
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,9 @@ def measure_speeds(pipelines: Sequence[Timed], reader: Reader, consume: Consume 
     # A timing may read on to the end of an epoch, and with a cache it has two phases.
     window = min(_LONGEST_WINDOW, reader.seconds_left / (3 * _ROUNDS * len(pipelines) * len(consumers)))
     rounds: list[list[list[float]]] = []
+    enough_at = reader.seconds_left - min(_EXTRA_SECONDS, reader.seconds_left / 3) * (len(pipelines) > 1)
     with contextlib.suppress(OutOfTimeError):
-        while len(rounds) < _ROUNDS:
+        while len(rounds) < _ROUNDS or (len(rounds) < _MOST_ROUNDS and reader.seconds_left > enough_at):
             rounds.append([[timed(window, each) for each in consumers] for timed in pipelines])
     medians = [[statistics.median(times) for times in zip(*own, strict=True)] for own in zip(*rounds, strict=True)]
     return [Speed(times[0], times[1] if consume else None) for times in medians] or None

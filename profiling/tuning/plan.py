@@ -88,5 +88,6 @@ def as_plan(dataset: tf.data.Dataset) -> Step:
 
 def _step(stage: Stage, inputs: Sequence[Step], *, key: object, added: bool = False) -> Step:
     fields = {field.name: getattr(stage, field.name) for field in dataclasses.fields(Stage)}
+    fields["inputs"] = tuple(inputs)
     name = stage.function.name if stage.function else None
-    return Step(**fields | {"inputs": tuple(inputs)}, key=key, added=added, function_name=name)
+    return Step(**fields, key=key, added=added, function_name=name)

@@ -15,9 +15,11 @@ from dsource.profiling.tuning.samples import BYTES_PER_TENSOR, bytes_of
 
 _PILOT_SECONDS = 0.05
 _PROBE_SECONDS = 1.0
-_READS_TO_THE_END = (*TRANSPARENT, "map", "filter", "batch", "padded_batch", "unbatch", "rebatch", "shuffle", "cache")
-_READS_TO_THE_END += ("flat_map", "interleave", "skip", "shard", "scan", "window", "group_by_window", "unique")
-_READS_TO_THE_END += ("ignore_errors", "repeat")
+_READS_TO_THE_END = (
+    *("map", "filter", "batch", "padded_batch", "unbatch", "rebatch", "shuffle", "cache", "flat_map", "interleave"),
+    *("skip", "shard", "scan", "window", "group_by_window", "unique", "ignore_errors", "repeat", "concatenate"),
+    *TRANSPARENT,
+)
 
 
 class Sizes:
@@ -133,7 +135,7 @@ class Sizes:
                 others = [self.length(feeder) for feeder in later.inputs if feeder is not branch]
                 if branch.length < 0 or any(other is None or other < branch.length for other in others):
                     return False
-            elif later.kind not in (*_READS_TO_THE_END, "concatenate"):
+            elif later.kind not in _READS_TO_THE_END:
                 return False
         return True
 

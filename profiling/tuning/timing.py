@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from dsource.profiling.tuning.copies import Copier
 from dsource.profiling.tuning.plan import Step
-from dsource.profiling.tuning.reader import Reader
+from dsource.profiling.tuning.reader import Reader, Reading
 from dsource.profiling.tuning.sizes import Sizes
 from dsource.profiling.tuning.trainer import Consume
 
+_MOST_EPOCHS = 7
 _STAND_IN_SECONDS = 0.4
 _STAND_IN_BYTES = 256 << 20
 
@@ -61,8 +62,14 @@ class Timer:
         consume: Consume | None,
         most: float = math.inf,
     ) -> Timing:
-        dataset = self._copy(plan, stand_ins)
-        reading = self._reader.timed(consume(dataset) if consume else dataset, seconds, length, most)
+        readings: list[Reading] = []
+        # One short epoch is at the mercy of a single pause, so fill the time with several.
+        while not readings or (readings[-1].is_whole and sum(each.elapsed for each in readings) < seconds * 0.7):
+            dataset = self._copy(plan, stand_ins)
+            readings.append(self._reader.timed(consume(dataset) if consume else dataset, seconds, length, most))
+            if len(readings) == _MOST_EPOCHS:
+                break
+        reading = sorted(readings, key=lambda each: each.elapsed / max(1, each.count))[(len(readings) - 1) // 2]
         starts_by_filling = any(
             step.kind == "shuffle" and 0 < step.arguments["buffer_size"] < (self._sizes.length(step) or math.inf)
             for step in plan.steps()

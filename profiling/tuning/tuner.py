@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from dsource import DataSource, elements
 from dsource.adapt import BareSource
+from dsource.durations import format_ms
 from dsource.errors import DsourceError
 from dsource.fit_data import FitArrays
 from dsource.iterables import AdapterBatches, PyDatasetBatches
@@ -92,14 +93,13 @@ def _tune(pipeline: Pipeline, request: Request, announce: Callable[[str], object
                 results = pipeline_results(session, trainer)
             else:
                 results = _python_results(pipeline, request.settings, reader, trainer)
+        if can_read and results.before is None:
+            raise DsourceError(
+                f"The data could not be timed within {format_ms(request.duration * 1000)}, since its batches come too "
+                "slowly. Raise --duration, or find the slow stage with `dsource profile`."
+            )
         profile = None
-        # A profile reads some dozens of batches, and cannot be cut short.
-        needed = (
-            3 * _PROFILE_SECONDS + (results.before.end_to_end_ms or results.before.input_ms) / 10
-            if results.before
-            else 0
-        )
-        if request.with_profile and not pipeline.is_one_shot and 0 < needed < reader.seconds_left:
+        if request.with_profile and not pipeline.is_one_shot and _has_time_to_profile(results, reader):
             announce("Profiling the original")
             profile = _profile(spare(), model, request)
     return _report(request, results, trainer, profile, [*pipeline.notes], time.monotonic() - start)
@@ -150,6 +150,14 @@ def _python_results(pipeline: Pipeline, settings: Settings, reader: Reader, trai
     except OutOfTimeError:
         return Results(notes=(f"There is nothing to rewrite: {why}", OUT_OF_TIME))
     return Results(before=speed, after=speed, notes=(f"There is nothing to rewrite: {why}",))
+
+
+def _has_time_to_profile(results: Results, reader: Reader) -> bool:
+    """A profile may read a hundred batches, and cannot be cut short."""
+    if results.before is None:
+        return False
+    batch_seconds = (results.before.end_to_end_ms or results.before.input_ms) / 1000
+    return 3 * _PROFILE_SECONDS + 100 * batch_seconds < reader.seconds_left
 
 
 def _profile(batches: Any, model: Any, request: Request) -> Profile:

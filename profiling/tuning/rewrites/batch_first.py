@@ -20,8 +20,6 @@ from dsource.usercode import library_of
 _CHUNK = 256
 _CHUNK_BYTES = 4 << 20
 _COMMUTE_WITH_MAP = ("shuffle", "repeat", "prefetch", "with_options")
-# tf.vectorized_map gives every row its own draw from these.
-_DRAWS_PER_ROW = {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"}
 _ONE_AT_A_TIME = ("ReadFile", "DecodeJpeg", "DecodePng", "DecodeImage", "DecodeGif", "DecodeBmp", "DecodeWav")
 
 
@@ -42,7 +40,7 @@ def _can_batch(plan: Step, step: Step) -> bool:
         and not runs_python(step)
         and facts.calls_are_independent(step)
         and facts.can_run_ahead(plan, step)
-        and stateful_draws(step) <= _DRAWS_PER_ROW
+        and stateful_draws(step) <= batching.DRAWS_PER_ROW
         and step.traced.op_types.isdisjoint(_ONE_AT_A_TIME)
     )
 
@@ -103,8 +101,9 @@ def _ways(
     for step in maps:
         new, changes = _on_batches(step, new)
         edits += changes
+    swapped = new = new if batch else new.then(lambda dataset: dataset.unbatch())
     if not batch:
-        new, code = new.then(lambda dataset: dataset.unbatch()), ".unbatch()"
+        code = ".unbatch()"
         if new.length != old.length >= 0:
             new = new.then(tf.data.experimental.assert_cardinality(old.length))
             code += f".apply(tf.data.experimental.assert_cardinality({old.length}))"
@@ -113,7 +112,7 @@ def _ways(
         plan=plan.replacing(old, new),
         title=f"Batch before {', '.join(map(named, maps))}",
         edits=tuple(edits),
-        swaps=((old, new),),
+        swaps=((old, swapped),),  # without the asserted length, which a sample does not have
     )
 
 
@@ -121,7 +120,7 @@ def _on_batches(step: Step, batches: Step) -> tuple[Step, list[Edit]]:
     """The map on batches with the least that the user must change: nothing, a few calls, or a wrapper."""
     function, spec = step.traced, batches.dataset.element_spec
     reshapes = None if stateful_draws(step) else batching.ops_to_adapt(function)
-    if reshapes == [] and (unchanged := _as_it_is(step, batches)):
+    if (reshapes == [] or stateful_draws(step)) and (unchanged := _as_it_is(step, batches)):
         return unchanged, []
     edits = _edits_in_function(step, reshapes) if reshapes is not None else []
     if edits:

@@ -129,10 +129,11 @@ def _whole_inputs(step: Step, situation: Situation, order: dict[str, Any]) -> _W
     if _open_inputs(step) > 1 or not can_stack or not _inputs_fit(step, 3 * ahead, situation):
         return None
     changes = {"cycle_length": ahead, "num_parallel_calls": ahead} | order
-    in_one_piece = components.with_edited_result(step.traced, lambda part: part.batch(_WHOLE_INPUT))
+    # Without the prefetch, tf.data fuses a last map with the batch, and then makes a call for each of its places.
+    in_one_piece = components.with_edited_result(step.traced, lambda part: part.prefetch(1).batch(_WHOLE_INPUT))
     pieces = step.inputs[0].then(lambda dataset: dataset.interleave(in_one_piece, **changes), like=step)
     name = function_name(step, "f")
-    code = f".interleave(lambda *key: {name}(*key).batch(2**30), {keywords(changes)}).unbatch()"
+    code = f".interleave(lambda *key: {name}(*key).prefetch(1).batch(2**30), {keywords(changes)}).unbatch()"
     edit = edit_at(step, f"In place of {named(step)}, with `{name}` for its function, write:", code)
     way = _Way(pieces.then(lambda dataset: dataset.unbatch()), [edit], 3 * ahead * _waits(step, situation))
     return way if components.traces_the_same(step.traced) else None

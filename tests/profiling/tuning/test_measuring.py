@@ -43,7 +43,7 @@ def test_first_epoch_is_weighed_against_cached_ones(bench, monkeypatch):
         session.timer._stand_in(cache)
         readings = iter([Reading(2, 0.1, 0.2, 0, True), Reading(4, 0.01, 0.04, 0, True)])
         monkeypatch.setattr(Reader, "timed", lambda *arguments: next(readings))
-        assert session.timer(session.original, 1).ms == pytest.approx((100 + 3 * 10) / 4)
+        assert session.timer(session.original, 0.01).ms == pytest.approx((100 + 3 * 10) / 4)
 
 
 def test_amounts_of_memory():

@@ -6,6 +6,7 @@ from PIL import Image
 
 from dsource.profiling.tuning.augmentation import find_move
 from dsource.profiling.tuning.copies import deliverable
+from dsource.profiling.tuning.rewrites import REWRITES
 
 Dataset = tf.data.Dataset
 IMAGES = np.random.default_rng(0).uniform(size=(14, 4, 4, 1)).astype("float32")
@@ -134,6 +135,14 @@ def test_function_of_one_example_is_vectorized(bench, function):
     assert "tf.vectorized_map" in codes(proposal)[-1]
 
 
+def test_maps_with_no_batch_after_them_keep_their_length(bench):
+    with bench.session(lambda: Dataset.range(1000).map(lambda i: i * 2)) as session:
+        (opening,) = REWRITES["batch-first"](session.original, session.situation)
+        (proposal,) = opening.variants()
+        assert session.verifier.fault(session.original, proposal) is None
+        assert len(deliverable(proposal.plan)) == 1000
+
+
 def test_parser_is_edited_at_its_own_lines(bench):
     def parse(record):
         example = tf.io.parse_single_example(record, {"raw": tf.io.FixedLenFeature([], tf.string)})
@@ -145,8 +154,12 @@ def test_parser_is_edited_at_its_own_lines(bench):
     assert codes(proposal) == [None, "tf.io.parse_example", "[-1, 2, 3]"]
 
 
-def test_vectorized_noise_is_drawn_for_each_example(bench):
-    (proposal,) = bench.proposals("batch-first", lambda: examples().map(noisy).batch(14))
+@pytest.mark.parametrize(
+    ("function", "is_wrapped"), [(noisy, True), (lambda x, y: (x + tf.random.normal(tf.shape(x)), y), False)]
+)
+def test_noise_is_still_drawn_for_each_example(bench, function, is_wrapped):
+    (proposal,) = bench.proposals("batch-first", lambda: examples().map(function).batch(14))
+    assert any(codes(proposal)) == is_wrapped
     ((images, _),) = deliverable(proposal.plan)
     assert len(np.unique((images - IMAGES).numpy()[:, 0, 0, 0].round(4))) > 10
 
