@@ -1,13 +1,11 @@
 """The command group. A command's module is imported only when it is asked for."""
 
 import importlib
-import multiprocessing
-import os
-import sys
 
 import click
 
 from dsource import __version__
+from dsource.cli.exits import enforce_interrupts, exit_now
 
 COMMANDS = {
     "profile": "Is the model waiting for data, and which line is to blame?",
@@ -43,14 +41,10 @@ def main() -> None:
 
 
 def run() -> None:
+    enforce_interrupts()
     try:
         main(prog_name="dsource")
     except SystemExit as stop:
         if not stop.code:
             raise
-        # A failed run may leave a stuck tf.data iterator, and a normal exit would wait for it forever.
-        for worker in multiprocessing.active_children():
-            worker.terminate()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(stop.code if isinstance(stop.code, int) else 2)
+        exit_now(stop.code if isinstance(stop.code, int) else 2)

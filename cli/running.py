@@ -12,10 +12,10 @@ from typing import Any
 
 import click
 
+from dsource.cli.exits import INTERRUPTED
 from dsource.explain import explain, printable
 
 COULD_NOT_RUN = 2
-INTERRUPTED = 130
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
