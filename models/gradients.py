@@ -79,6 +79,7 @@ class _Planned:
         return self._graphs[quantity](batch)
 
 
+@tf.autograph.experimental.do_not_convert
 def _compute(
     quantity: Callable[[Engine, Batch], Any],
     model: keras.Model,
@@ -115,7 +116,7 @@ def _compute(
         if len(plans) > PLANS_PER_MODEL:
             del plans[next(iter(plans))]
     if warning := fallback_warning(plans[key].engine.plan, method):
-        warnings.warn(warning, stacklevel=3)
+        warnings.warn(warning, stacklevel=4)
     return plans[key].run(quantity, batch)
 
 

@@ -69,6 +69,7 @@ class PerExampleModel(Wrapper):
             raise DsourceError("There is no plan yet. Pass a batch, as in gradient_plan(x, y), or call fit first.")
         return list(self._planning.latest.plan.choices)
 
+    @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Any) -> dict[str, Any]:
         engine = self._engine(data)
         batch = as_batch(*keras.utils.unpack_x_y_sample_weight(data))

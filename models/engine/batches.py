@@ -83,6 +83,7 @@ def map_examples(function: Callable[[Any], Any], batch: Any, *, vectorize: bool)
 def map_traced(call: Callable[[Any], Any], traced: Any, batch: Any, *, vectorize: bool) -> Any:
     """`map_examples` for a `call` to a function that is `traced` already. Each result's first axis has size 1."""
 
+    @tf.autograph.experimental.do_not_convert
     def one(example: list[tf.Tensor]) -> list[tf.Tensor]:
         results = call(with_leaves(batch, [tensor[None] for tensor in example]))
         return [tf.squeeze(tensor, 0) for tensor in leaves(results)]

@@ -57,18 +57,22 @@ class Rows(Form):
         indices, values = self.tensors
         if indices.shape[1] == 1:
             return sum_of_squares(values)
-        # Terms that an example adds to the same row are summed before they are squared. Most have a row to themselves.
+        # Terms that an example adds to the same row are summed before they are squared.
         examples, terms = dims(indices)
-        values = merge_axes(values, 2, 1)
-        _, slots, counts = tf.unique_with_counts(tf.reshape(self._keys(), [-1]))
-        counts = tf.gather(counts, slots)
-        alone = tf.where(counts > 1, tf.zeros([], values.dtype), sum_of_squares(values))
-        alone = tf.reduce_sum(tf.reshape(alone, [examples, terms]), 1)
-        repeats = tf.cast(tf.where(counts > 1)[:, 0], tf.int32)
-        _, slots = tf.unique(tf.gather(slots, repeats))
-        merged = sum_of_squares(tf.math.unsorted_segment_sum(tf.gather(values, repeats), slots, tf.size(repeats)))
-        shares = tf.gather(merged, slots) / tf.cast(tf.gather(counts, repeats), merged.dtype)
-        return alone + tf.math.unsorted_segment_sum(shares, repeats // terms, examples)
+        values, places = merge_axes(values, 2, 1), tf.range(examples * terms)
+        _, slots = tf.unique(tf.reshape(self._keys(), [-1]))
+        counts = tf.gather(tf.math.unsorted_segment_sum(tf.ones_like(slots), slots, examples * terms), slots)
+        squares = 0.0
+        if tf.__internal__.get_enclosing_xla_context() is None:
+            # Most terms have a row to themselves and can skip the merge. XLA does better with fixed sizes.
+            alone = tf.where(counts > 1, tf.zeros([], values.dtype), sum_of_squares(values))
+            squares = tf.reduce_sum(tf.reshape(alone, [examples, terms]), 1)
+            places = tf.boolean_mask(places, counts > 1)
+            values, counts = tf.gather(values, places), tf.gather(counts, places)
+            _, slots = tf.unique(tf.gather(slots, places))
+        merged = sum_of_squares(tf.math.unsorted_segment_sum(values, slots, tf.size(places)))
+        shares = tf.gather(merged, slots) / tf.cast(counts, merged.dtype)
+        return squares + tf.math.unsorted_segment_sum(shares, places // terms, examples)
 
     def _keys(self) -> tf.Tensor:
         """A number for each pair of example and row."""
