@@ -111,8 +111,10 @@ def _compute(
         network = Network(weakref.proxy(model), chosen, training)
         objective = keras_objective(loss, None, getattr(model, "output_names", None))
         shapes = each(lambda tensor: tensor.shape, batch.x)
-        options = {"method": method, "memory_limit": memory_limit, "python_loss": runs_in_python(loss)}
-        plans[key] = _Planned(Engine(network, objective, spec, shapes, **options))
+        python_loss = runs_in_python(loss)
+        plans[key] = _Planned(
+            Engine(network, objective, spec, shapes, method=method, memory_limit=memory_limit, python_loss=python_loss)
+        )
         if len(plans) > PLANS_PER_MODEL:
             del plans[next(iter(plans))]
     if warning := fallback_warning(plans[key].engine.plan, method):
@@ -154,5 +156,5 @@ def _signature(model: keras.Model, batch: Batch) -> Batch:
 def _identity(loss: Any) -> Hashable:
     """Two of Keras' own losses with the same settings are the same loss, so one made for each call costs nothing."""
     if isinstance(loss, keras.Loss) and getattr(getattr(loss, "fn", None), "__module__", "").startswith("keras."):
-        return type(loss), json.dumps(loss.get_config(), default=repr)
+        return id(type(loss)), json.dumps(loss.get_config(), default=repr)
     return loss if isinstance(loss, Hashable) else id(loss)

@@ -57,7 +57,8 @@ def keras_objective(loss: Any, loss_weights: Any, output_names: Any) -> Objectiv
     def objective(batch: Batch, prediction: Prediction) -> list[tf.Tensor]:
         if loss is None:
             return [tf.zeros([count(batch)], keras.config.floatx())]
-        paired.parts = parts = []
+        parts: list[tf.Tensor] = []
+        paired.parts = parts
         with _one_replica():
             total = paired(batch.y, prediction.outputs(), batch.weight)
         return [total, *parts] if len(parts) > 1 else [total]

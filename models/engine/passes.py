@@ -172,7 +172,8 @@ def _trace_pass(function: Pass, spec: Batch) -> tuple[Any, list[Form | None]]:
     def as_tensors(batch: Batch, scale: tf.Tensor) -> Passed:
         passed = function(batch, scale)
         templates[:] = passed.forms
-        return passed._replace(forms=[form and form.tensors for form in passed.forms])
+        tensors: list[Any] = [form and form.tensors for form in passed.forms]
+        return passed._replace(forms=tensors)
 
     return trace(as_tensors, spec, tf.TensorSpec([], tf.float32)), templates
 

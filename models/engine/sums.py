@@ -1,10 +1,10 @@
 """Arithmetic on summed gradients. Each is a Tensor, an IndexedSlices, or None for an unused variable."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-Sum = tf.Tensor | tf.IndexedSlices | None
+Sum: TypeAlias = tf.Tensor | tf.IndexedSlices | None
 
 
 def dense(total: Sum, variable: Any) -> tf.Tensor:

@@ -5,11 +5,11 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import tensorflow as tf
 
-Size = int | tf.Tensor
+Size: TypeAlias = int | tf.Tensor
 Rearrangement = tuple[str, tuple[int, ...]]
 """("reshape", shape) or ("transpose", order), applied to one gradient."""
 
