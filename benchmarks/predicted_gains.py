@@ -69,7 +69,9 @@ def decoding(typed: set[str]) -> tf.data.Dataset:
 def filtering(typed: set[str]) -> tf.data.Dataset:
     data = tf.data.Dataset.from_tensor_slices(photos())
     if "filter-first" in typed:
-        return data.filter(lambda path, label: label == 0).map(load, num_parallel_calls=tf.data.AUTOTUNE).batch(8)
+        data = data.filter(lambda path, label: label == 0)
+        data = data.prefetch(tf.data.AUTOTUNE) if "prefetch" in typed else data
+        return data.map(load, num_parallel_calls=tf.data.AUTOTUNE).batch(8)
     return data.map(load, num_parallel_calls=tf.data.AUTOTUNE).filter(lambda image, label: label == 0).batch(8)
 
 
