@@ -1,9 +1,10 @@
 """A Keras model that trains with differential privacy, and knows what it has spent."""
 
+import contextlib
 import copy
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -14,9 +15,11 @@ from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
 
 from dsource import DataSource, DsourceError, Mode
 from dsource.models.engine import sums
-from dsource.models.engine.batches import each
+from dsource.models.engine.batches import Batch, as_batch, count, each, take
+from dsource.models.engine.clipping import Report
+from dsource.models.engine.network import Prediction
 from dsource.models.per_example_model import PerExampleModel
-from dsource.models.privacy import draws, refusals, settings
+from dsource.models.privacy import draws, padding, refusals, settings
 from dsource.models.privacy.accounting import LedgerEntry, total_epsilon
 from dsource.models.privacy.ledger import REASONS, Ledger
 from dsource.models.privacy.randomness import Randomness
@@ -50,8 +53,14 @@ class PrivateModel(PerExampleModel):
         **kwargs: `method`, `memory_limit` and `name`, as for `PerExampleModel`.
     """
 
+    clip_norm: Any
+    microbatches: Any
+    train_function: Any
+
     _drops_non_finite = True
     _weighs_microbatches_by_size = False
+    _is_rehearsing = False
+    _before_padding: Callable[[], Batch] | None = None
 
     def __init__(
         self,
@@ -170,9 +179,10 @@ class PrivateModel(PerExampleModel):
     def train_step(self, data: Any) -> dict[str, Any]:
         """A clipped, noisy step on the caller's batch, which ends the guarantee. `fit` samples its own."""
         self._check_settings()
-        refusals.check_stream(self)
         refusals.check_layers(self._engine(data))
-        Ledger(self.network).end_guarantee("stream")
+        if not self._is_rehearsing:
+            refusals.check_stream(self)
+            Ledger(self.network).end_guarantee("stream")
         # The graph holds this clipping norm, so the noise must go by it even if the attribute changes.
         clip_norm = self.clip_norm
 
@@ -182,17 +192,45 @@ class PrivateModel(PerExampleModel):
         return self._noisy_step(data, noise, None)
 
     def _noisy_step(self, data: Any, noise: Callable[[draws.Shapes], list[Any]], expected_size: int | None) -> Any:
-        refusals.check_layers(self._engine(data))
         self._noise = noise
         self._fixed_denominator = self.microbatches or expected_size
-        return super().train_step(data)
+        batch = as_batch(*keras.utils.unpack_x_y_sample_weight(data))
+        is_simple = not self.microbatches and self.distribute_strategy.num_replicas_in_sync == 1
+        if expected_size and is_simple and padding.obeys_weights(self.loss, batch):
+            longer = padding.padded(batch, expected_size)
+            # Activity penalties take no weights.
+            if not self._engine(longer).facts.penalized:
+                data, self._before_padding = longer, lambda: batch
+        try:
+            refusals.check_layers(self._engine(data))
+            return super().train_step(data)
+        finally:
+            self._before_padding = None
+
+    def _track(self, report: Report, penalty: tf.Tensor | None) -> None:
+        super()._track(take(report, 0, count(self._before_padding())) if self._before_padding else report, penalty)
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> dict[str, Any]:
+        if self._before_padding:
+            x, y, sample_weight, _ = self._before_padding()
+            y_pred = take(Prediction.of(y_pred), 0, count(x)).outputs()
+        return super().compute_metrics(x, y, y_pred, sample_weight=sample_weight)
+
+    @contextlib.contextmanager
+    def _rehearsal(self) -> Iterator[None]:
+        """Steps stay out of the ledger, for a profiler that puts the weights and the optimizer back afterwards."""
+        function, self._is_rehearsing = self.train_function, True
+        try:
+            yield
+        finally:
+            self.train_function, self._is_rehearsing = function, False
 
     def _add_noise(self, totals: list[sums.Sum]) -> list[sums.Sum]:
-        totals = [sums.dense(*pair) for pair in zip(totals, self.trainable_variables, strict=True)]
+        dense = [sums.dense(*pair) for pair in zip(totals, self.trainable_variables, strict=True)]
         if tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group):
-            return totals  # Only the first replica's noise counts.
+            return dense  # Only the first replica's noise counts.
         noise = self._noise([variable.shape for variable in self.trainable_variables])
-        return [total + tf.cast(part, total.dtype) for total, part in zip(totals, noise, strict=True)]
+        return [total + tf.cast(part, total.dtype) for total, part in zip(dense, noise, strict=True)]
 
     def _denominator(self, total: Any) -> Any:
         return self._fixed_denominator or super()._denominator(total)

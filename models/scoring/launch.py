@@ -113,7 +113,7 @@ def run(
         not_finite=int((~np.isfinite(scores.loss + scores.self_influence)).sum()),
         top=rows,
         csv_file=options.output,
-        picture_file=drawn and str(drawn),
+        picture_file=str(drawn) if drawn else None,
     )
 
 

@@ -50,9 +50,9 @@ def score(
     if not start:
         raise elements.empty_error()
     loss, self_influence = np.concatenate(means, axis=1)
-    has_classes = all(part is not None for part in classes)
+    known = [part for part in classes if part is not None]
     examples = {index: _example(batch, row) for _, index, batch, row in top}
-    return Scores(loss, self_influence, np.concatenate(classes) if has_classes else None), examples
+    return Scores(loss, self_influence, np.concatenate(known) if len(known) == len(classes) else None), examples
 
 
 def check_has_example_losses(network: keras.Model) -> None:

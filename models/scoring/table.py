@@ -41,7 +41,8 @@ class Scores:
 
     def rows(self, by: str) -> Iterator[Row]:
         for rank, index in enumerate(highest_first(self.loss if by == "loss" else self.self_influence).tolist(), 1):
-            label, predicted = (None, None) if self.classes is None else map(self._class_name, self.classes[index])
+            classes = None if self.classes is None else self.classes[index].tolist()
+            label, predicted = map(self._class_name, classes) if classes else (None, None)
             yield Row(
                 rank=rank,
                 index=index,
@@ -65,9 +66,9 @@ class Scores:
             writer.writerow(columns)
             writer.writerows([_cell(getattr(row, column)) for column in columns] for row in self.rows(by))
 
-    def _class_name(self, number: np.integer) -> str | int:
-        is_named = self.class_names and 0 <= number < len(self.class_names) and self.class_names[number] != str(number)
-        return self.class_names[number] if is_named and self.class_names else int(number)
+    def _class_name(self, number: int) -> str | int:
+        names = self.class_names or ()
+        return names[number] if 0 <= number < len(names) and names[number] != str(number) else number
 
 
 def highest_first(scores: np.ndarray) -> np.ndarray:

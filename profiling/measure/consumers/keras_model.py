@@ -32,7 +32,8 @@ class KerasConsumer(Consumer):
 
     @contextlib.contextmanager
     def borrowing(self) -> Iterator[None]:
-        with rewound_after(self.model):
+        # A PrivateModel would count these steps, which are undone, against its guarantee.
+        with rewound_after(self.model), getattr(self.model, "_rehearsal", contextlib.nullcontext)():
             self.model.steps_per_execution = 1
             try:
                 yield
