@@ -1,7 +1,7 @@
 """What is kept of an epoch: a hash and a few numbers for each example, never the examples themselves."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -55,7 +55,8 @@ class Column:
             found["high"] = found["low"] if width == 1 else rows.reduced(numbers, np.maximum)
             if self.path[0] == "features":
                 most = count * _SAMPLED_PER_EXAMPLE
-                found["sample"] = numbers if numbers.size <= most else numbers[rng.integers(numbers.size, size=most)]
+                chosen = slice(None) if numbers.size <= most else rng.integers(numbers.size, size=most)
+                found["sample"] = numbers[chosen].copy()
             elif width > 1 and rows.positions is None:
                 found["sum"] = rows.reduced(numbers, np.add)
                 found["argmax"] = numbers.reshape(count, width).argmax(axis=1)
@@ -112,8 +113,12 @@ class Epoch:
             rows, shape = as_rows(leaf, batched=length is not None)
             column = self.columns.get(path) or self.columns.setdefault(path, Column(path))
             column.forms.setdefault((shape, rows.values.dtype), self.count)
+            size = rows.length()
+            if size < _CHUNK_VALUES:
+                # It may wait for the next batch, for which a generator may fill the same array again.
+                rows = replace(rows, values=rows.values.copy())
             self._pending.setdefault(path, []).append(rows)
-            self._pending_values += rows.values.size
+            self._pending_values += size
         self.batch_sizes.append(length or 1)
         self.count += length or 1
         self._pending_examples += length or 1

@@ -14,7 +14,7 @@ def memory_limit() -> tuple[int, str]:
 
 
 def allowance() -> int:
-    """The most that checking lets one cache or buffer hold."""
+    """The most that checking lets caches, buffers and batches hold together."""
     return min(_MOST_FOR_CHECKING, memory_limit()[0] // 8)
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from dsource.profiling.audit import augmentation, tree, views
 from dsource.profiling.audit.epoch import Epoch
 from dsource.profiling.audit.forecast import Forecaster, unbuffered
-from dsource.profiling.audit.harmless import HarmlessCopy
+from dsource.profiling.audit.harmless import HarmlessCopy, UnreadableError
 from dsource.profiling.audit.reader import Reader
 from dsource.profiling.tfdata import randomness
 from dsource.profiling.tfdata.rebuild import OpaqueStageError, rebuild
@@ -99,9 +99,9 @@ class Pipeline:
         if not left_out:
             return None
         try:
-            dataset = views.example_part(views.without_maps(self.root, left_out, self.copy))
+            dataset = self.copy.of_view(views.example_part(views.without_maps(self.root, left_out, self.copy)))
             return View(dataset, read(dataset), left_out[0], views.has_content(left_out[0].inputs[0]))
-        except _EXPERIMENT_FAILED:
+        except (UnreadableError, *_EXPERIMENT_FAILED):
             return None
 
     def _try_twice(self, stage: Stage) -> Variation | None:

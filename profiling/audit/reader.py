@@ -21,6 +21,7 @@ class Reader:
     pulse: Callable[[], None]
     on_examples: Callable[[int], object] = int
     allowance: int = field(default_factory=allowance)
+    baseline: int = field(default_factory=lambda: psutil.Process().memory_info().rss)
 
     def read(self, data: Iterable[Any], *, batched: bool, most: int | None = None) -> Epoch:
         """One pass. The clock starts at the first element, since a shuffle buffer must fill before anything comes."""
@@ -37,8 +38,9 @@ class Reader:
             self.pulse()
             now = time.monotonic()
             if not started:
-                # Twice the allowance: one for a cache that was let through, one for what is kept here.
-                started, ceiling = now, process.memory_info().rss + 2 * self.allowance
+                # For what could not be forecast, such as a generator's cache. Every pass gets a little room.
+                started = now
+                ceiling = max(self.baseline + 1.25 * self.allowance, process.memory_info().rss + self.allowance / 8)
             # Limits apply once there is another element, so that data which ends at a limit counts as read in full.
             if epoch.count >= most:
                 return "examples"

@@ -73,8 +73,7 @@ def as_rows(leaf: Any, *, batched: bool) -> tuple[Rows, Shape]:
     count = (shape[0] or 0) if batched else 1
     example_shape = shape[1:] if batched else shape
     if isinstance(leaf, np.ndarray):
-        # A copy, since a generator may fill the same array again for its next batch.
-        return Rows(leaf.flatten(), np.full(count, leaf.size // max(count, 1))), example_shape
+        return Rows(leaf.ravel(), np.full(count, leaf.size // max(count, 1))), example_shape
     if elements.is_ragged(leaf):
         values = leaf.flat_values.numpy()
         bounds = np.arange(count + 1) if batched else np.array([0, shape[0]])

@@ -3,6 +3,10 @@ import pytest
 import tensorflow as tf
 
 from dsource.profiling.audit import machine
+from dsource.profiling.audit.epoch import Epoch
+from dsource.profiling.audit.harmless import UnreadableError
+from dsource.profiling.audit.pipeline import Pipeline
+from dsource.profiling.audit.reader import Reader
 
 
 @pytest.fixture
@@ -55,6 +59,41 @@ def test_buffers_that_fit_are_sound(kit, small_container, tmp_path):
     on_disk = kit.train().repeat(10).map(enlarge).cache(str(tmp_path / "cache")).shuffle(50).batch(20)
     kit.assert_sound(on_disk, False, max_examples=100)
     assert list(tmp_path.iterdir()) == []
+
+
+def prepared(dataset, shared):
+    pipeline = Pipeline(dataset, Reader(1000, 3600, 3600, lambda: None, allowance=50_000_000))
+    pipeline.prepare(shared)
+    return pipeline
+
+
+def test_caches_and_batches_share_one_allowance(kit):
+    shared = {}
+    first, second = (prepared(kit.held_out().map(enlarge).cache().shuffle(100).batch(4), shared) for _ in range(2))
+    assert not first.copy.changes
+    assert {stage.kind for stage in second.copy.changes} == {"cache", "shuffle"}
+    assert prepared(kit.held_out().map(enlarge).cache().batch(40), {}).copy.changes
+    with pytest.raises(UnreadableError, match="smaller batch size"):
+        prepared(kit.held_out().map(enlarge).batch(50), {})
+
+
+def test_uncropped_pictures_are_not_put_into_a_buffer_meant_for_crops(kit):
+    def crop(image, label):
+        return tf.image.random_crop(image, (8, 8, 1)), label
+
+    def view_with(buffer):
+        pipeline = prepared(kit.train().map(enlarge).map(crop).shuffle(buffer).batch(4), {})
+        pipeline.varying = {pipeline.root.inputs[0].inputs[0]: None}
+        return pipeline.plain_view(lambda dataset: [])
+
+    assert view_with(10) is not None
+    assert view_with(400) is None
+
+
+def test_long_strings_are_not_held():
+    epoch = Epoch(batched=False)
+    epoch.add(bytes(5_000_000))
+    assert epoch.feature_values == 5_000_000
 
 
 def test_records_are_counted_from_the_sizes_of_their_files(kit, monkeypatch, tmp_path):
