@@ -62,7 +62,7 @@ def split_leak(evidence: Evidence) -> Outcomes:
         yield Fault(
             str(worst),
             "Split once, into parts that do not overlap, before any shuffle without a seed; remove duplicates first.",
-            next(reversed(_splits(held_out.root)), held_out.root) if held_out.root else None,
+            next(reversed(_splits(held_out.root)), tree.trunk(held_out.root)[0]) if held_out.root else None,
             "eval",
         )
     elif all(overlap.by_chance > overlap.distinct / 2 for overlap in overlaps):
