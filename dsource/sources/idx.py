@@ -69,9 +69,9 @@ def read_idx(path: Path) -> np.ndarray:
             file: Any = gzip.GzipFile(fileobj=raw) if zipped else raw
             dtype, shape = _read_header(file, path)
             promised = math.prod(shape) * dtype.itemsize
-            stored = path.stat().st_size
-            if promised > (stored * _MAX_GZIP_RATIO if zipped else stored - raw.tell()):
-                raise _truncated(path, shape, promised, f"the file has only {stored:,}")
+            stored = path.stat().st_size - (0 if zipped else raw.tell())
+            if promised > stored * (_MAX_GZIP_RATIO if zipped else 1):
+                raise _truncated(path, shape, promised, f"it holds only {stored:,}{' compressed' if zipped else ''}")
             check_pixels(shape[1:3], str(path))
             check_fits_in_memory(promised, str(path))
             data = bytearray()

@@ -51,7 +51,7 @@ class NpzSource(ArraySource):
         preparation = Preparation(checked_image_size(image_size), rescale, flatten, one_hot)
         members, names = _members(existing(path), reserved=[key for key in _CLASS_NAMES if key != label_key])
         if class_names is None and names is not None:
-            class_names = [name.decode() if isinstance(name, bytes) else str(name) for name in _load(names).flat]
+            class_names = _class_names(names)
         first = [key for key in members.get("train", next(iter(members.values()))) if key not in _WEIGHTS]
         if sorted(first) == ["arr_0", "arr_1"] and feature_key is None and label_key is None:
             feature_key, label_key = "arr_0", "arr_1"
@@ -95,6 +95,13 @@ def _without_split(key: Any) -> Any:
     if key is None or not split_in(key):
         return key
     return "_".join(word for word in words_in(key) if not split_in(word)) or "x"
+
+
+def _class_names(member: _Member) -> list[str]:
+    try:
+        return [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in _load(member).flat]
+    except DsourceError as error:
+        raise DsourceError(f"{error} Or pass class_names, and it is not read.") from None
 
 
 def _load_split(split: str, members: dict[str, _Member], keys: Keys) -> tuple[Any, Any, Any]:
