@@ -30,6 +30,14 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_global_seed():
+    """A global seed changes how tf.data shuffles, so one test's must not reach the next."""
+    yield
+    if importlib.util.find_spec("tensorflow") and tf.compat.v1.get_seed(None) != (None, None):
+        tf.random.set_seed(None)
+
+
 @pytest.fixture(scope="session")
 def fashion_mnist():
     folder = Path("/usr/share/datasets/fashion-mnist")

@@ -108,6 +108,8 @@ def _reusing(traced: list[Any]) -> Iterator[None]:
 
 
 def _same_seed(stage: Stage, changes: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
-    if stage.kind != "shuffle" or "seed" in changes:
+    """TensorFlow would mix in the global seed again, which also fails for a seed that is a symbolic tensor."""
+    if stage.kind != "shuffle" or ("seed" in changes and not tf.is_tensor(changes["seed"])):
         return contextlib.nullcontext()
-    return mock.patch.object(random_seed, "get_seed", lambda _: (stage.node._seed, stage.node._seed2))
+    seeds = (changes["seed"],) * 2 if "seed" in changes else (stage.node._seed, stage.node._seed2)
+    return mock.patch.object(random_seed, "get_seed", lambda _: seeds)

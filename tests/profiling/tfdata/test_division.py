@@ -153,3 +153,11 @@ def test_what_cannot_be_promised_is_refused_with_its_line(message):
     with pytest.raises(DsourceError, match=message) as caught:
         divided(dataset)
     assert "test_division.py:" in str(caught.value)
+
+
+def test_a_global_seed_neither_fails_nor_freezes_the_order():
+    tf.random.set_seed(0)
+    together = divided(Dataset.range(60).shuffle(60))
+    first, second = ([int(number) for number in together] for _ in range(2))
+    assert sorted(first) == sorted(second) == list(range(60))
+    assert first != second
