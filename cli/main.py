@@ -1,6 +1,7 @@
 """The command group. A command's module is imported only when it is asked for."""
 
 import importlib
+import warnings
 
 import click
 
@@ -42,6 +43,7 @@ def main() -> None:
 
 def run() -> None:
     enforce_interrupts()
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[assignment]
     try:
         main(prog_name="dsource")
     except SystemExit as stop:

@@ -44,7 +44,8 @@ def along_examples(values: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
 
 def sum_of_squares(tensor: tf.Tensor) -> tf.Tensor:
     """Per example."""
-    return tf.reduce_sum(tf.square(tensor), list(range(1, tensor.shape.rank)))
+    # One pass, with no squared copy of the tensor.
+    return tf.square(tf.math.reduce_euclidean_norm(tensor, list(range(1, tensor.shape.rank))))
 
 
 @dataclass(frozen=True, eq=False)

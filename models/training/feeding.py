@@ -58,7 +58,7 @@ def _from_python(data: Any, is_batched: bool) -> tf.data.Dataset:
 
 def _with_checked_labels(dataset: tf.data.Dataset, network: keras.Model) -> tf.data.Dataset:
     """On a GPU and under XLA, a class number that is out of range gives NaN or zero and no error."""
-    outputs = getattr(network, "outputs", None) or ()
+    outputs = list(getattr(network, "outputs", None) or ())
     if not isinstance(network.loss, keras.losses.SparseCategoricalCrossentropy) or len(outputs) != 1:
         return dataset
     options, classes = network.loss.get_config(), outputs[0].shape[-1]
