@@ -44,13 +44,25 @@ def batches(size, shape, delay):
     return generate
 
 
+def ready_batches(size, shape):
+    """Batches that cost nothing to make. TensorFlow would copy each of a generator's on the host first."""
+    generate = batches(size, shape, 0)
+    if keras.backend.backend() != "tensorflow":
+        return generate
+    import tensorflow as tf
+
+    with tf.device("cpu:0"):
+        dataset = tf.data.Dataset.from_tensors(next(generate())).repeat()
+    return lambda: dataset
+
+
 def cases(on_gpu):
     """(name, model, data, verdict, whether the copy is to blame)"""
     size, width, shape = (256, 512, (32, 32, 3)) if on_gpu else (32, 32, (32, 32, 3))
     yield "starved", network(16, 1, shape), batches(size, shape, 0.05), "input-bound", False
     if on_gpu:
         large = (512, 512, 3)
-        yield "copy-bound", network(0, 0, large), batches(64, large, 0), "input-bound", True
+        yield "copy-bound", network(0, 0, large), ready_batches(64, large), "input-bound", True
     yield "compute-bound", network(width, 6, shape), batches(size, shape, 0), "compute-bound", False
 
 

@@ -109,7 +109,9 @@ def _choke(
     choke = profile.choke
     if found.verdict == "compute-bound":
         return None
-    if copy and copy.ms / 1000 > found.waiting + found.contention:
+    # A pipeline that is slower than the copy and the step together hides the copy, so a faster copy would gain nothing.
+    hides_copy = profile.step_ms.input > (found.host or 0.0) * 1000
+    if copy and copy.ms / 1000 > found.waiting + found.contention and not hides_copy:
         has_floats = any(leaf.dtype == "float32" and leaf.ndim >= 3 for leaf in nest.flatten(elements.to_numpy(batch)))
         advice = advise_copy(has_floats=has_floats, backend=consumer.backend)
         return Choke(stage="copy to device", function=None, file=None, line=None, cause="io", advice=advice)

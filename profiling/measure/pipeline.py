@@ -9,6 +9,7 @@ from typing import Any
 from dsource import DataSource, elements
 from dsource.adapt import DEFAULT_BATCH_SIZE, BareSource, Delegate, as_source
 from dsource.errors import DsourceError
+from dsource.explain import summary
 from dsource.modes import Mode
 from dsource.profiling.callsites import watch_call_sites
 from dsource.profiling.reports.finding import Finding
@@ -62,7 +63,10 @@ class Pipeline(abc.ABC):
     def epoch_length(self, observed: int | None) -> int | None:
         # The default method would build the pipeline again, unbatched, and learn no more than counting does.
         if type(self.source).get_epoch_length not in (DataSource.get_epoch_length, BareSource.get_epoch_length):
-            return self.source.get_epoch_length(self.mode)
+            try:
+                return self.source.get_epoch_length(self.mode)
+            except Exception as error:  # The times stand without it.
+                self.notes.append(f"get_epoch_length failed, so the length is counted if it can be. {summary(error)}")
         return self.count_examples(observed)
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from dsource.profiling.cpu import CpuMeter
-from dsource.profiling.measure.consumers.base import Consumer
+from dsource.profiling.measure.consumers.base import Consumer, misfit
 from dsource.profiling.measure.dummies import Dummies
 from dsource.profiling.measure.feed import Feed
 from dsource.profiling.measure.samples import Block
@@ -73,7 +73,7 @@ class Rounds:
             self._dummies.refresh()
             blocks["dummy"] = self._dummy_block(self._dummies.on_device, budget["dummy"])
             if self._consumer.has_own_memory:
-                blocks["host"] = self._dummy_block(self._dummies.on_host, budget["dummy"])
+                blocks["host"] = self._dummy_block(self._dummies.on_host, budget["dummy"], self._consumer.uncopied)
         self._slack = feed.clock() - start
         for name, block in blocks.items():
             self.lanes[name].append(block)
@@ -109,8 +109,8 @@ class Rounds:
             self.unseen_pause = pause, alone.count
         return block
 
-    def _dummy_block(self, batches: list[Any], seconds: float) -> Block:
-        cycle = itertools.cycle(batches)
+    def _dummy_block(self, batches: list[Any], seconds: float, prepare: Callable[[Any], Any] = lambda x: x) -> Block:
+        cycle = map(prepare, itertools.cycle(batches))
         if not self._perfect.position:
             self._perfect.next()
         synchronize = self._consumer.synchronize
@@ -124,7 +124,10 @@ class Rounds:
     def _step(self, batch: Any) -> float:
         """Take a step, and return how much of its time went to compiling it for new shapes."""
         shapes, start = shapes_of(batch), self._feed.clock()
-        self._consumer.step(batch)
+        try:
+            self._consumer.step(batch)
+        except Exception as error:
+            raise misfit(error) from error
         if shapes in self._compiled:
             return 0.0
         if len(self._compiled) < _REMEMBERED_SHAPES:

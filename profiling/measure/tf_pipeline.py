@@ -17,7 +17,7 @@ from dsource.profiling.audit.structural import structural_findings
 from dsource.profiling.measure.pipeline import Blame, Pipeline
 from dsource.profiling.measure.stages import report_stages
 from dsource.profiling.reports.finding import Finding
-from dsource.profiling.tfdata.costs import costs_of
+from dsource.profiling.tfdata.costs import Cost, costs_of
 from dsource.profiling.tfdata.stage import Stage, read_pipeline
 from dsource.profiling.tfdata.stalls import diagnose_stall, pipeline_error
 from dsource.profiling.tfdata.steady import StandIn, steady_stand_in
@@ -37,12 +37,14 @@ class TfPipeline(Pipeline):
     @classmethod
     def of(cls, source: DataSource, mode: Mode, batch_size: int | None, dataset: Any, *, needs_batches: bool) -> Self:
         notes = []
-        is_batched = not isinstance(source, BareSource) or _is_batched(dataset)
+        is_batched = _is_batched(dataset) if isinstance(source, BareSource) else not _ignores_batch_size(dataset)
         if needs_batches and not is_batched:
             batch_size, is_batched = batch_size or DEFAULT_BATCH_SIZE, True
             dataset = dataset.batch(batch_size)
             source, mode = BareSource(dataset), Mode.TRAIN
             notes.append(f"The data set is not batched, so it was profiled with .batch({batch_size}) added.")
+        elif not is_batched:
+            notes.append("The data set is not batched, so these times are for single elements.")
         root = read_pipeline(dataset)
         shuffles = any(stage.kind == "shuffle" for stage in root.walk())
         trees: dict[str, Any] = {"root": root, "timed_root": root, "stand_in": StandIn(dataset)}
@@ -79,6 +81,8 @@ class TfPipeline(Pipeline):
         root = self.timed_root
         costs = costs_of(root, seconds, pulse, input_ms if is_steady else None)
         stages, choke = report_stages(root, costs)
+        if _unreached(costs):
+            self.notes.append("Stages were timed in only one part of a concatenate. Profile the idle part by itself.")
         caches = [stage for stage in root.walk() if stage.kind == "cache" and stage in costs]
         fills = zip(self.stand_in.fill_ms_per_element, caches, strict=False)
         filling = sum(ms * costs[cache].elements for ms, cache in fills)
@@ -92,6 +96,18 @@ class TfPipeline(Pipeline):
 
     def explain(self, error: Exception) -> DsourceError:
         return pipeline_error(self.timed_root, error)
+
+
+def _unreached(costs: dict[Stage, Cost]) -> bool:
+    """Whether a `concatenate` read from only one of its inputs."""
+    joins = (stage for stage in costs if stage.kind == "concatenate")
+    return any(not costs.keys() & set(branch.walk()) for stage in joins for branch in stage.inputs)
+
+
+def _ignores_batch_size(dataset: tf.data.Dataset) -> bool:
+    """A source that was asked for batches is believed, unless it has scalars and never batches."""
+    has_scalars = any(hasattr(spec, "shape") and spec.shape.rank == 0 for spec in tf.nest.flatten(dataset.element_spec))
+    return has_scalars and not _is_batched(dataset)
 
 
 def _is_batched(dataset: tf.data.Dataset) -> bool:

@@ -11,11 +11,10 @@ from typing import Any
 
 from dsource import elements
 from dsource.errors import DsourceError
-from dsource.explain import explain
 from dsource.modes import Mode
 from dsource.profiling.cpu import CpuMeter
 from dsource.profiling.measure import analysis
-from dsource.profiling.measure.consumers.base import Consumer
+from dsource.profiling.measure.consumers.base import Consumer, misfit
 from dsource.profiling.measure.devices import gpu_counters
 from dsource.profiling.measure.dummies import Dummies
 from dsource.profiling.measure.feed import Feed, RanOutError
@@ -76,8 +75,10 @@ def time_steps(
         dummies = Dummies(consumer, first.batches)
         rounds = Rounds(feed, consumer, dummies, _perfect_pipeline(batches))
         rounds.warm_up(seconds / 30)
+    except DsourceError:
+        raise
     except Exception as error:
-        raise DsourceError(f"The model does not fit the data. {explain(error)}") from error
+        raise misfit(error) from error
     compile_seconds = feed.clock() - start
 
     def samples() -> Samples:
@@ -159,9 +160,10 @@ def _read_gpu(consumer: Consumer, rounds: Rounds, timings: Timings) -> None:
 def _time_copy(consumer: Consumer, batch: Any) -> float:
     times = []
     for _ in range(9):
+        uncopied = consumer.uncopied(batch)
         consumer.synchronize()
         start = time.perf_counter()
-        consumer.wait_for(consumer.place(batch))
+        consumer.wait_for(consumer.place(uncopied))
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 

@@ -1,9 +1,10 @@
 """A profile on one screen, answer first."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from rich import filesize
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -13,7 +14,8 @@ from dsource.profiling.render.verdict import CAUSES, headline
 from dsource.profiling.reports.profile import Choke, Profile, StageReport
 
 _COLOURS = {"input-bound": "red", "compute-bound": "green", "inconclusive": "yellow", "input-only": "cyan"}
-_MAX_STAGES = 8
+_MIN_ROWS = 4
+_ROWS_IN_A_FILE = 12
 
 
 def render_profile(profile: Profile) -> RenderableType:
@@ -23,7 +25,23 @@ def render_profile(profile: Profile) -> RenderableType:
     facts.add_column(overflow="fold")
     for label, text in (*(_choke(profile.choke) if profile.choke else ()), *_times(profile), *_warnings(profile)):
         facts.add_row(label, text)
-    return Group(Text.assemble((verdict + ":", f"bold {_COLOURS[profile.verdict]}"), rest), facts, _stages(profile))
+    answer = Group(Text.assemble((verdict + ":", f"bold {_COLOURS[profile.verdict]}"), rest), facts)
+    return _Screen(answer, profile)
+
+
+@dataclass
+class _Screen:
+    """The answer, and as many stages as leave it in sight."""
+
+    answer: RenderableType
+    profile: Profile
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
+        # The table's heading and the next prompt take a line each.
+        room = console.height - len(console.render_lines(self.answer, options)) - 2
+        rows = max(room, _MIN_ROWS) if console.is_terminal else _ROWS_IN_A_FILE
+        yield self.answer
+        yield _stages(self.profile, rows)
 
 
 def _choke(choke: Choke) -> Iterator[tuple[str, Text]]:
@@ -83,8 +101,9 @@ def _warnings(profile: Profile) -> Iterator[tuple[str, Text]]:
         yield "Note", plain(note)
 
 
-def _stages(profile: Profile) -> Table:
-    shown = sorted(profile.stages, key=lambda stage: -(stage.load_ms or 0))[:_MAX_STAGES]
+def _stages(profile: Profile, rows: int) -> Table:
+    count = rows if len(profile.stages) <= rows else rows - 1  # The caption takes one.
+    shown = sorted(profile.stages, key=lambda stage: -(stage.load_ms or 0))[:count]
     hidden = len(profile.stages) - len(shown)
     table = Table(box=None, pad_edge=False, header_style="bold underline", caption_justify="left")
     table.caption = f"and {hidden} cheaper stage{'s' * (hidden > 1)}; --json and --html list all" if hidden else None

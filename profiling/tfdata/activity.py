@@ -25,6 +25,7 @@ class Run:
 
     spans: list[Interval] = field(default_factory=list)
     ops: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)  # by (name, type)
+    op_span: Interval | None = None  # from its first op's start to its last one's end
     blocked: int | None = None  # how long the caller waited for it, if it did
 
     @property
@@ -119,7 +120,8 @@ class Activities:
                     event.run.spans.append((start, end))
             elif event.run and (op := _OP.fullmatch(name)):
                 event.run.ops[op[1], op[2]] += end - start
-                event.in_op = True
+                first, last = event.run.op_span or (start, end)
+                event.run.op_span, event.in_op = (min(first, start), max(last, end)), True
             elif not _PRODUCER.fullmatch(name):
                 continue
             if not (parent and parent.in_op):

@@ -176,7 +176,8 @@ def _probed(root: Stage, costs: dict[Stage, Cost], pulse: Pulse) -> dict[Stage, 
 
 def _drained(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Most elements are dropped natively, so that the reader seldom takes Python's lock."""
-    return dataset.window(1, shift=4).flat_map(lambda *_: tf.data.Dataset.from_tensors(0))
+    token = tf.autograph.experimental.do_not_convert(lambda *_: tf.data.Dataset.from_tensors(0))
+    return dataset.window(1, shift=4).flat_map(token)
 
 
 def _parallelism(root: Stage, stage: Stage, work: dict[Stage, Work]) -> int:

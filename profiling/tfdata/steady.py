@@ -17,6 +17,7 @@ from dsource.profiling.tfdata.stage import Stage
 from dsource.profiling.watchdog import Pulse
 
 _MAX_CACHED_BYTES = 256 * 2**20
+_FILL_PIECES = 64
 _SCAFFOLD = "dsource_scaffold"
 _KEEP_EPOCHS = {"map", "prefetch", "with_options"}
 
@@ -59,10 +60,13 @@ def _filled(
 ) -> tf.data.Dataset:
     count = _affordable_elements(source, seconds, pulse)
     cached = rebuild(stage, [source.take(count, name=_SCAFFOLD)], filename=file)
-    start = time.perf_counter()
-    # Natively, since a `next()` from Python costs more than many elements do.
-    with pulse.working():
-        found = int(cached.reduce(0, lambda total, _: total + 1))
+    # In pieces, since a `next()` from Python costs more than many elements do, and a stall must still be noticed.
+    pieces = cached.map(tf.autograph.experimental.do_not_convert(lambda *_: 0))
+    reading = iter(pieces.batch(max(1, count // _FILL_PIECES)))
+    start, found = time.perf_counter(), 0
+    for piece in reading:
+        pulse()
+        found += len(piece)
     result.fill_ms_per_element.append((time.perf_counter() - start) * 1000 / max(found, 1))
     if found < count or found == stage.length:
         return cached
@@ -80,8 +84,8 @@ def _affordable_elements(source: tf.data.Dataset, seconds: float, pulse: Pulse) 
             start = time.perf_counter()
         if count <= 8:
             size = max(size, sum(map(_size, nest.flatten(element))))
-        if time.perf_counter() - start > seconds / 5 and count > 1:
-            return max(2, int(min(count * 4, _MAX_CACHED_BYTES / max(size, 1))))
+        if (elapsed := time.perf_counter() - start) > seconds / 5 and count > 1:
+            return max(2, int(min(count * 0.8 * seconds / elapsed, _MAX_CACHED_BYTES / max(size, 1))))
     return max(2, int(min(count + 1, _MAX_CACHED_BYTES / max(size, 1))))
 
 

@@ -37,8 +37,9 @@ class Work:
 
     @property
     def overlap(self) -> int:
-        """The most calls that really ran at once."""
-        spans = [(min(run.spans)[0], max(run.spans)[1]) for run in self.runs if run.spans]
+        """The most calls that really ran at once. By their ops, since an executor winds down while the next starts."""
+        spans = [run.op_span for run in self.runs if run.op_span]
+        spans = spans or [(min(run.spans)[0], max(run.spans)[1]) for run in self.runs if run.spans]
         return max(1, peak_overlap(spans or self.spans))
 
 

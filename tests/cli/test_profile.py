@@ -171,3 +171,14 @@ def test_the_report_leads_with_the_answer():
     text = console.export_text()
     assert text.startswith("Input-bound")
     assert text.index(result.choke.source[:30]) < text.index("Own time")
+
+
+@pytest.mark.parametrize(("height", "hides"), [(24, True), (60, False)])
+def test_a_long_pipeline_fits_the_screen(height, hides):
+    stored = json.loads(SAMPLE.read_text())
+    stored["stages"] = [stored["stages"][0] | {"id": number} for number in range(30)]
+    console = Console(width=80, height=height, force_terminal=True, record=True)
+    console.print(render_profile(Profile.from_dict(stored)))
+    text = console.export_text()
+    assert text.count("\n") < height
+    assert ("cheaper stages" in text) == hides

@@ -5,6 +5,14 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from dsource.errors import DsourceError
+from dsource.explain import explain
+
+
+def misfit(error: Exception) -> DsourceError:
+    """For an error in a step, as opposed to one in the pipeline."""
+    return DsourceError(f"The model does not fit the data. {explain(error)}")
+
 
 class Consumer(abc.ABC):
     name: str
@@ -21,6 +29,10 @@ class Consumer(abc.ABC):
 
     def on_host(self, batch: Any) -> Any:
         """A NumPy batch in the form in which a pipeline would deliver it."""
+        return batch
+
+    def uncopied(self, batch: Any) -> Any:
+        """A batch from `on_host` as if it were new, so that it has to be copied to the device again."""
         return batch
 
     def place(self, batch: Any) -> Any:

@@ -1,6 +1,6 @@
 """A Keras model on the TensorFlow backend."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,11 @@ class TensorFlowConsumer(KerasConsumer):
         with tf.device("cpu:0"):
             return nest.map_structure(convert, batch)
 
+    def uncopied(self, batch: Any) -> Any:
+        """An eager tensor keeps each copy that was made of it. A new tensor on the same memory has none."""
+        with tf.device("cpu:0"):
+            return nest.map_structure(tf.identity, batch)
+
     def place(self, batch: Any) -> Any:
         with tf.device(self.device):
             return nest.map_structure(lambda leaf: leaf if leaf.dtype == tf.string else tf.identity(leaf), batch)
@@ -51,13 +56,10 @@ class TensorFlowConsumer(KerasConsumer):
         """`fit` reads Python data through a prefetching Dataset."""
         if isinstance(batches, tf.data.Dataset):
             return batches
-
-        def as_tuples(batches: Iterable[Any]) -> Iterator[Any]:
-            return (batch if isinstance(batch, tuple) else (batch,) for batch in batches)
-
-        first = list(as_tuples(elements.peek(batches)))
-        adapter = GeneratorDataAdapter(iter(first))
-        adapter.generator = lambda: as_tuples(batches)
+        first = elements.peek(batches)
+        # It insists on a tuple to start with, but then passes on any structure.
+        adapter = GeneratorDataAdapter(iter([tuple(first)]))
+        adapter.generator = lambda: batches
         adapter._output_signature = nest.map_structure(_of_any_size, data_adapter_utils.get_tensor_spec(first))
         return adapter.get_tf_dataset()
 

@@ -1,6 +1,7 @@
 """Profiling real tf.data pipelines. Planted delays are far larger than anything that load could add."""
 
 import gc
+import itertools
 import json
 import threading
 import time
@@ -11,7 +12,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from dsource import DsourceError
+from dsource import DataSource, DsourceError
 from dsource.profiling import profile
 
 Dataset = tf.data.Dataset
@@ -63,6 +64,7 @@ def test_the_slow_map_is_named_with_its_line_and_its_time(build):
     assert choke.parts[0].name == "time.sleep(0.01)"
     stage = result.stages[choke.stage_id]
     assert stage.own_ms >= 4 * 10
+    assert stage.load_ms >= stage.own_ms / stage.parallelism * 0.99 or build is interleaved
     assert (stage.elements, stage.bytes) == pytest.approx((4, 32))
     assert stage.inner == (build in (interleaved, flattened))
     assert [each.feeds for each in result.stages].count(None) == 1
@@ -248,3 +250,49 @@ def test_a_failing_pipeline_shows_the_users_line(build, message):
     with pytest.raises(DsourceError, match=f"(?s){message}") as failure:
         profile(build, duration=0.5)
     assert len(str(failure.value)) < 700
+
+
+def test_a_stall_while_a_cache_fills_times_out():
+    release, passes = threading.Event(), []
+
+    def block_on_second_pass(value):
+        passes.extend([value] if value == 0 else [])
+        if len(passes) > 1:
+            release.wait(60)
+        return value
+
+    def build():
+        return Dataset.range(3).map(lambda x: tf.numpy_function(block_on_second_pass, [x], tf.int64)).cache()
+
+    try:
+        with pytest.raises(DsourceError, match=r"(?s)`map` stage is stuck.*release\.wait"):
+            profile(build, timeout=1)
+    finally:
+        release.set()
+
+
+def test_a_late_label_beyond_the_classes_is_not_the_pipelines_failure():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    labels = itertools.chain([0] * 3, itertools.repeat(7))  # A generator's survey reads two batches.
+    with pytest.raises(DsourceError, match=r"^The model does not fit the data.*label value of 7"):
+        profile(((np.ones((1, 2), "float32"), np.array([label])) for label in labels), model, duration=0.3)
+
+
+def test_a_careless_source_still_profiles():
+    class Careless(DataSource):
+        def get_inputs(self, mode, batch_size=None):
+            return Dataset.from_tensor_slices((np.ones((40, 3), int), np.ones(40)))
+
+        def get_epoch_length(self, mode):
+            raise NotImplementedError
+
+    result = profile(Careless(), duration=0.1)
+    assert (result.batch_size, result.epoch_length) == (None, 40)
+    assert "single elements" in result.notes[0]
+    assert "get_epoch_length failed" in result.notes[-1]
+
+
+def test_the_part_of_a_concatenate_that_was_not_reached_is_noted():
+    result = profile(lambda: Dataset.range(10_000).map(slow).concatenate(Dataset.range(9)).batch(2), duration=0.3)
+    assert any("concatenate" in note for note in result.notes)

@@ -7,11 +7,17 @@ import numpy as np
 import pytest
 
 from dsource.profiling.measure import analysis
+from dsource.profiling.measure.assemble import assemble
 from dsource.profiling.measure.consumers.base import Consumer
 from dsource.profiling.measure.dummies import Dummies
 from dsource.profiling.measure.feed import Feed
+from dsource.profiling.measure.pipeline import Blame
+from dsource.profiling.measure.python_pipeline import PythonPipeline
 from dsource.profiling.measure.rounds import Rounds
 from dsource.profiling.measure.samples import Block, Samples
+from dsource.profiling.measure.survey import Survey
+from dsource.profiling.measure.timing import Timings
+from dsource.profiling.reports.profile import Choke
 from dsource.profiling.watchdog import Pulse
 
 BATCH = (np.zeros((4, 2)),)
@@ -129,6 +135,36 @@ def test_compiling_for_a_new_shape_is_not_a_stall():
 
     found = simulate(lambda _: 1e-4, step, batch=lambda index: (np.zeros((4, 2 + (index > 2) * (index % 5))),))
     assert found.verdict == "compute-bound"
+
+
+class Remote(Step):
+    """A device that, like TensorFlow's, keeps the copy of a batch that it has been sent before."""
+
+    has_own_memory, copy_seconds = True, 0.030
+
+    def uncopied(self, batch):
+        return (batch[0].copy(),)
+
+    def step(self, batch):
+        self.clock.sleep(self.seconds(batch) + self.copy_seconds * (batch[0] is not BATCH[0]))
+
+
+@pytest.mark.parametrize(("cost", "stage"), [(0.001, "copy to device"), (0.050, "map")])
+def test_the_copy_is_the_choke_unless_a_slower_pipeline_hides_it(cost, stage):
+    clock = Clock()
+    batches = Pipeline(clock, lambda _: cost, buffer=2, batch=lambda _: (BATCH[0].copy(),))
+    feed, device = Feed(batches, Pulse(), clock), Remote(clock, lambda _: 0.005)
+    first = Survey(0.0, Block(), [BATCH], None)
+    rounds = Rounds(feed, device, Dummies(device, [BATCH]), itertools.repeat(None), meter=NoCpu, sleep=clock.sleep)
+    rounds.warm_up(0.1)
+    for _ in range(4):
+        rounds.run(2.0)
+    timings = Timings(Samples(dict(rounds.lanes), feed.epoch_starts), copy_seconds=device.copy_seconds)
+    blame = Blame((), Choke(stage="map", function=None, file=None, line=None, cause="cpu"))
+    pipeline = PythonPipeline(None, "train", None, batches)
+    result = assemble("", "train", pipeline, first, device, timings, blame, epoch_length=None, devices=1)
+    assert (result.verdict, result.choke.stage) == ("input-bound", stage)
+    assert result.copy.ms == pytest.approx(30)
 
 
 def recorded(real, dummy, alone, wait=0.0):
