@@ -43,7 +43,7 @@ def main() -> None:
 
 def run() -> None:
     enforce_interrupts()
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         main(prog_name="dsource")
     except SystemExit as stop:

@@ -15,7 +15,7 @@ _NOISE = [
     r"\[Op:[^\]]*\]( name: ?\S*)?",
     r"(?s)Arguments received by .*",
     r"(?s)=== Source Location Trace.*",
-    r"(?s)Detected at node .*?<stack traces unavailable>",
+    r"Detected at node \S+ defined at \(most recent call last\):|<stack traces unavailable>",
     r"Error in user-defined function passed to \S+ transformation with iterator: \S+",
     r"Graph execution error:|in user code:",
     r"(?m)^\s*File \"[^\"]+\", line \d+.*(\n {4,}\S.*)*",

@@ -62,7 +62,9 @@ def advise_overlap(*, competes: bool, is_tf_data: bool) -> tuple[str, ...]:
 
 def _for_library(node: "Stage", cost: "Cost", called: str) -> Iterator[str]:
     library = node.site.library if node.site else None
-    if called in _READERS:
+    if library == "tensorflow_datasets" and cost.cause == "overhead":
+        yield f"{called} hands on small examples one by one. Pass batch_size to it, or .batch() before any map."
+    elif called in _READERS:
         yield f"Pass num_parallel_reads={32 if cost.cause == 'io' else 'tf.data.AUTOTUNE'} to {called}."
         yield "Pass a larger buffer_size, such as 8 * 2**20, or add .cache() if the records fit in memory."
     elif called == "from_generator":
@@ -142,6 +144,8 @@ def _for_io(root: "Stage", node: "Stage", cost: "Cost") -> Iterator[str]:
             f"num_parallel_calls={calls}, "
             f"and set tf.data.Options().threading.private_threadpool_size = {calls + usable_cores()}."
         )
+    elif node.kind in ("interleave", "flat_map"):
+        yield f"It waits to open each input. Use interleave(..., cycle_length={calls}, num_parallel_calls={calls})."
     elif outer:
         yield (
             f"It waits. Read several inputs at once: interleave(..., cycle_length={calls}, num_parallel_calls={calls})."

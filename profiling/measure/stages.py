@@ -90,7 +90,8 @@ def _totals(group: list[Stage], costs: dict[Stage, Cost]) -> dict[str, Any]:
 
 
 def _node_parts(group: list[Stage], costs: dict[Stage, Cost]) -> tuple[Part, ...]:
-    seen = sorted((member for member in group if member in costs), key=lambda member: -costs[member].own_ms)
+    seen = [member for member in group if member in costs and not is_scaffold(member)]
+    seen.sort(key=lambda member: -costs[member].own_ms)
     total = sum(costs[member].own_ms for member in seen)
     if len(seen) < 2 or not total:
         return ()

@@ -59,7 +59,12 @@ def _filled(
     stage: Stage, source: tf.data.Dataset, file: str, seconds: float, pulse: Pulse, result: StandIn
 ) -> tf.data.Dataset:
     count = _affordable_elements(source, seconds, pulse)
-    cached = rebuild(stage, [source.take(count, name=_SCAFFOLD)], filename=file)
+
+    def as_part_of_the_cache(dataset: tf.data.Dataset) -> tf.data.Dataset:
+        set_site(dataset, stage.site)
+        return dataset
+
+    cached = rebuild(stage, [as_part_of_the_cache(source.take(count, name=_SCAFFOLD))], filename=file)
     # In pieces, since a `next()` from Python costs more than many elements do, and a stall must still be noticed.
     pieces = cached.map(tf.autograph.experimental.do_not_convert(lambda *_: 0))
     reading = iter(pieces.batch(max(1, count // _FILL_PIECES)))
@@ -71,9 +76,8 @@ def _filled(
     if found < count or found == stage.length:
         return cached
     result.partly_filled = True
-    repeated = cached.repeat(name=_SCAFFOLD)
-    set_site(repeated, stage.site)
-    return repeated.take(stage.length, name=_SCAFFOLD) if stage.length > 0 else repeated
+    repeated = as_part_of_the_cache(cached.repeat(name=_SCAFFOLD))
+    return as_part_of_the_cache(repeated.take(stage.length, name=_SCAFFOLD)) if stage.length > 0 else repeated
 
 
 def _affordable_elements(source: tf.data.Dataset, seconds: float, pulse: Pulse) -> int:
