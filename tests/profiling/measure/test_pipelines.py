@@ -289,8 +289,9 @@ def test_a_careless_source_still_profiles():
 
     result = profile(Careless(), duration=0.1)
     assert (result.batch_size, result.epoch_length) == (None, 40)
-    assert "single elements" in result.notes[0]
-    assert "get_epoch_length failed" in result.notes[-1]
+    notes = " ".join(result.notes)
+    assert "single elements" in notes
+    assert "get_epoch_length failed" in notes
 
 
 def test_the_part_of_a_concatenate_that_was_not_reached_is_noted():
