@@ -16,8 +16,11 @@ step = st.integers(1, 2)
 few = settings(max_examples=8)
 
 
-def check(function, x_shape, weight_shape, highest_index=None):
-    """`function` maps a batch of one and a weight to anything. Checks every use of the form that its rule gives."""
+def check(function, x_shape, weight_shape, highest_index=None, reference=None):
+    """`function` maps a batch of one and a weight to anything. Checks every use of the form that its rule gives.
+
+    `reference` is the same function written another way, for ops that TensorFlow cannot differentiate everywhere.
+    """
     rng = np.random.default_rng(0)
     weight = tf.Variable(rng.normal(size=weight_shape), dtype=tf.float32)
     shape = (EXAMPLES, 1, *x_shape)
@@ -26,19 +29,22 @@ def check(function, x_shape, weight_shape, highest_index=None):
     )
     sites, templates = [], []
 
-    def one(example):
+    def taped_loss(function, example):
         with tf.GradientTape() as tape:
             output = function(example, weight)
-            loss = tf.reduce_sum(
-                tf.sin(output + tf.reshape(tf.range(tf.size(output), dtype=tf.float32), tf.shape(output)))
-            )
+            offsets = tf.reshape(tf.range(tf.size(output), dtype=tf.float32), tf.shape(output))
+            return tape, tf.reduce_sum(tf.sin(output + offsets))
+
+    def one(example):
+        tape, loss = taped_loss(function, example)
         sites[:] = SiteFinder([example], loss).find(weight)
-        taps, plain = tape.gradient(loss, ([end.op.outputs[0] for end in ends(sites)], weight))
+        taps = tape.gradient(loss, [end.op.outputs[0] for end in ends(sites)])
         taps = dict(zip(ends(sites), taps, strict=True))
         templates[:] = [
             form_of(sites, tf.float32, lambda site: taps[site][None], lambda site, i: site.op.inputs[i][None])
         ]
-        return templates[0].tensors, tf.convert_to_tensor(plain)
+        tape, loss = taped_loss(reference or function, example)
+        return templates[0].tensors, tf.convert_to_tensor(tape.gradient(loss, weight))
 
     tensors, expected = zip(*map(trace(one, tf.TensorSpec(x.shape[1:], x.dtype)), x), strict=True)
     joined = (tf.concat(parts, 0) for parts in zip(*tensors, strict=True))
@@ -106,7 +112,9 @@ def test_bias(shape, layout):
 def test_convolution(kernel, channels, filters, amount, kind, padding):
     strides, dilations = (amount, 1) if kind == "stride" else (1, amount)
     function = lambda x, w: tf.nn.conv2d(x, w, strides, padding, dilations=dilations)  # noqa: E731
-    check(function, (8, 9, channels), (*kernel, channels, filters))
+    # Without oneDNN, a CPU has no gradient for a dilated Conv2D. `atrous_conv2d` rearranges the image instead.
+    reference = (lambda x, w: tf.nn.atrous_conv2d(x, w, dilations, padding)) if dilations > 1 else None
+    check(function, (8, 9, channels), (*kernel, channels, filters), reference=reference)
 
 
 @settings(max_examples=4)
