@@ -124,7 +124,7 @@ def test_a_pytorch_data_loader():
     assert (result.stages[0].stage, result.epoch_length, result.batch_size) == ("DataLoader", 8, 3)
 
 
-def test_numpy_batches_never_import_tensorflow():
+def test_numpy_batches_never_import_tensorflow(tmp_path):
     code = """
 import sys, numpy
 import dsource.models.networks
@@ -133,11 +133,11 @@ from dsource.profiling.render.profile_terminal import render_profile
 render_profile(profile([numpy.zeros((2, 2))] * 9, step_time="1ms", duration=0.1))
 sys.exit("tensorflow" in sys.modules)
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])
-def test_another_backend_with_tensorflow_blocked(backend):
+def test_another_backend_with_tensorflow_blocked(backend, tmp_path):
     if not importlib.util.find_spec(backend):
         pytest.skip(f"{backend} is not installed")
     code = """
@@ -150,5 +150,5 @@ model.compile("sgd", "mse")
 print(profile([(numpy.ones((2, 2)), numpy.ones((2, 1)))] * 9, model, duration=0.1).machine.backend)
 """
     environment = os.environ | {"KERAS_BACKEND": backend}
-    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
-    assert done.stdout.strip() == backend
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
+    assert output.strip() == backend
