@@ -56,7 +56,7 @@ CASES = {
     "deep-buffer": (lambda: delayed(0.015, prefetch=500), 0.010),
     "bursts": (lambda: delayed(0.200, every=25), 0.010),
     "fit-fed": (lambda: delayed(0.001, prefetch=2), None),
-    "fit-starved": (lambda: delayed(0.015, prefetch=2), None),
+    "fit-starved": (lambda: delayed(0.060, prefetch=2), None),
 }
 
 

@@ -20,17 +20,24 @@ def usable_cores() -> int:
 
 
 class Crowding:
-    """Whether other programs have kept the machine's cores busy since it was made."""
+    """Whether other programs, or a virtual machine's host, have kept the cores busy since it was made."""
 
     def __init__(self) -> None:
-        self._start, self._idle, self._own = time.perf_counter(), psutil.cpu_times().idle, CpuMeter()
+        self._start, self._times, self._own = time.perf_counter(), psutil.cpu_times(), CpuMeter()
 
     def cores_taken(self) -> float:
         """How many cores they used on average, or 0 if that left cores to spare."""
         seconds, cores = time.perf_counter() - self._start, psutil.cpu_count()
-        idle = (psutil.cpu_times().idle - self._idle) / seconds
+        idle = (psutil.cpu_times().idle - self._times.idle) / seconds
         others = cores - idle - self._own.seconds() / seconds
         return others if idle < 0.25 and others > 0.25 * cores else 0.0
+
+    def cores_stolen(self) -> float:
+        """How many cores the host gave to other machines on average, or 0 if too few to matter. Only Linux tells."""
+        seconds = time.perf_counter() - self._start
+        stolen = getattr(psutil.cpu_times(), "steal", 0.0) - getattr(self._times, "steal", 0.0)
+        # The counter moves in ticks of 10 ms, and one or two of them say nothing.
+        return stolen / seconds if stolen > max(0.05 * psutil.cpu_count() * seconds, 0.05) else 0.0
 
 
 class CpuMeter:

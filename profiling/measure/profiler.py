@@ -135,6 +135,11 @@ def run_profile(data: Any, make_model: Callable[[Pipeline], Any] | None, setting
                 feed.close()
                 if taken := crowding.cores_taken():
                     pipeline.notes.append(f"Other programs used {taken:.1f} cores meanwhile, which slows these times.")
+                if stolen := crowding.cores_stolen():
+                    pipeline.notes.append(
+                        f"This virtual machine's host withheld {stolen:.1f} cores meanwhile, so these times and the "
+                        "verdict may be off. Run it again."
+                    )
 
         with consumer.borrowing() if consumer else contextlib.nullcontext():
             timings = phase("Timing steps" if consumer else "Timing the input", time_it)
