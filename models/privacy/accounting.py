@@ -19,6 +19,8 @@ _FINEST_GRID = 1e-4
 _FINEST_GRID_UP_TO = 4.0
 # PLD works with exp(epsilon), which overflows at 709.
 _LARGEST_PLD_EPSILON = 500.0
+# PLD composes by FFT, whose rounding moves delta either way, by up to 5e-16 a step in trials.
+_ROUNDING_PER_STEP = 1e-15
 # Less noise overflows inside the accountants, and protects nothing.
 _LEAST_NOISE = 1e-6
 
@@ -77,13 +79,14 @@ def _composed(runs: tuple[tuple[float, float, int], ...], delta: float, accounta
         return math.inf
     divergences = sum(count * _rdp_of_step(rate, noise) for rate, noise, count in runs)
     by_rdp = float(dp_accounting.rdp.compute_epsilon(dp_accounting.rdp.RdpAccountant().orders, divergences, delta)[0])
-    if accountant == "rdp" or by_rdp > _LARGEST_PLD_EPSILON:
+    safe_delta = delta - _ROUNDING_PER_STEP * sum(count for _, _, count in runs)
+    if accountant == "rdp" or by_rdp > _LARGEST_PLD_EPSILON or safe_delta <= 0:
         return by_rdp
     grid = _FINEST_GRID * 2 ** math.ceil(math.log2(max(by_rdp / _FINEST_GRID_UP_TO, 1)))
     parts = (_pld_of_step(rate, noise, grid).self_compose(count) for rate, noise, count in runs)
-    by_pld = float(functools.reduce(lambda total, part: total.compose(part), parts).get_epsilon_for_delta(delta))
+    composed = functools.reduce(lambda total, part: total.compose(part), parts)
     # Both are upper bounds. PLD's is infinite where delta is less than the tails that it cuts off.
-    return min(by_pld, by_rdp)
+    return min(float(composed.get_epsilon_for_delta(safe_delta)), by_rdp)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,6 +12,7 @@ from dsource.models.privacy.accounting import LedgerEntry, total_epsilon
 
 _LEAST_NOISE, _MOST_NOISE = 2.0**-6, 2.0**12
 _NOISE_TOLERANCE = 1e-3
+_NEARLY_ALL = 0.99
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,14 +44,18 @@ class Budget:
         def excess(noise: float) -> float:
             return self._epsilon_after(LedgerEntry(sampling_rate, noise, steps, microbatched)) - self.epsilon
 
-        high = 2.0
+        spent, most = total_epsilon(self.spent, self.delta, self.accountant), _MOST_NOISE
+        if spent > _NEARLY_ALL * self.epsilon:
+            # A finished run leaves a crumb of its budget, and noise that fits into it would wreck the weights.
+            most = min(2 * self.spent[-1].noise_multiplier, most)
+        if excess(most) > 0:
+            raise DsourceError(
+                f"No useful amount of noise keeps {steps:,} more steps within epsilon {self.epsilon:g}, of which "
+                f"{spent:.4g} is spent. Raise the target."
+            )
+        high = min(2.0, most)
         while excess(high) > 0:
-            high *= 2
-            if high > _MOST_NOISE:
-                raise DsourceError(
-                    f"No useful amount of noise keeps {steps:,} more steps within epsilon {self.epsilon:g}, of which "
-                    f"{total_epsilon(self.spent, self.delta, self.accountant):.4g} is spent. Raise the target."
-                )
+            high = min(2 * high, most)
         while excess(high / 2) <= 0:
             high /= 2
             if high <= _LEAST_NOISE:

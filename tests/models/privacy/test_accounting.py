@@ -33,6 +33,12 @@ def test_full_batches_are_bounded_tightly_from_above(noise, steps):
     assert exact <= epsilon(sampling_rate=1, noise_multiplier=noise, steps=steps, delta=1e-5) <= exact * 1.002
 
 
+@pytest.mark.parametrize("delta", [1e-10, 1e-11, 1e-12, 1e-14])
+def test_rounding_does_not_take_the_bound_below_the_truth_at_a_tiny_delta(delta):
+    exact = exact_gaussian_epsilon(1, delta)
+    assert exact <= epsilon(sampling_rate=1, noise_multiplier=100, steps=10_000, delta=delta) <= exact * 1.1
+
+
 def test_different_settings_compose():
     entries = [LedgerEntry(1, 10, 3, False), LedgerEntry(1, 12, 2, True), LedgerEntry(1, 10, 4, False)]
     exact = exact_gaussian_epsilon(math.sqrt(7 / 10**2 + 2 / 6**2), 1e-5)
@@ -81,6 +87,16 @@ def test_calibration_spends_what_is_left_and_no_more(accountant, microbatched):
 def test_a_spent_budget_cannot_be_calibrated_to():
     with pytest.raises(DsourceError, match="Raise the target"):
         Budget(1, 1e-5, "rdp", [LedgerEntry(1, 1, 1, False)]).least_noise(sampling_rate=1, steps=1, microbatched=False)
+
+
+def test_the_crumb_that_a_finished_run_leaves_is_refused_but_its_last_step_is_not():
+    def noise_after(spent, steps):
+        return Budget(3, 1e-5, "rdp", spent).least_noise(sampling_rate=0.1, steps=steps, microbatched=False)
+
+    noise = noise_after([], 200)
+    assert noise_after([LedgerEntry(0.1, noise, 199, False)], 1) == pytest.approx(noise, rel=0.1)
+    with pytest.raises(DsourceError, match="Raise the target"):
+        noise_after([LedgerEntry(0.1, noise, 200, False)], 10)
 
 
 @pytest.mark.parametrize("planned", [1, 2, 3, 16, 17, 18, 33, 10**9])
