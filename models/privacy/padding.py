@@ -1,4 +1,4 @@
-"""Rounding batch sizes up with blank examples of weight zero.
+"""Rounding batch sizes up with filler examples of weight zero.
 
 TensorFlow's CPU kernels are generated for each shape that they meet, and Poisson batches come in a hundred sizes.
 """
@@ -10,9 +10,8 @@ import keras
 import tensorflow as tf
 
 from dsource import nest
-from dsource.models.engine.batches import Batch, count, each
+from dsource.models.engine.batches import Batch, count, each, with_blanks
 from dsource.models.engine.objective import runs_in_python
-from dsource.models.rules.forms import dims
 
 
 def obeys_weights(loss: Any, batch: Batch) -> bool:
@@ -27,10 +26,10 @@ def obeys_weights(loss: Any, batch: Batch) -> bool:
 def padded(batch: Batch, expected_size: int) -> tuple[Any, Any, Any]:
     """Sizes spread by the root of the expected one, so a multiple of about that leaves a handful."""
     multiple = 2 ** int(math.log2(expected_size) / 2)
-    blanks = -count(batch) % multiple
-    weight = tf.ones([count(batch)], keras.config.floatx()) if batch.weight is None else batch.weight
-
-    def pad(part: tf.Tensor) -> tf.Tensor:
-        return tf.concat([part, tf.zeros([blanks, *dims(part)[1:]], part.dtype)], 0)
-
-    return each(pad, (batch.x, batch.y, weight))
+    size = count(batch)
+    fillers = -size % multiple
+    weight = tf.ones([size], keras.config.floatx()) if batch.weight is None else batch.weight
+    # Copies of the last example, since a vocabulary or a loss may refuse zeros. An empty batch gets none.
+    rows = tf.minimum(tf.range(size + fillers), size - 1)
+    x, y = each(lambda part: tf.gather(part, rows), (batch.x, batch.y))
+    return x, y, with_blanks(weight, fillers)
