@@ -268,6 +268,18 @@ class PrivateModel(PerExampleModel):
         options = ("noise_multiplier", "target_epsilon", "delta", "accountant")
         return {**super().get_config(), **{name: getattr(self, name) for name in options}}
 
+    def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        super().load_weights(filepath, *args, **kwargs)
+        # Keras reads other formats without calling `load_own_variables`.
+        if not str(filepath).endswith((".keras", ".weights.h5", ".weights.json")):
+            Ledger(self.network).end_guarantee("no-ledger")
+
+    def set_state_tree(self, state_tree: dict[str, Any]) -> None:
+        """A state tree, such as an Orbax checkpoint holds, has no ledger, so its weights end the guarantee."""
+        if state_tree.get("trainable_variables"):
+            Ledger(self.network).end_guarantee("no-ledger")
+        super().set_state_tree(state_tree)
+
     def save_own_variables(self, store: Any) -> None:
         store[_LEDGER_KEY] = np.frombuffer(Ledger(self.network).to_json().encode(), np.uint8)
 

@@ -187,6 +187,14 @@ def test_weights_without_a_readable_ledger_have_no_guarantee(linear, data, tmp_p
         assert model.epsilon() == math.inf
 
 
+def test_formats_that_hold_no_ledger_end_the_guarantee(with_history, linear, tmp_path):
+    trained, from_legacy, from_tree = with_history(), linear(), linear()
+    keras.Sequential([keras.Input((4,)), trained.network]).save(tmp_path / "m.h5")
+    from_legacy.load_weights(tmp_path / "m.h5")
+    from_tree.set_state_tree({"trainable_variables": from_tree.get_state_tree()["trainable_variables"]})
+    assert from_legacy.epsilon() == from_tree.epsilon() == math.inf
+
+
 class StreamOnly(DataSource):
     def __init__(self, data):
         self.data = data
