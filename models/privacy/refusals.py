@@ -39,6 +39,12 @@ def check_optimizer(optimizer: Any) -> None:
 def check_layers(engine: Engine) -> None:
     if not engine.network.variables:
         raise DsourceError("The network has no trainable weights.")
+    for variable in engine.network.variables:
+        if variable.dtype in ("float16", "bfloat16"):
+            raise DsourceError(
+                f"{variable.path!r} is {variable.dtype}, in which rounding the sum lets one example move it by more "
+                f"than clip_norm. Use the dtype policy mixed_{variable.dtype}, which keeps the weights in float32."
+            )
     if names := engine.facts.data_updated_layers:
         raise DsourceError(
             f"{', '.join(map(repr, names))} updates its state from the data, without clipping or noise. "

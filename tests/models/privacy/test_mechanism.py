@@ -185,6 +185,15 @@ def test_optimizers_that_change_what_a_step_is_are_refused(linear):
         assert not linear(compile={"jit_compile": True}).jit_compile
 
 
+def test_weights_too_coarse_to_keep_the_bound_are_refused(data):
+    network = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, dtype="bfloat16")])
+    model = PrivateModel(network, clip_norm=1, noise_multiplier=1)
+    model.compile("sgd", "mse")
+    with pytest.raises(DsourceError, match="mixed_bfloat16"):
+        model.fit(*data, verbose=0)
+    assert model.ledger == ()
+
+
 class RunningMean(keras.Layer):
     def build(self, shape):
         self.mean = self.add_weight(shape=(), initializer="zeros", trainable=False)
