@@ -51,13 +51,17 @@ def saved_weights(network: keras.Model, path: Path) -> list[Weights]:
             checkpoint.load_weights(network)
             found.append(network.get_weights())
         return found
-    files = [file for file in path.iterdir() if file.name.endswith((".keras", ".weights.h5"))]
+    files = loose_files(path)
     if not files:
         raise DsourceError(f"{path} holds no .keras or .weights.h5 files, and is no run of `dsource train`.")
     for file in spread(sorted(files, key=_natural_order)):
         _load(network, file)
         found.append(network.get_weights())
     return found
+
+
+def loose_files(path: Path) -> list[Path]:
+    return [file for file in path.iterdir() if file.name.endswith((".keras", ".weights.h5"))]
 
 
 def trained_weights(network: keras.Model, feed: Feed, epochs: int, class_weight: Any) -> list[Weights]:
@@ -100,9 +104,31 @@ def _load(network: keras.Model, file: Path) -> None:
             if _is_wrapper_file(file):
                 network.set_weights(bare_network(load_saved(file, compile=False)).get_weights())
             else:
-                network.load_weights(file)
+                _load_weights(network, file)
     except Exception as error:
         raise DsourceError(f"Cannot load {file} into the model: {summary(error)}") from error
+
+
+def _load_weights(network: keras.Model, file: Path) -> None:
+    """A file of weights alone does not say whether the network or a wrapper around it was saved."""
+    try:
+        network.load_weights(file)
+    except ValueError as error:
+        try:
+            _Holder(network).load_weights(file)
+        except ValueError:
+            raise error from None
+
+
+class _Holder(keras.Model):
+    """Finds its network's weights where a PerExampleModel or PrivateModel puts them, and leaves the ledger alone."""
+
+    def __init__(self, network: keras.Model) -> None:
+        super().__init__()
+        self.network, self.built = network, True
+
+    def load_own_variables(self, store: Any) -> None:
+        pass
 
 
 def _is_wrapper_file(file: Path) -> bool:

@@ -122,6 +122,11 @@ def _network(options: Options, target: Target, sample: DataSample, load_object: 
     name = options.model or ("mlp" if target.model is None else None)
     run = options.run_folder or (options.checkpoints if options.model is None and target.model is None else None)
     if run is not None:
+        if not (run / "run.json").exists() and checkpoints.loose_files(run):
+            raise DsourceError(
+                f"{run} is no run of `dsource train`, so name the model too: "
+                f"--model FILE.keras (or file.py:name) --checkpoints {run}"
+            )
         model = list_checkpoints(run)[-1].load_network()
     elif name in REFERENCE_NETWORKS:
         model = prepare.reference_network(str(name), sample)

@@ -13,6 +13,7 @@ from PIL import Image
 
 from dsource import DataSource
 from dsource.cli.main import main
+from dsource.models import PrivateModel
 
 FLIPPED = [3, 150, 299]
 
@@ -123,6 +124,23 @@ def test_a_stream_is_scored_at_saved_weights_in_one_pass(user):
     assert "Warning" not in result.stderr
     assert read()[0]["index"] == "7"
     assert_scores(read(), *expected(user.points, checkpoints))
+
+
+def test_the_weight_files_of_a_private_model_are_scored(user):
+    user.private = PrivateModel(user.model, clip_norm=1, noise_multiplier=1)
+    user.private.compile("sgd", user.model.loss)
+    Path("weights").mkdir()
+    checkpoints = [[np.eye(3) * size, np.arange(3.0)] for size in (0.5, 1)]
+    for epoch, weights in enumerate(checkpoints):
+        user.model.set_weights(weights)
+        user.private.save_weights(f"weights/{epoch}.weights.h5")
+    assert "name the model too" in run("score user:points --checkpoints weights", status=2).stderr
+    run("score user:points --model user:private --checkpoints weights -n 1")
+    assert_scores(read(), *expected(user.points, checkpoints))
+    assert user.private.no_guarantee is None
+
+    keras.Sequential([keras.Input((3,)), keras.layers.Dense(4)]).save_weights("weights/2.weights.h5")
+    assert "Cannot load" in run("score user:points --model user:private --checkpoints weights", status=2).stderr
 
 
 def test_a_reference_network_on_a_shuffled_stream_warns_about_its_indices(user):
