@@ -1,6 +1,7 @@
 """The traced function of a map, filter, interleave or flat_map."""
 
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,12 +56,16 @@ class StageFunction:
 
     @functools.cached_property
     def layer_scopes(self) -> list[str]:
-        """The name scopes of the Keras layers that it calls, innermost first."""
-        scopes = set()
-        for op in self.concrete.graph.get_operations():
-            depth = sum(frame.name == "__call__" and frame.filename.endswith(_KERAS_LAYER) for frame in op.traceback)
-            scopes.add("/".join(op.name.split("/")[:-1][:depth]))
+        """The name scopes of the Keras layers that it calls, innermost first. Only TensorFlow's backend opens any."""
+        if not self.calls_layers or sys.modules["keras"].backend.backend() != "tensorflow":
+            return []
+        ops = self.concrete.graph.get_operations()
+        scopes = {"/".join(op.name.split("/")[:-1][: _layer_depth(op)]) for op in ops}
         return sorted(scopes - {""}, key=len, reverse=True)
+
+    @property
+    def calls_layers(self) -> bool:
+        return any(map(_layer_depth, self.concrete.graph.get_operations()))
 
     def line_of(self, op_name: str) -> tuple[str, int] | None:
         """The user's line that made an op."""
@@ -86,3 +91,7 @@ class StageFunction:
         except Exception:  # A function that cannot be traced twice is timed as one stage.
             return None
         return returned_dataset(again.function.graph)
+
+
+def _layer_depth(op: tf.Operation) -> int:
+    return sum(frame.name == "__call__" and frame.filename.endswith(_KERAS_LAYER) for frame in op.traceback)

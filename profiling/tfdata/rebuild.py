@@ -80,6 +80,14 @@ def rebuild(stage: Stage, inputs: Sequence[tf.data.Dataset], **changes: Any) -> 
     return rebuilt
 
 
+def restarted(stage: Stage) -> tf.data.Dataset:
+    """A `Dataset.random` like that of the stage, at its first epoch."""
+    with mock.patch.object(random_seed, "get_seed", lambda _: (stage.node._seed, stage.node._seed2)):
+        dataset = tf.data.Dataset.random(rerandomize_each_iteration=stage.node._rerandomize)
+    set_site(dataset, stage.site)
+    return dataset
+
+
 def _input_arguments(stage: Stage, inputs: Sequence[tf.data.Dataset]) -> dict[str, Any]:
     match stage.kind:
         case "zip":

@@ -36,7 +36,7 @@ def find_move(plan: Step, situation: Situation) -> Move | None:
     """Only where the augmentation is the choke point."""
     shares = {step: situation.shares.get(step.key, 0.0) for step in plan.steps()}
     step = max(shares, key=shares.__getitem__)
-    if step.kind != "map" or not (draws_values(step) and step.traced.layer_scopes) or runs_python(step):
+    if step.kind != "map" or not (draws_values(step) and step.traced.calls_layers) or runs_python(step):
         return None
     if not facts.can_edit(plan, step) or any(later.kind not in _MAY_FOLLOW for later in plan.after(step)):
         return None
@@ -47,5 +47,6 @@ def find_move(plan: Step, situation: Situation) -> Move | None:
         return None
     scopes = sorted(step.traced.layer_scopes)
     layers = ", ".join(dict.fromkeys(re.sub(r"(_\d+)+$", "", scope.rpartition("/")[2]) for scope in scopes))
-    edit = edit_at(step, f"Remove this map, and do its work at the start of the model, with the same layers: {layers}.")
+    which = f"the same layers: {layers}" if layers else "the same layers"
+    edit = edit_at(step, f"Remove this map, and do its work at the start of the model, with {which}.")
     return Move(without, f"Move the augmentation in {named(step)} into the model", edit, augment)

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from dsource.profiling.tfdata.rebuild import can_rebuild, rebuild
+from dsource.profiling.tfdata.rebuild import can_rebuild, rebuild, restarted
 from dsource.profiling.tfdata.state import is_seeded_shuffle
-from dsource.profiling.tuning.facts import is_finished_file_cache, is_sealed
+from dsource.profiling.tuning.facts import is_finished_file_cache, is_sealed, skips_errors_after
 from dsource.profiling.tuning.plan import Step
 
 _PINNED_SEED = 1
@@ -29,8 +29,9 @@ def hidden_store(plan: Step) -> Step | None:
 class Copier:
     """Makes copies that can be read without touching the user's caches, cache files or shuffle seeds."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, original: Step) -> None:
         self._folder = folder
+        self._may_fail = {step.key for step in original.steps() if skips_errors_after(original, step)}
 
     def __call__(
         self, plan: Step, stand_ins: Mapping[Step, tf.data.Dataset] | None = None, *, pinned: bool = False
@@ -51,8 +52,22 @@ class Copier:
 
         return _copy(plan, shared, changes)
 
+    def part(
+        self, step: Step, stand_ins: Mapping[Step, tf.data.Dataset] | None = None, *, pinned: bool = False
+    ) -> tf.data.Dataset:
+        """A copy up to `step`, which skips the errors that the whole pipeline would skip later."""
+        dataset = self(step, stand_ins, pinned=pinned)
+        latest = next((earlier for earlier in step.chain() if not earlier.added), step)
+        return dataset.ignore_errors() if latest.key in self._may_fail else dataset
+
     def cache_name(self, cache: Step) -> str:
         return str(Path(tempfile.mkdtemp(dir=self._folder), "cache")) if cache.arguments["filename"] else ""
+
+
+def _reseeds_each_epoch(step: Step) -> bool:
+    """Whether it is a seeded `Dataset.random` that moves on with each read, as `sample_from_datasets` may hold."""
+    node = step.node
+    return step.kind == "random" and bool(node._rerandomize) and bool(node._seed != 0 or node._seed2 != 0)
 
 
 def _copy(
@@ -63,6 +78,8 @@ def _copy(
     def make(step: Step) -> tf.data.Dataset:
         if step not in made:
             dataset = shared(step)
+            if dataset is step.dataset and _reseeds_each_epoch(step):
+                dataset = restarted(step)
             made[step] = rebuild(step, list(map(make, step.inputs)), **changes(step)) if dataset is None else dataset
         return made[step]
 

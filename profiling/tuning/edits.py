@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from dsource.profiling.tuning.plan import Step
 
 THREAD_SAFETY = (
-    "{code} is now called from several threads at once, so it must be thread-safe. "
-    "If it is not, pass --no-parallel-python (in Python, parallel_python=False)."
+    "{code} is now called from several threads at once, so it must be thread-safe. The calls come in no fixed order, "
+    "so a counter or a seeded random generator in it gives other values. If that matters, or it is not thread-safe, "
+    "pass --no-parallel-python (in Python, parallel_python=False)."
 )
 
 

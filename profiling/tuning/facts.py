@@ -1,14 +1,19 @@
 """What may be done to a step without changing the data, and whether the user could type it."""
 
+import dataclasses
 import functools
 from pathlib import Path
 
+import tensorflow as tf
+
+from dsource.profiling.tfdata.functions import StageFunction
 from dsource.profiling.tfdata.randomness import (
     draws_from_seed,
     is_random,
     runs_python,
     state_ops,
     stateful_draws,
+    uses_state,
     writes_variables,
 )
 from dsource.profiling.tfdata.rebuild import can_rebuild
@@ -19,6 +24,8 @@ from dsource.usercode import library_of
 
 # Steps that hand on every element as it is, in order.
 TRANSPARENT = ("prefetch", "with_options", "assert_cardinality")
+# Steps to which an element that fails is the same as one that never came.
+_PASS_ERRORS_ON = ("map", "filter", "shuffle", "cache", "repeat", *TRANSPARENT)
 _READS_VARIABLE = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd"})
 
 
@@ -28,22 +35,42 @@ def reshuffles(step: Stage) -> bool:
 
 def is_repeatable(step: Stage) -> bool:
     """Whether this one step is known to do the same in every epoch."""
-    if step.kind == "shuffle":
-        return not reshuffles(step)
-    return not (is_random(step) or draws_from_seed(step) or runs_python(step) or state_ops(step))
+    return may_be_repeatable(step) and not any(map(uses_state, _for_each_function(step)))
 
 
 def may_be_repeatable(step: Stage) -> bool:
     """Whether only what cannot be seen could make epochs differ: Python code, or variables that it merely reads."""
     if step.kind == "shuffle":
         return not reshuffles(step)
-    return not (is_random(step) or draws_from_seed(step) or state_ops(step) - _READS_VARIABLE)
+    return not hides_datasets(step) and not any(
+        is_random(part) or draws_from_seed(part) or state_ops(part) - _READS_VARIABLE
+        for part in _for_each_function(step)
+    )
+
+
+def _for_each_function(step: Stage) -> list[Stage]:
+    """A stage shows one function, but some have more, such as the key of `group_by_window`."""
+    others = [
+        wrapper for wrapper in step.node._functions() if not step.function or wrapper is not step.function.wrapper
+    ]
+    return [step, *(dataclasses.replace(step, function=StageFunction(wrapper)) for wrapper in others)]
+
+
+def yields_datasets(step: Stage) -> bool:
+    return any(isinstance(spec, tf.data.DatasetSpec) for spec in tf.nest.flatten(step.dataset.element_spec))
+
+
+def hides_datasets(step: Stage) -> bool:
+    """Whether it uses pipelines whose stages cannot be seen: in a function's closure, or as a source's elements."""
+    functions = [part.function for part in _for_each_function(step) if part.function]
+    is_in_closure = any(tensor.dtype == tf.variant for each in functions for tensor in each.concrete.captured_inputs)
+    return is_in_closure or (not step.inputs and yields_datasets(step))
 
 
 def calls_are_independent(step: Stage) -> bool:
     """Whether its function, Python callbacks aside, may run on the elements in any order."""
     harmless = _READS_VARIABLE | stateful_draws(step)
-    return not (state_ops(step) - harmless or has_seeded_draws(step))
+    return not (state_ops(step) - harmless or has_seeded_draws(step) or hides_datasets(step))
 
 
 def may_wait(step: Stage) -> bool:
@@ -110,3 +137,10 @@ def can_run_ahead(plan: Step, step: Step) -> bool:
 
 def skips_errors_after(plan: Step, step: Step) -> bool:
     return any(later.kind == "ignore_errors" for later in plan.after(step))
+
+
+def errors_cost_others(plan: Step, step: Step) -> bool:
+    """Whether skipping an element that failed in `step` affects others: the rest of its batch, its partner in a zip."""
+    later = plan.after(step)
+    ends = [index for index, each in enumerate(later) if each.kind == "ignore_errors"]
+    return bool(ends) and any(each.kind not in _PASS_ERRORS_ON for each in later[: ends[0]])

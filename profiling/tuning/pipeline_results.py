@@ -89,6 +89,8 @@ def _moved(move: Move, before: Speed, after: Speed, trainer: Trainer | None) -> 
         reason = f"No gain {'end to end' if is_counted else 'beyond noise'} ({deciding:.2f}×)."
         return rejection_of("augment-in-model", move.title, reason, move.edit)
     caveat = "The layers then run on the model's device, and only in training." if is_counted else _COST_MOVES
+    if trainer and trainer.consumer.backend not in (None, "tensorflow"):
+        caveat += f" They were timed as TensorFlow ops, and may cost more or less on {trainer.consumer.backend}."
     return Change(
         rewrite="augment-in-model",
         title=move.title,

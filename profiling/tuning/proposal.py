@@ -24,6 +24,7 @@ class Proposal:
     edits: tuple[Edit, ...]
     swaps: tuple[tuple[Step, Step], ...]  # parts of the old plan, each with the part that must yield the same
     replayed: Step | None = None  # a part that must yield the same in every epoch
+    memoryless: tuple[Step, ...] = ()  # maps whose results must not depend on their earlier calls
     needs: frozenset[Switch] = frozenset()  # the settings that must be on to apply it
     caveat: str | None = None
     needs_idle_cores: bool = False  # it only overlaps work

@@ -30,7 +30,7 @@ class Session:
     def __init__(self, dataset: tf.data.Dataset, settings: Settings, reader: Reader, folder: Path) -> None:
         self.dataset, self.reader = dataset, reader
         self.original = as_plan(dataset)
-        self.copy = Copier(folder)
+        self.copy = Copier(folder, self.original)
         sizes = Sizes(reader, self.copy)
         self.situation = Situation(settings, sizes)
         self.timer = Timer(reader, self.copy, sizes, settings.epochs)

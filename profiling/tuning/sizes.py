@@ -24,7 +24,7 @@ _READS_TO_THE_END = (
 
 class Sizes:
     def __init__(self, reader: Reader, copy: Copier) -> None:
-        self._reader, self._copy = reader, copy
+        self._reader, self._copy = reader, copy.part
         self._yields: dict[object, tuple[float, bool] | None] = {}
         self._bytes: dict[tuple[object, str], float | None] = {}
 

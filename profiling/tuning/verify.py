@@ -9,6 +9,7 @@ import tensorflow as tf
 from dsource.profiling.tfdata.randomness import draws_values, runs_python, uses_state
 from dsource.profiling.tfdata.state import is_seeded_shuffle, save_variables
 from dsource.profiling.tuning.copies import Copier
+from dsource.profiling.tuning.edits import named
 from dsource.profiling.tuning.facts import TRANSPARENT, reshuffles
 from dsource.profiling.tuning.plan import Step
 from dsource.profiling.tuning.proposal import Proposal
@@ -38,8 +39,11 @@ class Verifier:
 
     def fault(self, plan: Step, proposal: Proposal) -> str | None:
         """Why the proposal must not replace `plan`."""
-        if proposal.replayed and not self._replays(proposal.replayed):
+        if proposal.replayed and not self._replays(proposal.replayed, {}):
             return "The data differs from one epoch to the next, and a cache would freeze it."
+        for step in proposal.memoryless:
+            if not self._replays(step, {step.inputs[0]: self._record(step.inputs[0], _MOST_ELEMENTS)}):
+                return f"Two reads of {named(step)} differ, so skipping some of its calls could change the others."
         reorders = "reorder" in proposal.needs
         tries = _TRIES_IF_RANDOM if any(map(draws_values, plan.steps())) else 1
         for old, new in proposal.swaps:
@@ -47,9 +51,9 @@ class Verifier:
                 return fault
         return None if reorders else _retried(tries, lambda: self._whole_fault(plan, proposal.plan))
 
-    def _replays(self, step: Step) -> bool:
-        first = self._read(step, {}, _MOST_ELEMENTS, _SECONDS)
-        return not differing_components(first, self._read(step, {}, len(first)))
+    def _replays(self, step: Step, inputs: dict[Step, tf.data.Dataset]) -> bool:
+        first = self._read(step, inputs, _MOST_ELEMENTS, _SECONDS)
+        return not differing_components(first, self._read(step, inputs, len(first)))
 
     def _swap_fault(self, old: Step, new: Step, reorders: bool) -> str | None:
         """Both read one recorded input, so randomness upstream cannot hide a difference."""
@@ -89,7 +93,7 @@ class Verifier:
     def _read(self, step: Step, inputs: dict[Step, tf.data.Dataset], count: int, seconds: float = math.inf) -> Sample:
         for saved in self._counters:
             saved.restore()
-        return self._reader.sample(self._copy(step, inputs, pinned=True), count, seconds)
+        return self._reader.sample(self._copy.part(step, inputs, pinned=True), count, seconds)
 
 
 def structural_fault(plan: Step, proposal: Proposal) -> bool:

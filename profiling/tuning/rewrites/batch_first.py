@@ -56,6 +56,9 @@ def _variants(plan: Step, last: Step, situation: Situation) -> Iterator[Proposal
         if step.kind not in _COMMUTE_WITH_MAP or facts.is_sealed(step):
             break
         between.append(step)
+    # An element past the end of a take may fail, as a footer does, and would then fail its whole chunk.
+    if any(step.kind.startswith("take") for step in plan.after(last)):
+        return
     maps = _stackable_run(plan, last, is_batched_next=False)
     if maps and situation.matters(maps):
         yield from _ways(plan, maps, [], None, situation)

@@ -75,7 +75,9 @@ def _points_up_from(plan: Step, step: Step, situation: Situation) -> Iterator[_P
         return
     # Before a prefetch of the user's own; a library's can only be followed.
     is_better_before = step.kind == "prefetch" and facts.can_follow(plan, step.inputs[0])
-    if not is_better_before and facts.can_follow(plan, step) and situation.sizes.is_read_to_the_end(plan, step):
+    # From the second epoch on, a cache leaves out an element that failed, and raises no error in its place.
+    can_go_here = facts.can_follow(plan, step) and not facts.errors_cost_others(plan, step)
+    if not is_better_before and can_go_here and situation.sizes.is_read_to_the_end(plan, step):
         yield _Point(step, step)
     for feeder in step.inputs:
         yield from _points_up_from(plan, feeder, situation)

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsource.profiling.tfdata import components
-from dsource.profiling.tfdata.randomness import draws_values, runs_python
-from dsource.profiling.tfdata.state import has_seeded_draws
+from dsource.profiling.tfdata.randomness import runs_python
 from dsource.profiling.tuning import facts
 from dsource.profiling.tuning.edits import edit_at, function_name, located, named
 from dsource.profiling.tuning.plan import Step
@@ -43,15 +42,18 @@ def _variants(plan: Step, filter: Step, situation: Situation) -> Iterator[Propos
 
 
 def _can_pass(plan: Step, step: Step) -> bool:
-    """Skipping calls must change no other call's result, though a random map may draw other numbers."""
+    """Skipping calls must change no other call's result, though an unseeded map may draw other numbers."""
     if (
         step.kind not in ("map", "prefetch", "with_options")
         or facts.is_sealed(step)
         or not facts.can_replace(plan, step)
     ):
         return False
-    is_augmentation = draws_values(step) and not has_seeded_draws(step)
-    return (facts.calls_are_independent(step) or is_augmentation) and facts.can_run_ahead(plan, step)
+    return (
+        facts.calls_are_independent(step)
+        and facts.can_run_ahead(plan, step)
+        and not facts.errors_cost_others(plan, step)
+    )
 
 
 def _computes_more_than_needed(plan: Step, step: Step, sources: Sources) -> bool:
@@ -116,6 +118,7 @@ def _proposal(
         title=f"Filter before {named(passed[0])}",
         edits=(edit_at(filter, instruction, code),),
         swaps=((filter, new),),
+        memoryless=tuple(step for step in passed if runs_python(step)),
         caveat=caveat,
     )
 

@@ -45,11 +45,16 @@ def can_overlap_inputs(plan: Step, step: Step, situation: Situation) -> bool:
         and not step.added
         and facts.can_edit(plan, step)
         and situation.matters([step])
-        and facts.calls_are_independent(step)
+        and all(map(facts.calls_are_independent, _working(step)))
         and facts.can_run_ahead(plan, step)
         and not facts.skips_errors_after(plan, step)
-        and (situation.settings.parallel_python or not runs_python(step))
+        and (situation.settings.parallel_python or not any(map(runs_python, _working(step))))
     )
+
+
+def _working(step: Step) -> list[Step]:
+    """Datasets that arrive as elements do their work only when this step reads them."""
+    return [*filter(facts.yields_datasets, step.inputs[0].steps()), step]
 
 
 def _variants(plan: Step, step: Step, situation: Situation) -> Iterator[Proposal]:
@@ -62,7 +67,7 @@ def _variants(plan: Step, step: Step, situation: Situation) -> Iterator[Proposal
                 title=f"Read the inputs of {named(step)} in parallel",
                 edits=(*way.edits, *pool_edits),
                 swaps=((step, way.step),),
-                caveat=thread_safety([step]),
+                caveat=thread_safety(_working(step)),
                 needs_idle_cores=True,
             )
 

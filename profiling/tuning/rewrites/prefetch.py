@@ -27,6 +27,8 @@ def _can_prefetch(plan: Step, step: Step, situation: Situation) -> bool:
     runs_ahead = last.kind == "prefetch" or "num_parallel_calls" in last.arguments
     if runs_ahead or any(reader.kind == "prefetch" for reader in plan.readers(step)):
         return False
+    if facts.errors_cost_others(plan, step):  # It would keep tf.data from fusing a map with the batch after it.
+        return False
     may_use_threads = step is plan or situation.settings.parallel_python or not any(map(runs_python, step.steps()))
     return may_use_threads and facts.can_follow(plan, step) and facts.can_run_ahead(plan, step)
 

@@ -1,3 +1,5 @@
+import itertools
+
 import keras
 import numpy as np
 import pytest
@@ -55,6 +57,84 @@ def test_filter_stays_behind_what_it_needs_and_behind_counters(bench):
     assert not bench.proposals("filter-first", lambda: examples().map(noisy).filter(lambda x, y: x[0, 0, 0] > 0))
     counted = examples().map(lambda x, y: (counter.assign_add(1), y))
     assert not bench.proposals("filter-first", lambda: counted.filter(lambda x, y: y > 3))
+
+
+def test_filter_stays_behind_seed_variables_and_counters_beside_noise(bench):
+    counter, flip = tf.Variable(0), keras.layers.RandomFlip(seed=1)
+    for function in (lambda x, y: (flip(x), y), lambda x, y: ((counter.assign_add(1), noisy(x, y)), y)):
+        assert not bench.proposals("filter-first", lambda f=function: examples().map(f).filter(lambda x, y: y > 3))
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_filter_passes_python_code_only_if_it_has_no_memory(bench, step):
+    numbers = itertools.count(step=step)
+
+    def build():
+        numbered = Dataset.range(9).map(lambda i: (tf.numpy_function(lambda: next(numbers), [], tf.int64), i))
+        return numbered.filter(lambda number, i: i > 3)
+
+    with bench.session(build) as session:
+        (opening,) = REWRITES["filter-first"](session.original, session.situation)
+        (proposal,) = opening.variants()
+        assert bool(session.verifier.fault(session.original, proposal)) == bool(step)
+
+
+def parsed():
+    return Dataset.from_tensor_slices(["0", "1", "2", "broken", "4", "5"]).map(tf.strings.to_number)
+
+
+def test_no_cache_that_would_shift_labels_past_a_skipped_error(bench):
+    def build():
+        with_noise = parsed().map(lambda x: (x, tf.random.uniform(())))
+        return Dataset.zip(with_noise, Dataset.range(6)).ignore_errors()
+
+    assert not bench.proposals("cache", build)
+
+
+def test_nothing_changes_which_batch_a_skipped_error_costs(bench):
+    def build():
+        kept = Dataset.zip(parsed(), Dataset.range(6)).map(lambda x, i: (x * 2, i)).filter(lambda x, i: i > 0)
+        return kept.batch(2).ignore_errors()
+
+    assert not bench.proposals("filter-first", build)
+    assert [proposal.title for proposal in bench.proposals("prefetch", build)] == ["Prefetch at the end"]
+
+
+def test_stages_before_ignore_errors_can_be_sized_and_verified(bench):
+    def build():
+        return parsed().filter(lambda x: x > 0).map(lambda x: x + tf.random.uniform(())).ignore_errors()
+
+    with bench.session(build) as session:
+        assert session.situation.sizes.length(session.original) == 4
+        (opening,) = REWRITES["cache"](session.original, session.situation)
+        (proposal,) = opening.variants()
+        assert session.verifier.fault(session.original, proposal) is None
+
+
+def test_no_chunk_reaches_past_a_take(bench):
+    assert not bench.proposals("batch-first", lambda: parsed().take(3))
+
+
+def test_hidden_randomness_is_not_cached(bench):
+    shuffled = Dataset.range(5).shuffle(5)
+    for build in (
+        lambda: Dataset.from_tensor_slices([Dataset.range(5), shuffled]).flat_map(lambda part: part),
+        lambda: Dataset.range(2).flat_map(lambda _: shuffled),
+        lambda: Dataset.range(9).group_by_window(lambda _: tf.random.uniform((), 0, 2, tf.int64), lambda _, w: w, 2),
+    ):
+        assert not bench.proposals("cache", build)
+        assert not bench.proposals("parallel-interleave", build)
+
+
+def test_reading_a_copy_leaves_seeded_sampling_at_its_first_epoch(bench):
+    def build():
+        parts = [Dataset.range(20), Dataset.range(20, 40)]
+        return Dataset.sample_from_datasets(parts, seed=1, rerandomize_each_iteration=True)
+
+    with bench.session(build) as session:
+        bench.epoch(session.copy(session.original))
+        bench.assert_same(build(), deliverable(session.original))
+        bench.assert_same(build(), session.dataset)
 
 
 def test_cache_goes_before_randomness(bench):
@@ -234,3 +314,11 @@ def test_augmentation_moves_only_if_it_is_the_choke_point(bench):
         assert "random_flip" in move.edit.instruction
         stepped = move.into(lambda batches, prepare: map(prepare, batches))(deliverable(move.plan))
         assert [len(images) for images, _ in stepped] == [4, 4, 4, 2]
+
+
+def test_no_layers_are_named_on_a_backend_that_opens_no_scopes(bench, monkeypatch):
+    flip = keras.layers.RandomFlip()
+    with bench.session(lambda: examples().map(lambda x, y: (flip(x), y)).batch(4)) as session:
+        session.situation.shares = {session.original.inputs[0].key: 1.0}
+        monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+        assert find_move(session.original, session.situation).edit.instruction.endswith("with the same layers.")
