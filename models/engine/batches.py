@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from dsource.errors import DsourceError
+from dsource.models.engine.graphs import CUSTOM_GRADIENT, EAGER_PYTHON, contains
 from dsource.models.rules.forms import Size, dims
 
 
@@ -74,10 +75,11 @@ def _as_tensors(data: Any) -> Any:
     return tf.convert_to_tensor(data)
 
 
-def map_examples(function: Callable[[Any], Any], batch: Any, *, vectorize: bool) -> Any:
-    """Calls `function`, traced once, on a batch of each example alone, and joins its results."""
+def map_examples(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Calls `function`, traced once, on a batch of each example alone. The joined results can be differentiated."""
     traced = trace(function, specs(batch, 1))
-    return map_traced(traced, traced, batch, vectorize=vectorize)
+    # vectorized_map drops custom gradients without a word.
+    return map_traced(traced, traced, batch, vectorize=not contains(traced.graph, CUSTOM_GRADIENT))
 
 
 def map_traced(call: Callable[[Any], Any], traced: Any, batch: Any, *, vectorize: bool) -> Any:
@@ -94,7 +96,8 @@ def map_traced(call: Callable[[Any], Any], traced: Any, batch: Any, *, vectorize
             joined = tf.vectorized_map(one, leaves(batch), warn=False)
     else:
         signature = [tf.TensorSpec(tensor.shape[1:], tensor.dtype) for tensor in results]
-        joined = tf.map_fn(one, leaves(batch), fn_output_signature=signature)
+        at_once = 1 if contains(traced.graph, EAGER_PYTHON) else None
+        joined = tf.map_fn(one, leaves(batch), fn_output_signature=signature, parallel_iterations=at_once)
     for tensor, result in zip(joined, results, strict=True):
         tensor.set_shape([None, *result.shape[1:]])
     return with_leaves(traced.structured_outputs, joined)

@@ -47,9 +47,9 @@ def confirm_batched(probe: Probe, facts: Facts) -> tuple[BatchedPass, list[Form 
 
     def tapped(batch: Batch) -> _Taps:
         recording = Recording(probe.network, given_gradients, batch, tf.constant(1.0))
-        _check_for_batch_wide_values(recording, batch)
         sites[:] = [recording.finder.find(source) for source in recording.sources]
         gradients, of_variables = recording.backward([end for roots in sites for end in ends(roots)])
+        _check_for_batch_wide_values(leaves([recording.run.prediction, list(gradients.values())]), batch)
         every = numbered(sites)
         return _Taps([site.operands() for site in every], [gradients.get(site) for site in every], of_variables)
 
@@ -70,10 +70,13 @@ def confirm_batched(probe: Probe, facts: Facts) -> tuple[BatchedPass, list[Form 
     return BatchedPass(layouts, outline(sites)), forms
 
 
-def _check_for_batch_wide_values(recording: Recording, batch: Batch) -> None:
-    """The batch's size is open in this graph, so a tensor of fixed size has no row for each example."""
-    from_data = downstream(leaves(batch.x), stop_at=SHAPE_ONLY)
-    for op in upstream(leaves(recording.run.prediction)):
+def _check_for_batch_wide_values(results: Sequence[tf.Tensor], batch: Batch) -> None:
+    """The batch's size is open in this graph, so a tensor of fixed size has no row for each example.
+
+    `results` include gradients, since a custom gradient can mix examples that the forward pass keeps apart.
+    """
+    from_data = downstream(leaves((batch.x, batch.y)), stop_at=SHAPE_ONLY)
+    for op in upstream(results):
         if op.outputs[0].shape.is_fully_defined():
             if is_random(op) and not op.type.startswith("StatelessRandomGet"):
                 raise Unconfirmed("the whole batch would share a random draw")

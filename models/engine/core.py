@@ -18,6 +18,7 @@ from dsource.models.engine.clipping import (
     microbatch_by_microbatch,
     squared_norms,
 )
+from dsource.models.engine.confirm import Unconfirmed
 from dsource.models.engine.facts import study
 from dsource.models.engine.isolation import in_isolation
 from dsource.models.engine.network import Network, Prediction, draw_seeds
@@ -60,6 +61,9 @@ class Engine:
             self.spec = spec
 
         def rehearse(backward: AnyPass) -> None:
+            loss_is_compiled = self.jit_compile and not self.python_loss
+            if loss_is_compiled and self.facts.loss_has_custom_gradient and not isinstance(backward, MappedPass):
+                raise Unconfirmed("XLA cannot compile the loop that the loss's custom gradient needs")
             self._traces.clear()
             self._backward = backward
             self._pass(apart=self._loss_runs_apart(chunked=False))
@@ -166,6 +170,8 @@ class Engine:
         """A Python loss gets a forward pass of its own, and so one call a batch, if the draws can be repeated."""
         if not self.python_loss or not self.facts.replayable or self.facts.writes_directly:
             return False
+        if self.facts.loss_reads_weights or self.facts.calls_eager_python:
+            return False  # The outputs' gradients would not tell the whole story, or could not be had for a batch.
         if isinstance(self._backward, MappedPass):
             return True
         # In a batched pass, an example's draws depend on its place in its chunk.
@@ -178,7 +184,8 @@ class Engine:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(prediction.floats())
             losses = self.objective(batch, prediction)
-        return losses, tape.gradient(losses[0], prediction.floats(), unconnected_gradients="zero")
+        gradients = tape.gradient(losses[0], prediction.floats(), unconnected_gradients="zero")
+        return losses, each(tf.convert_to_tensor, gradients)
 
     def _forward(self) -> Any:
         def make() -> Any:

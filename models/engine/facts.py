@@ -8,7 +8,17 @@ import tensorflow as tf
 
 from dsource.errors import DsourceError
 from dsource.models.engine.batches import Batch, leaves, specs, trace
-from dsource.models.engine.graphs import called_graphs, downstream, is_random, upstream, with_nested
+from dsource.models.engine.graphs import (
+    CUSTOM_GRADIENT,
+    EAGER_PYTHON,
+    SHAPE_ONLY,
+    called_graphs,
+    contains,
+    downstream,
+    is_random,
+    upstream,
+    with_nested,
+)
 from dsource.models.engine.network import Network
 from dsource.models.engine.objective import Objective
 from dsource.models.engine.passes import Recording, rule_form, wide
@@ -16,8 +26,13 @@ from dsource.models.engine.sites import Site, ends
 from dsource.models.rules.registry import NoRule
 
 # A probe can miss what these do on other data.
-SIZED_BY_DATA = ("Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition", "RaggedRange")
+SIZED_BY_DATA = (
+    *("Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition", "RaggedRange"),
+    *("StringSplit", "StringSplitV2", "StringNGrams", "UnicodeDecode", "UnicodeDecodeWithOffsets"),
+)
 STEERED_BY_DATA = ("While", "If", "Case", "TopKV2", "PyFunc", "PyFuncStateless")
+# The inputs that set the size of an op's output.
+SIZE_SLOTS = {"Range": (0, 1, 2), "Slice": (1, 2), "StridedSlice": (1, 2, 3), "Fill": (0,), "TopKV2": (1,)}
 WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter", "RngReadAndSkip")
 NO_NEW_MEMORY = ("Reshape", "Identity", "ExpandDims", "Squeeze", "Cast", "Placeholder", "ReadVariableOp")
 
@@ -29,6 +44,10 @@ class Facts:
     """Whether the same seeds give the same draws. They do not with TensorFlow's own stateful random ops."""
     writes_directly: bool
     """Whether it assigns to variables that Keras does not know of."""
+    calls_eager_python: bool
+    loss_reads_weights: bool
+    """Whether the loss uses a variable itself, as it would a learned temperature."""
+    loss_has_custom_gradient: bool
     penalized: bool
     sized_by_data: bool
     steered_by: str | None
@@ -65,14 +84,17 @@ def _read(network: Network, recording: Recording, example: Batch) -> Facts:
     from_data = downstream(leaves(example.x))
     writes = [op for op in with_nested(recording.finder.graph.get_operations()) if op.type.startswith(WRITES)]
     updated = [variable for variable, value in run.updates if getattr(value, "op", None) in from_data]
-    sized_by_data = any(op.type in SIZED_BY_DATA for op in nested)
+    with_loss = forward | upstream(recording.losses)
+    sized_by_data = _is_sized_by_data(with_loss, example)
+    in_loss = with_loss - forward
+    handles = {recording.finder.graph.capture(source.handle).op for source in recording.sources}
 
     sites: dict[int, tuple[Site, ...]] = {}
     obstacles: dict[int, str] = {}
     for number, source in enumerate(recording.sources):
         try:
             if sized_by_data:
-                raise NoRule("the size of a tensor in the network depends on the data")
+                raise NoRule("the size of a tensor in the network or the loss depends on the data")
             sites[number] = recording.finder.find(source)
         except NoRule as reason:
             obstacles[number] = str(reason)
@@ -90,6 +112,9 @@ def _read(network: Network, recording: Recording, example: Batch) -> Facts:
         random=any(map(is_random, nested)),
         replayable=not any(is_random(op) and not op.type.startswith("Stateless") for op in nested),
         writes_directly=bool(writes),
+        calls_eager_python=contains(recording.finder.graph, EAGER_PYTHON),
+        loss_reads_weights=any(tensor.op in handles for op in in_loss for tensor in op.inputs),
+        loss_has_custom_gradient=any(op.type == CUSTOM_GRADIENT for op in with_nested(in_loss)),
         penalized=bool(run.penalties),
         sized_by_data=sized_by_data,
         steered_by=min((op.type for op in nested if op.type.endswith(STEERED_BY_DATA)), default=None),
@@ -105,6 +130,15 @@ def _read(network: Network, recording: Recording, example: Batch) -> Facts:
             if number not in obstacles and number not in unused
         },
         activation_bytes=sum(map(_output_bytes, forward & from_data)),
+    )
+
+
+def _is_sized_by_data(ops: set[tf.Operation], example: Batch) -> bool:
+    from_data = downstream(leaves((example.x, example.y, example.weight)), stop_at=SHAPE_ONLY)
+    return any(op.type in SIZED_BY_DATA for op in with_nested(ops)) or any(
+        op.inputs[slot].op in from_data and not op.outputs[0].shape.is_fully_defined()
+        for op in ops
+        for slot in SIZE_SLOTS.get(op.type, ())
     )
 
 

@@ -5,6 +5,10 @@ from collections.abc import Iterable, Iterator
 import tensorflow as tf
 
 SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "VariableShape", "ZerosLike", "OnesLike"})
+# What `tf.custom_gradient` leaves in a graph.
+CUSTOM_GRADIENT = "IdentityN"
+# `tf.py_function`, which can give a gradient for its latest call only.
+EAGER_PYTHON = "EagerPyFunc"
 
 
 def is_random(op: tf.Operation) -> bool:
@@ -41,9 +45,15 @@ def with_nested(ops: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
             yield from with_nested(graph.get_operations())
 
 
+def contains(graph: tf.Graph, op_type: str) -> bool:
+    return any(op.type == op_type for op in with_nested(graph.get_operations()))
+
+
 def called_graphs(op: tf.Operation) -> Iterator[tf.Graph]:
     if not op.type.endswith(("PartitionedCall", "While", "If", "Case")):
         return
     for attribute in op.node_def.attr.values():
         for name in filter(None, (attribute.func.name, *(function.name for function in attribute.list.func))):
-            yield op.graph._get_function(name).graph
+            # Functions of TensorFlow 1's kind, such as those in the CTC loss, keep no graph.
+            if hasattr(called := op.graph._get_function(name), "graph"):
+                yield called.graph

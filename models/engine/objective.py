@@ -116,7 +116,7 @@ def _each_alone(function: Callable[..., tf.Tensor], *rows: Any) -> tf.Tensor:
     def total(example: Any) -> tf.Tensor:
         return tf.reduce_sum(function(*example))[None]
 
-    return total(rows) if leaves(rows)[0].shape[0] == 1 else map_examples(total, rows, vectorize=True)
+    return total(rows) if leaves(rows)[0].shape[0] == 1 else map_examples(total, rows)
 
 
 @contextlib.contextmanager

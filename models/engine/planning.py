@@ -19,6 +19,7 @@ from dsource.models.rules.forms import Form
 
 AnyPass = BatchedPass | MappedPass
 WRAPPING = ("in user code", "File ", "Exception encountered", "Graph execution error")
+ONE_CALL_AT_A_TIME = "tf.py_function can differentiate only its latest call"
 
 
 class Choice(NamedTuple):
@@ -94,6 +95,8 @@ def fallback_warning(plan: Plan, method: str) -> str | None:
 def _batched(candidates: Iterator[Probe], facts: Facts) -> tuple[AnyPass, Sequence[Form | None]]:
     if facts.penalized:
         raise Unconfirmed("a layer adds a loss that is already reduced over the batch")
+    if facts.calls_eager_python:
+        raise Unconfirmed(ONE_CALL_AT_A_TIME)
     if facts.steered_by:
         raise Unconfirmed(f"what {facts.steered_by} does may depend on the whole batch")
     if not facts.replayable:
@@ -110,7 +113,9 @@ def _batched(candidates: Iterator[Probe], facts: Facts) -> tuple[AnyPass, Sequen
 
 def _mapped(candidate: MappedPass, probe: Probe | None, facts: Facts) -> tuple[AnyPass, Sequence[Form | None]]:
     if candidate.vectorize and (facts.writes_directly or not facts.replayable or facts.sized_by_data):
-        raise Unconfirmed("the network has state, stateful random ops or tensors whose size depends on the data")
+        raise Unconfirmed("there is state, a stateful random op or a tensor whose size depends on the data")
+    if candidate.vectorize and facts.calls_eager_python:
+        raise Unconfirmed(ONE_CALL_AT_A_TIME)
     return candidate, confirm_mapped(candidate, probe, facts) if probe else ()
 
 
