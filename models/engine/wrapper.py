@@ -12,6 +12,7 @@ from dsource.errors import DsourceError
 from dsource.models.engine import replicas
 from dsource.models.engine.batches import as_batch, each, specs
 from dsource.models.engine.core import Engine
+from dsource.models.engine.isolation import building
 from dsource.models.engine.network import Network
 from dsource.models.engine.objective import keras_objective, runs_in_python
 from dsource.models.engine.planning import fallback_warning
@@ -55,11 +56,12 @@ class Wrapper(keras.Model):
         """The network has set its outputs' masks."""
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        if type(self).compute_loss is not keras.Model.compute_loss:
-            raise DsourceError(
-                f"{type(self).__name__} overrides compute_loss, which reduces over the whole batch. "
-                "Pass the loss to compile, and use add_loss in a layer for further terms."
-            )
+        for model in (self, self.network):
+            if isinstance(model, keras.Model) and type(model).compute_loss is not keras.Model.compute_loss:
+                raise DsourceError(
+                    f"{type(model).__name__} overrides compute_loss, which reduces over the whole batch. "
+                    "Pass the loss to compile, and use add_loss in a layer for further terms."
+                )
         super().compile(*args, **kwargs)
         self._planning.engines.clear()
         if any(getattr(loss, "reduction", "") in ("sum", "none", None) for loss in tf.nest.flatten(self.loss)):
@@ -69,11 +71,21 @@ class Wrapper(keras.Model):
                 stacklevel=2,
             )
 
+    def get_compile_config(self) -> dict[str, Any]:
+        config = super().get_compile_config()
+        if config and self.optimizer is not None and self.optimizer is getattr(self.network, "optimizer", None):
+            # Keras saves a shared optimizer's state once, as the network's, but would load two optimizers.
+            config["optimizer"]["shared_with_network"] = True
+        return config
+
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Keras would skip this for a class that overrides `compile`."""
         self.built = self.network.built  # Loading builds the network only after this model is made.
-        self.compile(**keras.saving.deserialize_keras_object(config))
-        if self.optimizer is not None and self.built:
+        options = keras.saving.deserialize_keras_object(config)
+        if isinstance(saved := config.get("optimizer"), dict) and saved.get("shared_with_network"):
+            options["optimizer"] = getattr(self.network, "optimizer", None) or options["optimizer"]
+        self.compile(**options)
+        if self.optimizer is not None and self.built and not self.optimizer.built:
             self.optimizer.build(self.trainable_variables)
 
     @property
@@ -106,7 +118,7 @@ class Wrapper(keras.Model):
         batch = as_batch(*keras.utils.unpack_x_y_sample_weight(data))
         spec = specs(batch)
         if any(self._get_unbuilt_components()):
-            with tf.init_scope():
+            with building():
                 self._symbolic_build(data_batch=specs(batch, 1)[:3])
         variables = self.trainable_variables
         key = (repr(spec), method, memory_limit, self.jit_compile, *map(id, variables))

@@ -48,6 +48,17 @@ def positive_rows_only(x, kernel):
     return tf.scatter_nd(tf.where(kept), tf.boolean_mask(x, kept) @ kernel, tf.shape(x, tf.int64))
 
 
+def trimmed_to_length(x, table):
+    length = tf.reduce_max(tf.math.count_nonzero(x, 1, dtype=tf.int32))
+    return tf.reduce_sum(tf.gather(table, x[:, :length]) * tf.cast(x[:, :length, None] > 0, tf.float32), 1)
+
+
+@tf.custom_gradient
+def limited_gradient(x):
+    """Only gradients that are far larger than the probe's reach the limit."""
+    return tf.identity(x), lambda gradient: tf.clip_by_norm(gradient, 100.0)
+
+
 BATCHED, MAPPED = "one backward pass", "inside vectorized_map"
 CASES = {
     "time-major fold": (SEQUENCES, lambda: [Apply(time_major, (4, 3), initializer="zeros")], BATCHED),
@@ -74,6 +85,7 @@ CASES = {
         "no rule for its use in Tanh",
     ),
     "sized by data": (SEQUENCES, lambda: [Apply(positive_rows_only, (4, 4))], "depends on the data"),
+    "trimmed": (TOKENS, lambda: [Apply(trimmed_to_length, (256, 4))], "depends on the data"),
     "masked GRU": (TOKENS, lambda: [layers.Embedding(7, 3, mask_zero=True), layers.GRU(2)], "inside the loop"),
 }
 
@@ -112,6 +124,41 @@ def test_an_unbuilt_subclass_is_built(one_at_a_time, assert_close):
     model = Unbuilt()
     found = per_example_gradients(model, LOSS, SEQUENCES, LABELS)
     assert_close(found, one_at_a_time(model, LOSS, SEQUENCES, LABELS))
+
+
+def test_a_custom_gradient_sees_one_example_at_a_time(one_at_a_time, assert_close):
+    model = around(SEQUENCES, layers.Dense(2), Apply(limited_gradient))
+    weight = np.full(BATCH, 1e3, "float32")
+    found = per_example_gradients(model, LOSS, SEQUENCES, LABELS, sample_weight=weight)
+    assert_close(found, one_at_a_time(model, LOSS, SEQUENCES, LABELS, weight))
+
+
+def test_text_of_different_lengths(one_at_a_time, assert_close):
+    text = np.array(["a b c", "b b", "c", "a", "c a b a"], object)
+    split = layers.TextVectorization(vocabulary=["a", "b", "c"], output_sequence_length=4)
+    model = keras.Sequential([keras.Input((), dtype="string"), split, layers.Embedding(5, 2), layers.Flatten()])
+    assert_close(per_example_gradients(model, LOSS, text, LABELS), one_at_a_time(model, LOSS, text, LABELS))
+
+
+class Slopes(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.field = layers.Dense(2, "tanh")
+
+    def call(self, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            values = self.field(x)
+        return tape.gradient(values, x)
+
+
+def test_a_model_that_takes_a_gradient_of_its_own(one_at_a_time, assert_close):
+    x, network = SEQUENCES[:, 0], Slopes()
+    found = per_example_gradients(network, LOSS, x, LABELS)
+    assert_close(found, one_at_a_time(network, LOSS, x, LABELS))
+    model = PerExampleModel(network, clip_norm=1.0)
+    model.compile("sgd", LOSS)
+    model.train_on_batch(x, LABELS)
 
 
 def test_a_method_that_cannot_apply_warns(one_at_a_time, norms_of):

@@ -214,6 +214,36 @@ def test_saving_keeps_the_options_and_the_optimizer(tmp_path, assert_close):
     assert_close(loaded.get_weights(), model.get_weights(), 1e-6)
 
 
+def test_saving_keeps_an_optimizer_that_is_shared_with_the_network(tmp_path, assert_close):
+    network = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+    network.compile("adam", "mse")
+    model = PerExampleModel(network, clip_norm=1.0)
+    model.compile(network.optimizer, "mse")
+    model.train_on_batch(np.ones((3, 2)), np.ones((3, 2)))
+    model.save(tmp_path / "model.keras")
+
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.optimizer is loaded.network.optimizer
+    assert_close(*([v.numpy() for v in each.optimizer.variables] for each in (loaded, model)))
+
+
+def test_export_serves_the_network(tmp_path):
+    x = np.ones((3, 2), "float32")
+    model = PerExampleModel(keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)]), clip_norm=1.0)
+    model.export(str(tmp_path), verbose=False)
+    served = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_allclose(served.serve(x), model(x), rtol=1e-6)
+
+
+def test_a_network_with_its_own_compute_loss_is_refused():
+    class Distilled(keras.Sequential):
+        def compute_loss(self, *args, **kwargs):
+            return 2 * super().compute_loss(*args, **kwargs)
+
+    with pytest.raises(DsourceError, match="Distilled overrides compute_loss"):
+        PerExampleModel(Distilled([keras.layers.Dense(1)])).compile("sgd", "mse")
+
+
 def test_a_stored_model_opens():
     model = keras.saving.load_model(Path(__file__).with_name("per_example_model_v1.keras"))
     assert (type(model), model.clip_norm, model.microbatches, model.method) == (PerExampleModel, 0.5, 2, "rules")
