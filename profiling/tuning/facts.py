@@ -129,7 +129,8 @@ def can_run_ahead(plan: Step, step: Step) -> bool:
     for writer in filter(writes_variables, plan.steps()):
         handles = {id(handle) for handle in resources(writer)}
         sharing = [other for other in plan.steps() if handles & {id(handle) for handle in resources(other)}]
-        is_cut_short = not draws_from_seed(writer) and any(s.kind.startswith("take") for s in plan.after(writer))
+        # Draws that are made and then thrown away would move a seed variable on for the next epoch.
+        is_cut_short = any(s.kind.startswith("take") for s in plan.after(step if draws_from_seed(writer) else writer))
         if (len(sharing) > 1 or is_cut_short) and any(other in step.steps() for other in sharing):
             return False
     return True

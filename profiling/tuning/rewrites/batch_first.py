@@ -56,12 +56,17 @@ def _variants(plan: Step, last: Step, situation: Situation) -> Iterator[Proposal
         if step.kind not in _COMMUTE_WITH_MAP or facts.is_sealed(step):
             break
         between.append(step)
-    # An element past the end of a take may fail, as a footer does, and would then fail its whole chunk.
-    if any(step.kind.startswith("take") for step in plan.after(last)):
+    # An element that is never read may fail, as a footer does, and would then fail its whole chunk.
+    if any(map(_ends_early, plan.after(last))):
         return
     maps = _stackable_run(plan, last, is_batched_next=False)
     if maps and situation.matters(maps):
         yield from _ways(plan, maps, [], None, situation)
+
+
+def _ends_early(step: Step) -> bool:
+    lengths = {feeder.length for feeder in step.inputs if feeder.length >= 0}
+    return step.kind.startswith("take") or (step.kind == "zip" and len(lengths) > 1)
 
 
 def _stackable_run(plan: Step, last: Step, *, is_batched_next: bool) -> list[Step]:

@@ -111,8 +111,15 @@ def test_stages_before_ignore_errors_can_be_sized_and_verified(bench):
         assert session.verifier.fault(session.original, proposal) is None
 
 
-def test_no_chunk_reaches_past_a_take(bench):
+def test_no_chunk_reaches_past_what_is_read(bench):
     assert not bench.proposals("batch-first", lambda: parsed().take(3))
+    assert not bench.proposals("batch-first", lambda: Dataset.zip(Dataset.range(3), parsed()))
+
+
+def test_no_draws_are_prefetched_and_thrown_away(bench):
+    flip = keras.layers.RandomFlip(seed=1)
+    proposals = bench.proposals("prefetch", lambda: examples().map(lambda x, y: (flip(x), y)).take(3))
+    assert [proposal.title for proposal in proposals] == ["Prefetch at the end"]
 
 
 def test_hidden_randomness_is_not_cached(bench):
