@@ -1,5 +1,6 @@
 """Each example's gradient, and its norm."""
 
+import contextlib
 import json
 import warnings
 import weakref
@@ -155,6 +156,8 @@ def _signature(model: keras.Model, batch: Batch) -> Batch:
 
 def _identity(loss: Any) -> Hashable:
     """Two of Keras' own losses with the same settings are the same loss, so one made for each call costs nothing."""
-    if isinstance(loss, keras.Loss) and getattr(getattr(loss, "fn", None), "__module__", "").startswith("keras."):
-        return id(type(loss)), json.dumps(loss.get_config(), default=repr)
+    parts = (type(loss), getattr(loss, "fn", None))
+    if isinstance(loss, keras.Loss) and all(getattr(part, "__module__", "").startswith("keras.") for part in parts):
+        with contextlib.suppress(TypeError):  # A setting is an array or a tensor.
+            return id(type(loss)), json.dumps(loss.get_config())
     return loss if isinstance(loss, Hashable) else id(loss)

@@ -58,6 +58,21 @@ def test_a_custom_gradient_under_xla(one_at_a_time, assert_close):
     assert_close(steps, [gradients.mean(0) for gradients in expected])
 
 
+class Scaled(keras.losses.MeanSquaredError):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def call(self, labels, scores):
+        return self.factor * super().call(labels, scores)
+
+
+def test_losses_that_differ_outside_their_config_do_not_share_a_plan(assert_close):
+    model = dense()
+    once, twice = (per_example_gradients(model, Scaled(factor), X, Y, method="loop") for factor in (1, 2))
+    assert_close(twice, [2 * gradient for gradient in once])
+
+
 def test_ctc(one_at_a_time, assert_close):
     model = keras.Sequential([keras.Input((3, 1)), keras.layers.Dense(4)])
     arguments = (model, keras.losses.CTC(), X[..., None], Y[:, :1].astype("int32"))
