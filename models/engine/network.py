@@ -87,8 +87,9 @@ class _Scope(keras.StatelessScope):
         if not _is_seed(variable):
             return self.state_mapping.get(id(variable), self.network.source(variable))
         if tf.compat.v1.get_default_graph() is not self.graph:
-            # Inside a loop of the model's own, a seed that follows from ours would repeat at every step.
-            return tf.random.uniform([2], 0, 2**31, tf.int64)
+            # Inside a loop of the model's own, our seed alone would repeat at every step. TensorFlow's draw alone
+            # would follow the global seed, which private training must not.
+            return (tf.random.uniform([2], 0, 2**31, tf.int64) + self.seed) % 2**31
         self.draws += 1
         return self.seed + tf.constant([0, self.draws], tf.int64)
 

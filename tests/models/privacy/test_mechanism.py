@@ -141,6 +141,32 @@ def test_global_seeds_fix_neither_batches_nor_dropout(recorded, updates):
     assert 40 < (masks[0] != masks[1]).sum() < 160
 
 
+def test_global_seeds_do_not_fix_dropout_inside_a_loop(updates):
+    class Cell(keras.Layer):
+        state_size = 1
+
+        def __init__(self):
+            super().__init__()
+            self.dropout, self.dense = keras.layers.Dropout(0.5), keras.layers.Dense(1)
+
+        def build(self, shape):
+            self.dense.build(shape)
+
+        def call(self, x, states, training=False):
+            total = states[0] + self.dense(self.dropout(x, training=training))
+            return total, [total]
+
+    masks = []
+    for _ in range(2):
+        keras.utils.set_random_seed(0)
+        network = keras.Sequential([keras.Input((2, 200)), keras.layers.RNN(Cell())])
+        model = PrivateModel(network, clip_norm=1, noise_multiplier=0, method="loop")
+        model.compile(keras.optimizers.SGD(1.0), "mae")
+        x, y = np.ones((1, 2, 200), "float32"), np.full((1, 1), 1e6, "float32")
+        masks.append(updates(model, x, y, batch_size=1)[0] == 0)
+    assert 30 < (masks[0] != masks[1]).sum() < 130
+
+
 def two_devices():
     # The default ops of two strategies in one process would share collective keys.
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()).scope()
