@@ -19,7 +19,7 @@ import numpy as np
 
 from dsource import DsourceError
 from dsource.profiling import profile
-from dsource.profiling.measure.devices import choose_device, gpu_counters
+from dsource.profiling.measure.devices import choose_device, gpu_counters, on_device
 
 FIT_SECONDS = 4.0
 
@@ -91,7 +91,7 @@ def unprofiled(model, data, steps, utilization):
 def main(asked):
     device = choose_device(asked)
     on_gpu, held = device.startswith("gpu"), True
-    with gpu_counters(device) as counters, keras.device(device):
+    with gpu_counters(device) as counters, on_device(device):
         if on_gpu and not counters:
             raise DsourceError("The GPU's utilization cannot be read. Install nvidia-ml-py.")
         name, utilization = counters or ("the CPU (a rehearsal, not a GPU result)", lambda: float("nan"))

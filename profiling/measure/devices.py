@@ -31,6 +31,14 @@ def choose_device(asked: str | None) -> str:
     )
 
 
+def on_device(device: str) -> contextlib.AbstractContextManager[None]:
+    """Keras' scope for a device that `choose_device` gave."""
+    import keras
+
+    # PyTorch copies a tensor from "cpu" to "cpu:0", and the copy of a weight gets no gradient.
+    return keras.device("cpu" if keras.backend.backend() == "torch" and device == "cpu:0" else device)
+
+
 def keep_tensorflow_off_gpus() -> None:
     """Under another Keras backend, TensorFlow only reads data, but would still take nearly all the GPU's memory."""
 

@@ -19,7 +19,7 @@ from dsource.profiling.measure import analysis
 from dsource.profiling.measure.assemble import assemble
 from dsource.profiling.measure.consumers.base import Consumer
 from dsource.profiling.measure.consumers.waiting import WaitingConsumer
-from dsource.profiling.measure.devices import choose_device, keep_tensorflow_off_gpus
+from dsource.profiling.measure.devices import choose_device, keep_tensorflow_off_gpus, on_device
 from dsource.profiling.measure.feed import Feed
 from dsource.profiling.measure.pipeline import Pipeline, open_pipeline
 from dsource.profiling.measure.survey import Survey, survey
@@ -197,10 +197,8 @@ def _model_consumer(
     adopt_settings = settings_of_this_thread()
 
     def make(_: Pulse) -> Any:
-        import keras
-
         adopt_settings()
-        with keras.device(device):
+        with on_device(device):
             model = make_model(pipeline)
         return consumer_for(model, settings.mode, device)
 

@@ -17,7 +17,7 @@ from dsource.fit_data import FitArrays
 from dsource.iterables import AdapterBatches, PyDatasetBatches
 from dsource.modes import Mode
 from dsource.profiling.measure import profiler
-from dsource.profiling.measure.devices import choose_device
+from dsource.profiling.measure.devices import choose_device, on_device
 from dsource.profiling.measure.pipeline import Pipeline, open_pipeline
 from dsource.profiling.reports.profile import Profile
 from dsource.profiling.reports.tuning import Tuning
@@ -108,7 +108,6 @@ def _tune(pipeline: Pipeline, request: Request, announce: Callable[[str], object
 def _model(pipeline: Pipeline, spare: Callable[[], Any], request: Request) -> Any:
     if (make_model := request.make_model) is None:
         return None
-    import keras
 
     from dsource.profiling.measure.consumers.keras_model import settings_of_this_thread
 
@@ -118,7 +117,7 @@ def _model(pipeline: Pipeline, spare: Callable[[], Any], request: Request) -> An
 
     def make(_: object) -> Any:
         adopt_settings()
-        with keras.device(choose_device(None)):
+        with on_device(choose_device(None)):
             return make_model(source, mode, pipeline.batch_size)
 
     return supervised(make, timeout=request.timeout + _MODEL_SECONDS, diagnose=pipeline.diagnose_stall)

@@ -13,6 +13,7 @@ from dsource.errors import DsourceError
 from dsource.modes import Mode
 from dsource.profiling.measure.consumers.base import Consumer
 from dsource.profiling.measure.consumers.rewind import rewound_after
+from dsource.profiling.measure.devices import on_device
 
 _FUNCTIONS = {Mode.TRAIN: "train_function", Mode.EVAL: "test_function", Mode.INFER: "predict_function"}
 _BACKENDS = {"tensorflow": "TensorFlowConsumer", "jax": "JaxConsumer", "torch": "TorchConsumer"}
@@ -50,7 +51,7 @@ class KerasConsumer(Consumer):
         return self._function
 
     def build(self, batch: Any) -> None:
-        with keras.device(self.device):
+        with on_device(self.device):
             if self.mode is not Mode.INFER:
                 self.model._symbolic_build(data_batch=batch)
             elif not self.model.built:

@@ -11,6 +11,7 @@ from dsource import nest
 from dsource.iterables import Batches
 from dsource.modes import Mode
 from dsource.profiling.measure.consumers.keras_model import KerasConsumer
+from dsource.profiling.measure.devices import on_device
 
 
 class TorchConsumer(KerasConsumer):
@@ -20,7 +21,7 @@ class TorchConsumer(KerasConsumer):
         self._previous_step: Any = None
 
     def step(self, batch: Any) -> None:
-        with keras.device(self.device), torch.set_grad_enabled(self.mode is Mode.TRAIN):
+        with on_device(self.device), torch.set_grad_enabled(self.mode is Mode.TRAIN):
             batch = self.place(batch)
             self.step_function(batch)([batch])
         if self._cuda:
@@ -38,7 +39,7 @@ class TorchConsumer(KerasConsumer):
             torch.cuda.synchronize(self._cuda)
 
     def place(self, batch: Any) -> Any:
-        with keras.device(self.device):
+        with on_device(self.device):
             return nest.map_structure(keras.ops.convert_to_tensor, batch)
 
     def feed(self, batches: Iterable[Any]) -> Iterable[Any]:

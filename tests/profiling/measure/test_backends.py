@@ -10,8 +10,10 @@ import time
 import keras
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from dsource import DataSource, DsourceError
+from dsource.cli.main import main
 from dsource.profiling import Profile, profile
 
 RANDOM = np.random.default_rng(0)
@@ -95,6 +97,15 @@ def test_a_model_that_does_not_fit_is_an_error_and_is_unharmed():
     with pytest.raises(DsourceError, match="does not fit the data"):
         profile([(np.zeros((8, 5), "float32"), BATCH[1])] * 3, model, duration=0.2)
     assert state_of(model) == before
+
+
+def test_a_model_that_the_command_builds_can_train(tmp_path):
+    data, report = tmp_path / "data.py", tmp_path / "report.json"
+    data.write_text("import numpy\ndef batches(): return [(numpy.ones((8, 4), 'float32'), numpy.arange(8))] * 9")
+    options = ["--model", "mlp", "--device", "cpu", "--duration", "0.2", "--json", str(report)]
+    result = CliRunner().invoke(main, ["profile", f"{data}:batches", *options])
+    assert result.exit_code == 0, result.output
+    assert json.loads(report.read_text())["step_ms"]["dummy"] > 0
 
 
 def test_a_gpu_that_is_not_there_is_an_error():
