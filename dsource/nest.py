@@ -1,17 +1,21 @@
 """Nests of tuples, lists and dicts. None is an empty nest, and a dict's leaves come in the order of its sorted keys."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 from dsource.errors import DsourceError
 
+# An array, tensor or spec of any library, or a nest of them. Its structure is the user's, so no type can say more.
+Element: TypeAlias = Any
+KeyPath: TypeAlias = tuple[Hashable, ...]
 
-def is_nested(value: Any) -> bool:
+
+def is_nested(value: object) -> bool:
     return isinstance(value, tuple | list | Mapping)
 
 
-def flatten_with_paths(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each leaf, after the keys and positions that lead to it."""
+def flatten_with_paths(nest: Element, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Element]]:
+    """Yield each leaf, after the keys and positions that lead to it."""
     if is_nested(nest):
         for key in _keys(nest):
             yield from flatten_with_paths(nest[key], (*path, key))
@@ -19,11 +23,11 @@ def flatten_with_paths(nest: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[
         yield path, nest
 
 
-def flatten(nest: Any) -> list[Any]:
+def flatten(nest: Element) -> list[Element]:
     return [leaf for _, leaf in flatten_with_paths(nest)]
 
 
-def map_structure(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
+def map_structure(function: Callable[..., Element], nest: Element, *others: Element) -> Element:
     """Apply `function` to corresponding leaves. The result has the structure of the first nest."""
     if nest is None:
         return None
@@ -41,19 +45,23 @@ def map_structure(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
         return {key: mapped[key] for key in nest}
     if hasattr(nest, "_fields"):
         return type(nest)(*mapped.values())
-    return list(mapped.values()) if isinstance(nest, list) else tuple(mapped.values())
+    if isinstance(nest, list):
+        return list(mapped.values())
+    return tuple(mapped.values())
 
 
-def pack_as(nest: Any, leaves: Iterable[Any]) -> Any:
-    """The inverse of `flatten`."""
+def pack_as(nest: Element, leaves: Iterable[Element]) -> Element:
+    """Return `leaves` in the structure of `nest`: the inverse of `flatten`."""
     remaining = iter(leaves)
     return map_structure(lambda _: next(remaining), nest)
 
 
-def outline(nest: Any) -> str:
-    """The structure alone, such as `({'a': *, 'b': *}, *)`."""
+def outline(nest: Element) -> str:
+    """Return the structure alone, such as `({'a': *, 'b': *}, *)`."""
     return repr(map_structure(lambda _: ..., nest)).replace("Ellipsis", "*")
 
 
-def _keys(nest: Any) -> list[Any]:
-    return sorted(nest, key=str) if isinstance(nest, Mapping) else list(range(len(nest)))
+def _keys(nest: Element) -> list[Hashable]:
+    if isinstance(nest, Mapping):
+        return sorted(nest, key=str)
+    return list(range(len(nest)))
