@@ -317,6 +317,9 @@ class ArrayBatcher:
     def get_numpy_iterator(self) -> Iterator[Element]:
         return iter(self._adapter.get_numpy_iterator())
 
+    def on_epoch_end(self) -> None:
+        self._adapter.on_epoch_end()
+
 
 def py_dataset_epoch(dataset: keras.utils.PyDataset, *, epoch: int, shuffle: bool) -> Iterator[Element]:
     """Yield one epoch's batches, with the data set's workers and epoch hooks."""
