@@ -69,25 +69,25 @@ class DataSource(abc.ABC):
         Override it to return a string, an array, a function that draws on a Matplotlib `Axes`, what this method
         returns, or any list or dict of those.
         """
-        from dsource.panels import to_panel
+        from dsource.vis.panels import to_panel
 
         return to_panel(features, self._specs_for_vis()[0])
 
     def label_vis(self, label: Any) -> Any:
         """What to draw for one example's label: by default its class name. Override it like `feature_vis`."""
-        from dsource.panels import to_panel
+        from dsource.vis.panels import to_panel
 
         return to_panel(label, self._specs_for_vis()[1], is_label=True)
 
     def input_vis(self, features: Any, labels: Any = None) -> Any:
         """What to draw for one example: its features and its label together."""
-        from dsource.panels import example_panel
+        from dsource.vis.panels import example_panel
 
         return example_panel(self.feature_vis(features), None if labels is None else self.label_vis(labels))
 
     def vis_input_data(self, features: Any, labels: Any = None) -> Any:
         """Show one example. Called from `vis_inputs`, it adds the example to the grid."""
-        from dsource.gallery import show_example
+        from dsource.vis.gallery import show_example
 
         return show_example(self.input_vis(*elements.to_numpy((features, labels))))
 
@@ -104,7 +104,7 @@ class DataSource(abc.ABC):
         The grid goes to `path` if one is given, and otherwise inline in a notebook, to a window where there is a
         display, or else to a new PNG file in the working directory. Returns the path of the file, if it wrote one.
         """
-        from dsource.gallery import Gallery
+        from dsource.vis.gallery import Gallery
 
         mode, batch_size = Mode(mode), checked_batch_size(batch_size)
         gallery = Gallery(count, path, mode, self._declared_spec(mode, None))
@@ -140,7 +140,7 @@ class DataSource(abc.ABC):
         return specs
 
     def _specs_for_vis(self) -> tuple[Any, Any, Any]:
-        from dsource.gallery import open_gallery
+        from dsource.vis.gallery import open_gallery
 
         if gallery := open_gallery():
             return elements.unpack(gallery.specs)

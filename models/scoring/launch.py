@@ -11,7 +11,6 @@ import numpy as np
 from tqdm import tqdm
 
 from dsource import DsourceError, Mode, nest
-from dsource.gallery import Gallery
 from dsource.models import prepare
 from dsource.models.data_sample import DataSample, read_sample
 from dsource.models.networks import REFERENCE_NETWORKS
@@ -21,6 +20,7 @@ from dsource.models.training.checkpoints import list_checkpoints
 from dsource.models.training.compiling import compile_options
 from dsource.models.training.feeding import Feed, make_feed
 from dsource.models.training.launch import Target
+from dsource.vis.gallery import Gallery
 
 _EPOCHS, _BATCH_SIZE, _SAMPLE_SECONDS = 5, 128, 5
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from dsource import DataSource, elements
-from dsource.gallery import Gallery
 from dsource.models.scoring.result import as_text
 from dsource.models.scoring.table import Row
-from dsource.panels import to_panel
+from dsource.vis.gallery import Gallery
+from dsource.vis.panels import to_panel
 
 # What fits on a line under a picture.
 _NAME_CHARACTERS = 22

@@ -6,10 +6,11 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from dsource import DsourceError, Spec, gallery
+from dsource import DsourceError, Spec
 from dsource.adapt import as_source
-from dsource.panels import Drawing, Text, to_panel
 from dsource.sources import ArraySource
+from dsource.vis import gallery
+from dsource.vis.panels import Drawing, Text, to_panel
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (5, 8, 8, 3), np.uint8)
 LABELS = np.arange(5) % 2
