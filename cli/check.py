@@ -41,7 +41,6 @@ def command(
     from dsource.cli.target import load_target
     from dsource.profiling.audit.checker import Options, audit, known_codes
     from dsource.profiling.callsites import watch_call_sites
-    from dsource.profiling.render.audit_terminal import render_audit
 
     codes = known_codes(code for given in ignore for code in given.split(","))
     with prints_to_stderr():
@@ -51,6 +50,6 @@ def command(
         result = audit(loaded.source, loaded.name, options, fit_call=loaded.fit_call)
         if html_path:
             result = result.with_pictures(loaded.source, batch_size=batch_size or loaded.batch_size)
-    deliver(result, render_audit, json_path, html_path)
+    deliver(result, json_path, html_path)
     if result.findings:
         raise click.exceptions.Exit(1)

@@ -38,12 +38,11 @@ def command(before: str, after: str, max_slowdown: float | None, json_path: str 
     """Show what changed between two profiles that --json saved."""
     from dsource.cli.output import deliver, refuse_to_overwrite
     from dsource.profiling.comparing import compare
-    from dsource.profiling.render.comparison_terminal import render_comparison
-    from dsource.profiling.reports.loading import load_profile
+    from dsource.profiling.results import load_profile
 
     profiles = load_profile(before), load_profile(after)
     refuse_to_overwrite([before, after], [json_path, html_path])
     comparison = compare(*profiles, max_slowdown=max_slowdown)
-    deliver(comparison, render_comparison, json_path, html_path)
+    deliver(comparison, json_path, html_path)
     if comparison.too_slow:
         raise click.exceptions.Exit(1)

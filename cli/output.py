@@ -2,23 +2,17 @@
 
 import io
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import click
-from rich.console import Console, RenderableType
+from rich.console import Console
 
 from dsource.errors import DsourceError
 from dsource.files import write_text
-from dsource.profiling.reports.document import Document
-
-Result = TypeVar("Result", bound=Document)
+from dsource.profiling.results import Report
 
 
-def deliver(
-    result: Result, render: Callable[[Result], RenderableType], json_path: str | None, html_path: str | None = None
-) -> None:
+def deliver(result: Report, json_path: str | None, html_path: str | None = None) -> None:
     # Files first, and the terminal in any case: a closed pipe or a full disk then loses only its own copy.
     try:
         if json_path and json_path != "-":
@@ -32,7 +26,7 @@ def deliver(
             # A redirected stream on Windows, or an ASCII locale, lacks some characters.
             if isinstance(sys.stdout, io.TextIOWrapper):
                 sys.stdout.reconfigure(errors="backslashreplace")
-            Console(highlight=False).print(render(result))
+            Console(highlight=False).print(result)
 
 
 def refuse_to_overwrite(inputs: list[str], outputs: list[str | None]) -> None:

@@ -61,7 +61,6 @@ def command(
     from dsource.profiling.callsites import watch_call_sites
     from dsource.profiling.measure.devices import keep_tensorflow_off_gpus
     from dsource.profiling.measure.profiler import Settings, run_profile
-    from dsource.profiling.render.profile_terminal import render_profile
 
     if target == "demo" and not (model or timing["step_time"]):
         model = DEMO_MODEL
@@ -86,7 +85,7 @@ def command(
             result = run_profile(loaded.source, make_model, run)
         if html_path:
             result = result.with_pictures(loaded.source, batch_size=batch_size)
-    deliver(result, render_profile, json_path, html_path)
+    deliver(result, json_path, html_path)
     if max_stall is not None and (result.stall_fraction or 0) > max_stall:
         click.echo(f"The stall fraction, {result.stall_fraction:.3f}, is above --max-stall {max_stall}.", err=True)
         raise click.exceptions.Exit(1)

@@ -56,7 +56,6 @@ def command(
     from dsource.cli.target import load_target
     from dsource.profiling.callsites import watch_call_sites
     from dsource.profiling.measure.devices import keep_tensorflow_off_gpus
-    from dsource.profiling.render.tuning_terminal import render_tuning
     from dsource.profiling.tuning.settings import Settings, to_bytes
     from dsource.profiling.tuning.tuner import Request, tune
 
@@ -93,7 +92,7 @@ def command(
         result = tune(loaded.source, request)
         if html_path:
             result = result.with_pictures(loaded.source, batch_size=batch_size)
-    deliver(result, render_tuning, json_path, html_path)
+    deliver(result, json_path, html_path)
 
 
 def _epochs_of(fit_options: dict[str, Any]) -> int:

@@ -8,11 +8,8 @@ if TYPE_CHECKING:
     from dsource.profiling.audit.checker import assert_sound, check
     from dsource.profiling.measure.profiler import profile
     from dsource.profiling.monitor.callback import StallMonitor
-    from dsource.profiling.reports.audit import Audit
-    from dsource.profiling.reports.finding import Finding
-    from dsource.profiling.reports.loading import load_report
-    from dsource.profiling.reports.profile import Profile
-    from dsource.profiling.reports.tuning import Tuning
+    from dsource.profiling.reports.record import Finding
+    from dsource.profiling.results import Audit, Profile, Tuning, load_report
     from dsource.profiling.tuning.optimizer import optimize
 
 __all__ = [
@@ -30,14 +27,14 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     {
-        "Audit": "reports.audit",
-        "Finding": "reports.finding",
-        "Profile": "reports.profile",
+        "Audit": "results",
+        "Finding": "reports.record",
+        "Profile": "results",
         "StallMonitor": "monitor.callback",
-        "Tuning": "reports.tuning",
+        "Tuning": "results",
         "assert_sound": "audit.checker",
         "check": "audit.checker",
-        "load_report": "reports.loading",
+        "load_report": "results",
         "optimize": "tuning.optimizer",
         "profile": "measure.profiler",
     },

@@ -1,32 +1,30 @@
 """What changed between two profiles."""
 
+import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import PureWindowsPath
 from typing import Literal
 
 from dsource.errors import DsourceError
-from dsource.profiling.reports.comparison import Comparison, Run, StageChange
-from dsource.profiling.reports.profile import Profile, StageReport
+from dsource.profiling.reports.comparison import Run, StageChange
+from dsource.profiling.reports.profile import ProfileRecord, StageReport
+from dsource.profiling.results import Comparison
 
 _SAME_STEP = 1.2
 
-# What makes two stages of one kind the same, surest first. None means that the stage lacks this evidence.
-_EVIDENCE: tuple[Callable[[StageReport], Hashable], ...] = (
-    lambda stage: stage.source and (stage.function, "".join(stage.source.split())),
-    lambda stage: None if "lambda" in (stage.function or "lambda") else stage.function,
-    lambda stage: stage.file and stage.line and (PureWindowsPath(stage.file).name, stage.line, stage.function),
-)
+StagePair = tuple[StageReport | None, StageReport | None]  # before and after
 
 
-def compare(before: Profile, after: Profile, *, max_slowdown: float | None = None) -> Comparison:
+def compare(before: ProfileRecord, after: ProfileRecord, *, max_slowdown: float | None = None) -> Comparison:
     notes = list(_mismatches(before, after))
     comparable = not notes
-    per_example = bool(before.batch_size and after.batch_size and before.batch_size != after.batch_size)
-    sizes = (before.batch_size or 1, after.batch_size or 1) if per_example else (1, 1)
-    if per_example:
+    per_example, sizes = False, (1, 1)
+    if before.batch_size and after.batch_size and before.batch_size != after.batch_size:
+        per_example, sizes = True, (before.batch_size, after.batch_size)
         notes.append(f"Batches hold {sizes[0]} examples before and {sizes[1]} after, so times are per example.")
-    old, new = _run(before, sizes[0]), _run(after, sizes[1])
+    old, new = _summarize(before, sizes[0]), _summarize(after, sizes[1])
     basis, reason = _basis(before, after, per_example)
     if reason:
         notes.append(f"{reason}, so the input alone is compared.")
@@ -45,41 +43,53 @@ def compare(before: Profile, after: Profile, *, max_slowdown: float | None = Non
         slowdown=new_ms / old_ms - 1,
         max_slowdown=max_slowdown,
         comparable=comparable,
-        stages=tuple(_change(*pair, sizes) for pair in match_stages(before.stages, after.stages)),
+        stages=tuple(_stage_change(*pair, sizes) for pair in match_stages(before.stages, after.stages)),
         notes=tuple(notes),
     )
 
 
-def match_stages(
-    before: Sequence[StageReport], after: Sequence[StageReport]
-) -> list[tuple[StageReport | None, StageReport | None]]:
-    """Every stage once, paired where it is in both, in the later order. A removed one follows its old neighbour."""
+def match_stages(before: Sequence[StageReport], after: Sequence[StageReport]) -> list[StagePair]:
+    """List each stage once, paired if it is in both, in the later order. A removed one follows its old neighbour."""
     partners: dict[int, int] = {}  # positions in `after` to positions in `before`
-    for evidence in _EVIDENCE:
-        waiting: dict[Hashable, deque[int]] = defaultdict(deque)
+    for identity in (_by_text, _by_function, _by_line):  # the surest first
+        unpaired: dict[Hashable, deque[int]] = defaultdict(deque)
         for old in sorted(set(range(len(before))) - set(partners.values())):
-            if key := evidence(before[old]):
-                waiting[before[old].stage, key].append(old)
+            if identity(before[old]):
+                unpaired[before[old].stage, identity(before[old])].append(old)
         for new, stage in enumerate(after):
-            if new not in partners and (candidates := waiting.get((stage.stage, evidence(stage)))):
+            candidates = unpaired[stage.stage, identity(stage)]
+            if candidates and new not in partners:
                 partners[new] = candidates.popleft()
     _pair_the_edited(before, after, partners)
 
     places = {old: new for new, old in partners.items()}
-    removed_after, place = defaultdict(list), -1
+    pairs_at: dict[int, list[StagePair]] = {-1: []}
+    for new, stage in enumerate(after):
+        pairs_at[new] = [(before[partners[new]] if new in partners else None, stage)]
+    place = -1
     for old, stage in enumerate(before):
         place = places.get(old, place)
         if old not in places:
-            removed_after[place].append(stage)
-    pairs: list[tuple[StageReport | None, StageReport | None]] = [(stage, None) for stage in removed_after[-1]]
-    for new, stage in enumerate(after):
-        pairs.append((before[partners[new]] if new in partners else None, stage))
-        pairs += [(gone, None) for gone in removed_after[new]]
-    return pairs
+            pairs_at[place].append((stage, None))
+    return list(itertools.chain(*pairs_at.values()))
+
+
+def _by_text(stage: StageReport) -> Hashable:
+    return stage.source and (stage.function, "".join(stage.source.split()))
+
+
+def _by_function(stage: StageReport) -> Hashable:
+    if stage.function and "lambda" in stage.function:
+        return None
+    return stage.function
+
+
+def _by_line(stage: StageReport) -> Hashable:
+    return stage.file and stage.line and (PureWindowsPath(stage.file).name, stage.line, stage.function)
 
 
 def _pair_the_edited(before: Sequence[StageReport], after: Sequence[StageReport], partners: dict[int, int]) -> None:
-    """A stage whose line was rewritten is known by its kind, and by its place after the last paired stage."""
+    """Pair each stage whose line was rewritten by its kind, and by its place after the last paired stage."""
     taken, old = set(partners.values()), -1
     for new, stage in enumerate(after):
         candidate = old + 1
@@ -91,7 +101,7 @@ def _pair_the_edited(before: Sequence[StageReport], after: Sequence[StageReport]
         old = partners.get(new, old)
 
 
-def _mismatches(before: Profile, after: Profile) -> Iterator[str]:
+def _mismatches(before: ProfileRecord, after: ProfileRecord) -> Iterator[str]:
     old, new = before.machine, after.machine
     if before.mode != after.mode:
         yield f"The modes differ: {before.mode} and {after.mode}."
@@ -104,10 +114,14 @@ def _mismatches(before: Profile, after: Profile) -> Iterator[str]:
         yield "Only one run has a known batch size, so their batches may differ."
 
 
-def _basis(before: Profile, after: Profile, per_example: bool) -> tuple[Literal["real", "input"], str | None]:
-    """Real steps say what training gains or loses, but only if the same thing consumed the data."""
+def _basis(
+    before: ProfileRecord, after: ProfileRecord, per_example: bool
+) -> tuple[Literal["real", "input"], str | None]:
+    """Choose the time to compare, and say why if it is not the real step, which needs the same consumer in both."""
+    if before.step_ms.real is None and after.step_ms.real is None:
+        return "input", None
     if before.step_ms.real is None or after.step_ms.real is None:
-        return "input", None if before.step_ms.real == after.step_ms.real else "Only one run has a model or step time"
+        return "input", "Only one run has a model or step time"
     if before.consumer != after.consumer:
         return "input", f"The runs fed different consumers ({before.consumer}; {after.consumer})"
     if before.machine.backend != after.machine.backend:
@@ -121,31 +135,28 @@ def _differ(old: float | None, new: float | None) -> bool:
     return bool(old and new and max(old / new, new / old) > _SAME_STEP)
 
 
-def _share(milliseconds: float | None, examples: int) -> float | None:
+def _divide(milliseconds: float | None, examples: int) -> float | None:
     return None if milliseconds is None else milliseconds / examples
 
 
-def _run(profile: Profile, examples: int) -> Run:
+def _summarize(profile: ProfileRecord, examples: int) -> Run:
     return Run(
         target=profile.target,
         verdict=profile.verdict,
         stall_fraction=profile.stall_fraction,
         batch_size=profile.batch_size,
-        real_ms=_share(profile.step_ms.real, examples),
-        dummy_ms=_share(profile.step_ms.dummy, examples),
+        real_ms=_divide(profile.step_ms.real, examples),
+        dummy_ms=_divide(profile.step_ms.dummy, examples),
         input_ms=profile.step_ms.input / examples,
     )
 
 
-def _change(old: StageReport | None, new: StageReport | None, sizes: tuple[int, int]) -> StageChange:
+def _stage_change(old: StageReport | None, new: StageReport | None, sizes: tuple[int, int]) -> StageChange:
     stage = new or old
     assert stage is not None
-    return StageChange(
-        status="kept" if old and new else "added" if new else "removed",
-        stage=stage.stage,
-        function=stage.function,
-        file=stage.file,
-        line=stage.line,
-        before_ms=_share(old.load_ms, sizes[0]) if old else None,
-        after_ms=_share(new.load_ms, sizes[1]) if new else None,
-    )
+    change = StageChange(status="kept", stage=stage.stage, function=stage.function, file=stage.file, line=stage.line)
+    if old is None:
+        return replace(change, status="added", after_ms=_divide(stage.load_ms, sizes[1]))
+    if new is None:
+        return replace(change, status="removed", before_ms=_divide(stage.load_ms, sizes[0]))
+    return replace(change, before_ms=_divide(old.load_ms, sizes[0]), after_ms=_divide(new.load_ms, sizes[1]))

@@ -7,7 +7,7 @@ from typing import Any
 
 from dsource.adapt import as_source
 from dsource.explain import summary
-from dsource.profiling.reports.document import Picture
+from dsource.profiling.reports.record import Picture
 from dsource.profiling.watchdog import StalledError, supervised
 
 _EXAMPLES = 8

@@ -14,8 +14,9 @@ from dsource.profiling.audit.evidence import Evidence, build_evidence
 from dsource.profiling.audit.reader import Reader
 from dsource.profiling.audit.registry import CHECKS, CannotTell, Fault, Place
 from dsource.profiling.callsites import watch_call_sites
-from dsource.profiling.reports.audit import Audit, Skipped
-from dsource.profiling.reports.finding import Finding
+from dsource.profiling.reports.audit import Skipped
+from dsource.profiling.reports.record import Finding
+from dsource.profiling.results import Audit
 from dsource.profiling.watchdog import supervised
 from dsource.source import DataSource, checked_batch_size
 
@@ -55,7 +56,7 @@ def assert_sound(data: Any, **options: Any) -> Audit:
     __tracebackhide__ = True
     result = check(data, **options)
     if result.findings:
-        from dsource.profiling.render.audit_terminal import audit_text
+        from dsource.profiling.render.audit import audit_text
 
         raise AssertionError(audit_text(result))
     return result

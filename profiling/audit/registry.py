@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
-from dsource.profiling.reports.finding import Finding
+from dsource.profiling.reports.record import Finding
 
 if TYPE_CHECKING:
     from dsource.profiling.audit.evidence import Evidence

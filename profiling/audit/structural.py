@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from dsource.profiling.audit import checks  # noqa: F401
 from dsource.profiling.audit.registry import TREE_CHECKS
-from dsource.profiling.reports.finding import Finding
+from dsource.profiling.reports.record import Finding
 
 if TYPE_CHECKING:
     from dsource.profiling.tfdata.stage import Stage

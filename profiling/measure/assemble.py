@@ -15,7 +15,8 @@ from dsource.profiling.measure.pipeline import Blame, Pipeline
 from dsource.profiling.measure.samples import Block, Samples
 from dsource.profiling.measure.survey import Survey, bytes_of
 from dsource.profiling.measure.timing import Timings
-from dsource.profiling.reports.profile import Choke, Copy, Machine, Profile, Scaling, StepTimes
+from dsource.profiling.reports.profile import Choke, Copy, Machine, Scaling, StepTimes
+from dsource.profiling.results import Profile
 
 _SAVED_SAMPLES = 300
 

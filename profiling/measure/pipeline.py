@@ -12,8 +12,8 @@ from dsource.errors import DsourceError
 from dsource.explain import summary
 from dsource.modes import Mode
 from dsource.profiling.callsites import watch_call_sites
-from dsource.profiling.reports.finding import Finding
 from dsource.profiling.reports.profile import Choke, StageReport
+from dsource.profiling.reports.record import Finding
 from dsource.profiling.watchdog import Pulse
 
 

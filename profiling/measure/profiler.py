@@ -24,7 +24,7 @@ from dsource.profiling.measure.feed import Feed
 from dsource.profiling.measure.pipeline import Pipeline, open_pipeline
 from dsource.profiling.measure.survey import Survey, survey
 from dsource.profiling.measure.timing import ROUNDS, time_input, time_steps
-from dsource.profiling.reports.profile import Profile
+from dsource.profiling.results import Profile
 from dsource.profiling.watchdog import Pulse, supervised
 from dsource.source import checked_batch_size
 

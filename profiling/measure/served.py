@@ -14,7 +14,7 @@ from dsource.profiling.callsites import watch_call_sites
 from dsource.profiling.measure.pipeline import Blame, Pipeline, open_pipeline
 from dsource.profiling.measure.profiler import Settings, run_profile
 from dsource.profiling.measure.tf_pipeline import TfPipeline
-from dsource.profiling.reports.profile import Profile
+from dsource.profiling.results import Profile
 from dsource.profiling.tfdata.division import Division
 from dsource.profiling.tfdata.shares import without_caches
 from dsource.profiling.watchdog import Pulse

@@ -16,7 +16,7 @@ from dsource.modes import Mode
 from dsource.profiling.audit.structural import structural_findings
 from dsource.profiling.measure.pipeline import Blame, Pipeline
 from dsource.profiling.measure.stages import report_stages
-from dsource.profiling.reports.finding import Finding
+from dsource.profiling.reports.record import Finding
 from dsource.profiling.tfdata.costs import Cost, costs_of
 from dsource.profiling.tfdata.stage import Stage, read_pipeline
 from dsource.profiling.tfdata.stalls import diagnose_stall, pipeline_error

@@ -13,7 +13,7 @@ from dsource.profiling.monitor.dispatch import Overlap, latest_jax_result
 from dsource.profiling.monitor.feed import Feed
 from dsource.profiling.monitor.ledger import EpochStall, Ledger, find_contention, find_retracing, find_slow_start
 from dsource.profiling.monitor.tracing import TraceWatch
-from dsource.profiling.reports.finding import Finding
+from dsource.profiling.reports.record import Finding
 
 # Past the hook, the callback list, `fit` and its traceback filter.
 _CALLER_OF_FIT = 6

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from dsource.durations import format_ms
-from dsource.profiling.reports.finding import Finding
+from dsource.profiling.reports.record import Finding
 
 # A short last batch costs one retrace in any run, so one is not worth a warning.
 _RETRACES_WORTH_TELLING = 2

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dsource.profiling.reports.document import Document
-from dsource.profiling.reports.finding import Finding
+from dsource.profiling.reports.record import Finding, Record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +28,7 @@ class Skipped:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Audit(Document):
+class AuditRecord(Record):
     kind: Literal["check"] = "check"
     target: str
     findings: tuple[Finding, ...]

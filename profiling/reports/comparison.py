@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dsource.profiling.reports.document import Document
 from dsource.profiling.reports.profile import Verdict
+from dsource.profiling.reports.record import Record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class StageChange:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison(Document):
+class ComparisonRecord(Record):
     kind: Literal["compare"] = "compare"
     before: Run
     after: Run

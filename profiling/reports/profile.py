@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from dsource.profiling.reports.document import Document
-from dsource.profiling.reports.finding import Finding
+from dsource.profiling.reports.record import Finding, Record
 
 Verdict = Literal["input-bound", "compute-bound", "inconclusive", "input-only"]
 Cause = Literal["cpu", "gil", "io", "overhead"]
@@ -20,7 +19,7 @@ class StepTimes:
 
 @dataclass(frozen=True, kw_only=True)
 class StageReport:
-    """One call in the user's code. A Profile lists them in the order that data flows."""
+    """One call in the user's code. A profile lists them in the order that data flows."""
 
     id: int
     feeds: int | None  # the id of the stage that reads this one
@@ -100,7 +99,7 @@ class Scaling:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile(Document):
+class ProfileRecord(Record):
     kind: Literal["profile"] = "profile"
     target: str
     mode: str

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dsource.profiling.reports.document import Document
-from dsource.profiling.reports.profile import Profile
+from dsource.profiling.reports.profile import ProfileRecord
+from dsource.profiling.reports.record import Record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class Rejection:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tuning(Document):
+class TuningRecord(Record):
     kind: Literal["tune"] = "tune"
     target: str
     mode: str
@@ -60,4 +60,4 @@ class Tuning(Document):
     verification: str | None = None  # how the data was shown to be unchanged; None if nothing changed
     notes: tuple[str, ...] = ()
     search_seconds: float
-    profile: Profile | None = None  # of the original
+    profile: ProfileRecord | None = None  # of the original

@@ -19,8 +19,7 @@ from dsource.modes import Mode
 from dsource.profiling.measure import profiler
 from dsource.profiling.measure.devices import choose_device, on_device
 from dsource.profiling.measure.pipeline import Pipeline, open_pipeline
-from dsource.profiling.reports.profile import Profile
-from dsource.profiling.reports.tuning import Tuning
+from dsource.profiling.results import Profile, Tuning
 from dsource.profiling.tuning.gains import capped, gains
 from dsource.profiling.tuning.optimizer import MARGIN, waiting_trainer
 from dsource.profiling.tuning.reader import OUT_OF_TIME, OutOfTimeError, Reader

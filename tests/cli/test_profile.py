@@ -11,7 +11,7 @@ from rich.console import Console
 
 from dsource.cli.main import COMMANDS, main
 from dsource.profiling import Profile
-from dsource.profiling.render.profile_terminal import render_profile
+from dsource.profiling.render.profile import render_profile
 
 SAMPLE = Path(__file__).parents[1] / "profiling" / "reports" / "samples" / "profile.json"
 DATA = """

@@ -15,7 +15,7 @@ from dsource.errors import DsourceError
 from dsource.profiling import Audit, assert_sound, check
 from dsource.profiling.audit.epoch import Epoch
 from dsource.profiling.audit.structural import structural_findings
-from dsource.profiling.render.audit_terminal import audit_text
+from dsource.profiling.render.audit import audit_text
 from dsource.profiling.tfdata.stage import read_pipeline
 
 WITHOUT_TENSORFLOW = """

@@ -140,7 +140,7 @@ def test_numpy_batches_never_import_tensorflow(tmp_path):
 import sys, numpy
 import dsource.models.networks
 from dsource.profiling import profile
-from dsource.profiling.render.profile_terminal import render_profile
+from dsource.profiling.render.profile import render_profile
 render_profile(profile([numpy.zeros((2, 2))] * 9, step_time="1ms", duration=0.1))
 sys.exit("tensorflow" in sys.modules)
 """

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dsource.errors import DsourceError
 from dsource.profiling import load_report
-from dsource.profiling.reports.loading import MAX_BYTES
+from dsource.profiling.results import MAX_BYTES
 
 
 def test_the_first_release_s_files_open(samples):

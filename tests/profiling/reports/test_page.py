@@ -10,9 +10,9 @@ from dataclasses import replace
 import pytest
 
 from dsource.profiling import load_report
-from dsource.profiling.render.diagram import arrange
-from dsource.profiling.render.histogram import histogram
-from dsource.profiling.reports.profile import Machine, Profile, StageReport, StepTimes
+from dsource.profiling.render.charts import arrange, histogram
+from dsource.profiling.reports.profile import Machine, StageReport, StepTimes
+from dsource.profiling.results import Profile
 
 MARKUP = "<marquee>\"'><img src=x onerror=alert(1)></style><script>alert(1)</script>{{7*7}}$x$&amp;"
 FIXED_WORDS = {"kind", "verdict", "cause", "limit", "per", "basis", "status", "png"}

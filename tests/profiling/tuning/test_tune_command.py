@@ -8,7 +8,7 @@ from rich.console import Console
 
 from dsource.cli.main import main
 from dsource.profiling import load_report
-from dsource.profiling.render.tuning_terminal import render_tuning
+from dsource.profiling.render.tuning import render_tuning
 from dsource.profiling.tfdata.randomness import runs_python
 from dsource.profiling.tuning import tuner
 

@@ -5,33 +5,33 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from dsource.durations import format_ms
-from dsource.profiling.render.text import location, plain
-from dsource.profiling.reports.comparison import Comparison, StageChange
+from dsource.profiling.render.text import call_name, location, plain
+from dsource.profiling.reports.comparison import ComparisonRecord, StageChange
 
 _NOTABLE_SHARE = 0.05
 
 
-def comparison_headline(comparison: Comparison) -> str:
+def headline(comparison: ComparisonRecord) -> str:
     subject = "Training steps take" if comparison.basis == "real" else "The input alone takes"
     ratio = comparison.slowdown + 1
     if abs(comparison.slowdown) < 0.005:
         amount = "the same time"
     elif ratio >= 2:
         amount = f"{ratio:,.1f}× as long"
+    elif ratio > 1:
+        amount = f"{comparison.slowdown:.0%} longer"
     else:
-        amount = f"{abs(comparison.slowdown):.0%} {'longer' if ratio > 1 else 'less time'}"
-    gain = f" ({1 / ratio:,.1f}× as fast)" if 0 < ratio <= 0.5 else ""
-    return f"{subject} {amount} per {comparison.per}{gain}."
+        amount = f"{-comparison.slowdown:.0%} less time"
+    text = f"{subject} {amount} per {comparison.per}"
+    if 0 < ratio <= 0.5:
+        text += f" ({1 / ratio:,.1f}× as fast)"
+    if comparison.max_slowdown is not None:
+        side = "past" if comparison.too_slow else "within"
+        text += f". {comparison.slowdown:+,.1%} is {side} the limit of {comparison.max_slowdown:+,.1%}"
+    return text + "."
 
 
-def limit_sentence(comparison: Comparison) -> str:
-    if comparison.max_slowdown is None:
-        return ""
-    side = "past" if comparison.too_slow else "within"
-    return f"{comparison.slowdown:+,.1%} is {side} the limit of {comparison.max_slowdown:+,.1%}."
-
-
-def step_rows(comparison: Comparison) -> list[tuple[str, float | None, float | None]]:
+def step_rows(comparison: ComparisonRecord) -> list[tuple[str, float | None, float | None]]:
     old, new = comparison.before, comparison.after
     rows = [
         ("Real step", old.real_ms, new.real_ms),
@@ -41,24 +41,31 @@ def step_rows(comparison: Comparison) -> list[tuple[str, float | None, float | N
     return [row for row in rows if row[1:] != (None, None)]
 
 
-def change_text(before: float | None, after: float | None) -> str:
+def change_text(before: float | None, after: float | None, status: str = "kept") -> str:
+    """Return a change of time such as `+2 ms (+10%)`, or else that the stage was added or removed."""
+    if status != "kept":
+        return status
     if before is None or after is None:
         return ""
-    if abs(after - before) < 0.001:
-        return f"{after / before - 1:+,.0%}" if before > 0 else ""
-    difference = ("+" if after > before else "-") + format_ms(abs(after - before))
-    return f"{difference} ({after / before - 1:+,.0%})" if before > 0 else difference
+    difference = ""
+    if abs(after - before) >= 0.001:
+        sign = "+" if after > before else "-"
+        difference = sign + format_ms(abs(after - before))
+    if before <= 0:
+        return difference
+    percent = f"{after / before - 1:+,.0%}"
+    return f"{difference} ({percent})" if difference else percent
 
 
-def direction(stage: StageChange, comparison: Comparison) -> int:
-    """1 if the stage costs notably more than before, -1 if notably less, and otherwise 0."""
+def stage_tone(stage: StageChange, comparison: ComparisonRecord) -> str:
+    """Return `bad` if the stage costs notably more than before, `good` if notably less, and otherwise nothing."""
     difference = (stage.after_ms or 0) - (stage.before_ms or 0)
     if abs(difference) <= _NOTABLE_SHARE * max(comparison.before.input_ms, comparison.after.input_ms):
-        return 0
-    return 1 if difference > 0 else -1
+        return ""
+    return "bad" if difference > 0 else "good"
 
 
-def render_comparison(comparison: Comparison) -> RenderableType:
+def render_comparison(comparison: ComparisonRecord) -> RenderableType:
     old, new = comparison.before, comparison.after
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     table.add_column(f"Per {comparison.per}", overflow="fold")
@@ -72,17 +79,15 @@ def render_comparison(comparison: Comparison) -> RenderableType:
     table.add_section()
     for stage in comparison.stages:
         table.add_row(
-            plain(stage.stage + (f"({stage.function})" if stage.function else "")),
+            plain(call_name(stage.stage, stage.function)),
             plain(location(stage.file, stage.line, short=True)),
             _time(stage.before_ms),
             _time(stage.after_ms),
-            change_text(stage.before_ms, stage.after_ms) if stage.status == "kept" else stage.status,
-            style={1: "red", -1: "green", 0: ""}[direction(stage, comparison)],
+            change_text(stage.before_ms, stage.after_ms, stage.status),
+            style={"bad": "red", "good": "green"}.get(stage_tone(stage, comparison)),
         )
-    lines: list[RenderableType] = [
-        plain(f"{comparison_headline(comparison)} {limit_sentence(comparison)}".strip(), "bold"),
-        plain(f"{old.target} ({old.verdict}) -> {new.target} ({new.verdict})", "dim"),
-    ]
+    runs = f"{old.target} ({old.verdict}) -> {new.target} ({new.verdict})"
+    lines = [plain(headline(comparison), "bold"), plain(runs, "dim")]
     if not comparison.comparable:
         lines.append(plain("These runs are not comparable: more than the code differs.", "bold yellow"))
     return Group(*lines, table, *map(plain, comparison.notes))

@@ -1,0 +1,50 @@
+"""What the records of all commands share."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, Self
+
+import pydantic
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One fault in the data."""
+
+    code: str
+    message: str  # the evidence, in numbers
+    fix: str
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None  # the text of that line
+
+
+@dataclass(frozen=True, kw_only=True)
+class Picture:
+    """Examples as the source draws them, or why there are none."""
+
+    caption: str
+    png: str | None = field(default=None, repr=False)  # in base64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """A subclass adds a `kind`. A field added after a release needs a default, so that older files still open."""
+
+    __pydantic_config__: ClassVar[pydantic.ConfigDict] = {"allow_inf_nan": False}
+
+    schema: int = SCHEMA
+    pictures: tuple[Picture, ...] = ()
+
+    def to_json(self) -> str:
+        fields = dataclasses.asdict(self)
+        fields["pictures"] = fields.pop("pictures")  # last, so that the file stays readable
+        return json.dumps(fields, indent=2, allow_nan=False)
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, object]) -> Self:
+        return pydantic.TypeAdapter(cls).validate_python(fields)
