@@ -407,6 +407,14 @@ def has_stock_train_function(model: keras.Model) -> bool:
     return "one_step_on_data" in getattr(code, "co_freevars", ())
 
 
+def tracing_counter(model: keras.Model) -> Callable[[], int]:
+    """Return a function that counts the traces of the `tf.function` behind `train_function`: 0 if there is none."""
+    step = None
+    if inspect.isfunction(model.train_function):
+        step = inspect.getclosurevars(model.train_function).nonlocals.get("one_step_on_data")
+    return getattr(getattr(step, "__wrapped__", None), "experimental_get_tracing_count", lambda: 0)
+
+
 # The JAX backend
 
 

@@ -1,18 +1,17 @@
 """The Keras callback."""
 
 import functools
-import inspect
 import math
 import time
 import warnings
-from typing import Any
 
 import keras
 
-from dsource.profiling.monitor.dispatch import Overlap, latest_jax_result
-from dsource.profiling.monitor.feed import Feed
+from dsource import keras_compat
+from dsource.keras_compat import Logs, RunningFit
+from dsource.profiling.monitor.feed import Feed, TraceWatch
 from dsource.profiling.monitor.ledger import EpochStall, Ledger, find_contention, find_retracing, find_slow_start
-from dsource.profiling.monitor.tracing import TraceWatch
+from dsource.profiling.monitor.overlap import Overlap, latest_jax_result
 from dsource.profiling.reports.record import Finding
 
 # Past the hook, the callback list, `fit` and its traceback filter.
@@ -42,47 +41,53 @@ class StallMonitor(keras.callbacks.Callback):
         self._feed: Feed | None = None
         self._retraced_shapes: list[str] = []
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         self.epochs, self.findings, self._retraced_shapes, self._feed = [], [], [], None
-        model = self.model
-        callbacks, epoch_iterator = _parts_of_fit()
-        finding = _obstacle(model, callbacks, epoch_iterator)
-        if finding:
-            self._report(finding)
+        fit = keras_compat.running_fit()
+        if fit is None:
+            cause = "this training loop is not Keras' own Model.fit"
+            self._report(_unmeasured(cause, "Use dsource.profiling.profile instead."))
+            return
+        obstacle = _find_obstacle(self.model, fit)
+        if obstacle:
+            self._report(obstacle)
             return
         # Loggers see only what earlier callbacks added. Keras is looping over this list, its own copy, and moving
         # the current item to the front leaves the rest of that loop as it was.
-        if self in callbacks.callbacks:
-            callbacks.callbacks.remove(self)
-            callbacks.callbacks.insert(0, self)
+        callbacks = fit.callbacks.callbacks
+        if self in callbacks:
+            callbacks.remove(self)
+            callbacks.insert(0, self)
         overlap = None
-        if keras.backend.backend() == "jax" and callbacks._async_train:
-            overlap = Overlap(functools.partial(latest_jax_result, model), time.perf_counter)
-        self._feed = Feed(TraceWatch(model), overlap, time.perf_counter)
-        self._feed.attach(epoch_iterator)
+        if keras.backend.backend() == "jax" and fit.runs_ahead_of_device:
+            overlap = Overlap(functools.partial(latest_jax_result, self.model), time.perf_counter)
+        self._feed = Feed(TraceWatch(self.model), overlap, time.perf_counter)
+        fit.intercept_epochs(self._feed.epoch)
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         """Keras waits for each step if a callback defines this and is not `async_safe`."""
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if self._feed is None:
             return
         ledger, self._feed.ledger = self._feed.ledger, Ledger()
         self._feed.release()
         self.epochs.append(ledger.close(epoch))
         self._retraced_shapes += ledger.retraced_shapes
-        logs["stall_fraction"] = self.epochs[-1].stall_fraction
-        if math.isnan(logs["stall_fraction"]):
+        if logs is not None:
+            logs["stall_fraction"] = self.epochs[-1].stall_fraction
+        if math.isnan(self.epochs[-1].stall_fraction):
             cause = f"epoch {epoch + 1} had no whole step without tracing, so its stall_fraction is NaN"
             self._report(_unmeasured(cause, "Train for more steps."))
         self._report(find_retracing(self.epochs, self._retraced_shapes))
         self._report(find_slow_start(ledger, epoch, is_first=len(self.epochs) == 1))
         self._report(find_contention(ledger, epoch))
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Logs | None = None) -> None:
         self._feed = None
 
     def _report(self, finding: Finding | None) -> None:
+        """Keep the latest finding of each code, and warn of the first."""
         if finding is None:
             return
         others = [known for known in self.findings if known.code != finding.code]
@@ -91,43 +96,28 @@ class StallMonitor(keras.callbacks.Callback):
         self.findings = [*others, finding]
 
 
-def _parts_of_fit() -> tuple[Any, Any]:
-    """The callback list and the iterator of the running `fit`, which Keras keeps in local variables."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "fit":
-            callbacks, epoch_iterator = frame.f_locals.get("callbacks"), frame.f_locals.get("epoch_iterator")
-            if isinstance(callbacks, keras.callbacks.CallbackList) and hasattr(epoch_iterator, "_enumerate_iterator"):
-                return callbacks, epoch_iterator
-            break
-        frame = frame.f_back
-    return None, None
-
-
-def _obstacle(model: keras.Model, callbacks: Any, epoch_iterator: Any) -> Finding | None:
-    """Why waiting cannot be measured in this run, if it cannot."""
+def _find_obstacle(model: keras.Model, fit: RunningFit) -> Finding | None:
+    """Return why waiting cannot be measured in this run, if it cannot."""
     instead = "Run `dsource profile` on the script instead."
-    if epoch_iterator is None:
-        return _unmeasured("this training loop is not Keras' own Model.fit", "Use dsource.profiling.profile instead.")
-    if "_enumerate_iterator" in vars(epoch_iterator):
+    if fit.is_intercepted:
         return _unmeasured("another StallMonitor is already watching this fit", "Pass only one.")
-    if keras.backend.backend() == "torch" and callbacks._async_train:
+    if keras.backend.backend() == "torch" and fit.runs_ahead_of_device:
         if any(parameter.device.type != "cpu" for parameter in model.parameters()):
             cause = "PyTorch computes on the accelerator while the next batch loads"
             return _unmeasured(cause, "Pass StallMonitor(synchronize=True), which gives up that overlap.")
     elif keras.backend.backend() == "tensorflow":
         import tensorflow as tf
 
-        strategy = model.distribute_strategy
+        strategy = keras_compat.own_strategy(model)
         in_one_process = isinstance(strategy, tf.distribute.MirroredStrategy | tf.distribute.OneDeviceStrategy)
         if model.steps_per_execution > 1:
             cause = f"with steps_per_execution={model.steps_per_execution}, batches are fetched inside the graph"
             return _unmeasured(cause, "Compile with steps_per_execution=1 to measure.")
-        if model._distribute_strategy is not None and not in_one_process:
+        if strategy is not None and not in_one_process:
             return _unmeasured(f"under {type(strategy).__name__}, fetching a batch involves other machines", instead)
         if not tf.config.experimental.get_synchronous_execution():
             return _unmeasured("TensorFlow's eager execution is asynchronous", instead)
-        if "one_step_on_data" not in getattr(getattr(model.train_function, "__code__", None), "co_freevars", ()):
+        if not keras_compat.has_stock_train_function(model):
             return _unmeasured("the model has a train function of its own", instead)
     return None
 

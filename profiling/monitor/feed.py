@@ -1,18 +1,48 @@
 """Timing the iterator that feeds one `fit`. It lives no longer than that call, so the model is never touched."""
 
 import math
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import keras
 
-from dsource.profiling.monitor.dispatch import Overlap
+from dsource import keras_compat
+from dsource.keras_compat import EpochSteps
+from dsource.nest import Element
 from dsource.profiling.monitor.ledger import Ledger
-from dsource.profiling.monitor.tracing import TraceWatch, shapes_of
+from dsource.profiling.monitor.overlap import Overlap
 
-Steps = Iterator[tuple[int, int, Any]]
 _HELD_UP_SECONDS = 0.002
+_QUICKEST_COMPILATION_SECONDS = 0.01
+
+
+class TraceWatch:
+    """Notices the steps in which the train function is traced or compiled."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._count_traces = keras_compat.tracing_counter(model)
+        self._traces = self._count_traces()
+        self._compiles_each_shape = model.jit_compile and not model.run_eagerly
+        self._seen_shapes: set[tuple[object, ...]] = set()
+
+    def was_traced(self, batch: Element, seconds: float, usual_seconds: float) -> bool:
+        """Return whether the step on `batch`, which computed for `seconds`, was traced. `usual_seconds` may be NaN."""
+        traces_before, self._traces = self._traces, self._count_traces()
+        if self._compiles_each_shape and _shapes_of(batch) not in self._seen_shapes:
+            self._seen_shapes.add(_shapes_of(batch))
+            # XLA keeps no count. A new shape that ran at the usual speed was compiled by an earlier `fit`.
+            if seconds > _QUICKEST_COMPILATION_SECONDS and not seconds < 1.5 * usual_seconds:
+                return True
+        return self._traces > traces_before
+
+
+def _shapes_of(batch: Element) -> tuple[object, ...]:
+    if hasattr(batch, "shape"):
+        return (tuple(batch.shape),)
+    if isinstance(batch, dict):
+        batch = list(batch.values())
+    if isinstance(batch, tuple | list):
+        return sum(map(_shapes_of, batch), ())
+    return ()
 
 
 class Feed:
@@ -23,23 +53,18 @@ class Feed:
         self._traces = traces
         self._overlap = overlap
         self._clock = clock
-        self._source: Any = None
-        self._batch: Any = None
+        self._source: tf.data.Iterator = None
+        self._batch: Element = None
         self._began = self._waiting = 0.0
-        self._usual_work = math.nan
+        self._usual_computing = math.nan  # kept from one epoch to the next
         self._is_first_step = True
 
-    def attach(self, epoch_iterator: Any) -> None:
-        # Weakly, or the cycle would keep the pipeline's threads and buffers alive after `fit`.
-        steps = weakref.WeakMethod(epoch_iterator._enumerate_iterator)
-        epoch_iterator._enumerate_iterator = lambda: self.epoch(steps()())  # type: ignore[misc]
-
-    def epoch(self, steps: Steps) -> Steps:
-        """Keras' steps of one epoch, with this object in the place of their iterator."""
+    def epoch(self, steps: EpochSteps) -> EpochSteps:
+        """Return Keras' steps of one epoch, with this object in the place of their iterator."""
         # From now, not from the first step: Keras next drops the last epoch's pipeline, which can take a second.
         return self._timed(steps, began=self._clock())
 
-    def _timed(self, steps: Steps, began: float) -> Steps:
+    def _timed(self, steps: EpochSteps, began: float) -> EpochSteps:
         self._began, self._waiting = began, self._clock() - began
         try:
             while step := self._wait_for(next, steps, None):
@@ -51,6 +76,7 @@ class Feed:
             self.release()
 
     def release(self) -> None:
+        """Let go of the pipeline, so that it can shut down."""
         self._source = self._batch = None
         if self._overlap is not None:
             self._overlap.forget()
@@ -58,7 +84,7 @@ class Feed:
     def __iter__(self) -> "Feed":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Element:
         """What JAX and PyTorch call."""
         try:
             self._batch = self._wait_for(next, self._source)
@@ -85,10 +111,11 @@ class Feed:
     def has_value(self) -> bool:
         return self._batch is not None
 
-    def get_value(self) -> Any:
+    def get_value(self) -> Element:
         return self._batch
 
-    def _wait_for(self, call: Callable[..., Any], *arguments: Any) -> Any:
+    def _wait_for(self, call: Callable[..., Element], *arguments: object) -> Element:
+        """Make the call, and count its time as waiting."""
         start = self._clock()
         try:
             return call(*arguments)
@@ -105,10 +132,10 @@ class Feed:
         if self._batch is None:
             return
         now = self._clock()
-        work = now - self._began - self._waiting
-        traced = self._traces.was_traced(self._batch, work, self._usual_work)
+        computing = now - self._began - self._waiting
+        traced = self._traces.was_traced(self._batch, computing, self._usual_computing)
         if traced and not self._is_first_step:
-            self.ledger.retraced_shapes.append(", ".join(map(str, shapes_of(self._batch))))
+            self.ledger.retraced_shapes.append(", ".join(map(str, _shapes_of(self._batch))))
         # Even an eager first step allocates and warms up.
         traced = traced or self._is_first_step
         if self._overlap is not None and traced:
@@ -119,7 +146,7 @@ class Feed:
             self._overlap.dispatched(now)
         self.ledger.add_step(self._waiting, now - self._began - self._waiting, traced=traced)
         if self.ledger.plain_steps:
-            self._usual_work = self.ledger.usual_work
+            self._usual_computing = self.ledger.usual_computing
         self._began, self._waiting, self._batch, self._is_first_step = now, 0.0, None, False
 
     def _book_ending(self) -> None:

@@ -32,52 +32,54 @@ class EpochStall:
 
 @dataclass
 class Ledger:
-    """Sums over the steps of one epoch, in seconds. A step's work is all of its time that is not waiting."""
+    """Sums over the steps of one epoch, in seconds. All of a step's time that is not waiting is computing."""
 
     steps: int = 0
     waiting: float = 0.0
-    start: float = 0.0
-    plain_steps: int = 0
-    plain_work: float = 0.0
-    traced_work: float = 0.0
+    start: float = 0.0  # the waiting before the first batch and after the last
+    plain_steps: int = 0  # those that were not traced
+    plain_computing: float = 0.0
+    traced_computing: float = 0.0
     held_up_steps: int = 0  # in which other threads kept the training thread from running
     retraced_shapes: list[str] = field(default_factory=list)
 
-    def add_step(self, waiting: float, work: float, *, traced: bool) -> None:
+    def add_step(self, waiting: float, computing: float, *, traced: bool) -> None:
         if not self.steps:
             self.start += waiting
         self.steps += 1
         self.waiting += waiting
         if traced:
-            self.traced_work += work
+            self.traced_computing += computing
         else:
             self.plain_steps += 1
-            self.plain_work += work
+            self.plain_computing += computing
 
-    def add_ending(self, waiting: float, work: float) -> None:
-        """The time after the last batch, in which the data set winds down or prepares its next epoch."""
+    def add_ending(self, waiting: float, computing: float) -> None:
+        """Add the time after the last batch, in which the data set winds down or prepares its next epoch."""
         self.waiting += waiting
         self.start += waiting
-        self.plain_work += work
+        self.plain_computing += computing
 
     @property
-    def usual_work(self) -> float:
-        return self.plain_work / self.plain_steps if self.plain_steps else math.nan
+    def usual_computing(self) -> float:
+        return self.plain_computing / self.plain_steps if self.plain_steps else math.nan
 
     @property
     def seconds(self) -> float:
         """The epoch's length had the traced steps taken as long as the others."""
-        return self.waiting + self.usual_work * self.steps
+        return self.waiting + self.usual_computing * self.steps
 
     def close(self, epoch: int) -> EpochStall:
-        expected = self.usual_work * (self.steps - self.plain_steps) if self.plain_steps else 0.0
+        tracing = self.traced_computing
+        if self.plain_steps:
+            tracing -= self.usual_computing * (self.steps - self.plain_steps)
         return EpochStall(
             epoch=epoch,
             steps=self.steps,
             stall_fraction=self.waiting / self.seconds if self.seconds else math.nan,
             waiting_seconds=self.waiting,
             start_seconds=self.start,
-            tracing_seconds=max(0.0, self.traced_work - expected),
+            tracing_seconds=max(0.0, tracing),
             retraces=len(self.retraced_shapes),
         )
 
@@ -99,7 +101,7 @@ def find_retracing(epochs: list[EpochStall], shapes: list[str]) -> Finding | Non
 def find_slow_start(ledger: Ledger, epoch: int, *, is_first: bool) -> Finding | None:
     if ledger.steps < 2 or not ledger.plain_steps:
         return None
-    usual_step = ledger.usual_work + (ledger.waiting - ledger.start) / (ledger.steps - 1)
+    usual_step = ledger.usual_computing + (ledger.waiting - ledger.start) / (ledger.steps - 1)
     floor = _SLOW_FIRST_START_SECONDS if is_first else _SLOW_START_SECONDS
     if ledger.start < max(floor, _SLOW_START_STEPS * usual_step, _SLOW_START_SHARE * ledger.seconds):
         return None

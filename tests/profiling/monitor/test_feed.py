@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from dsource.profiling.monitor.dispatch import Overlap
 from dsource.profiling.monitor.feed import Feed
 from dsource.profiling.monitor.ledger import Ledger, find_contention, find_slow_start
+from dsource.profiling.monitor.overlap import Overlap
 
 
 class Machine:

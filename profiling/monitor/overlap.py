@@ -3,7 +3,11 @@
 import statistics
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+
+import keras
+
+from dsource import keras_compat
+from dsource.nest import Element
 
 # A probe gives up the overlap of one step. The gap between probes grows to this, which keeps their cost under 1%.
 _LONGEST_GAP = 128
@@ -18,45 +22,46 @@ class Overlap:
     A thread that watched for that moment would be late whenever the pipeline holds Python's lock.
     """
 
-    def __init__(self, latest: Callable[[], Any], clock: Callable[[], float]) -> None:
-        self._latest = latest  # an array that the last step produces, or None
+    def __init__(self, latest_result: Callable[[], Element], clock: Callable[[], float]) -> None:
+        self._latest_result = latest_result  # an array that the last step produces, or None
         self._clock = clock
-        self._running: Any = None
-        self._lengths: deque[float] = deque(maxlen=5)
-        self._length = 0.0
+        self._running: Element = None  # that array, until it is seen to be ready
+        self._probed_seconds: deque[float] = deque(maxlen=5)
+        self._step_seconds = 0.0
         self._busy_until = 0.0
         self._was_idle = True
-        self._since_probe, self._gap = 0, 1.0
-        self._held = 0.0
+        self._steps_since_probe, self._probe_gap = 0, 1.0
+        self._held = 0.0  # for how long the last probe held the host back
 
     def dispatched(self, now: float) -> None:
         """Note that the host has handed over a step."""
-        self._running = self._latest()
-        self._since_probe += 1
+        self._running = self._latest_result()
+        self._steps_since_probe += 1
         self._held = 0.0
-        if self._was_idle and self._since_probe >= self._gap:
+        if self._was_idle and self._steps_since_probe >= self._probe_gap:
             self.finish()
             self._held = self._clock() - now
-            self._lengths.append(self._held)
-            self._length = statistics.median(self._lengths)
-            self._since_probe, self._gap = 0, min(_LONGEST_GAP, self._gap * _GAP_GROWTH)
+            self._probed_seconds.append(self._held)
+            self._step_seconds = statistics.median(self._probed_seconds)
+            self._steps_since_probe, self._probe_gap = 0, min(_LONGEST_GAP, self._probe_gap * _GAP_GROWTH)
         else:
-            self._busy_until = max(self._busy_until, now) + self._length
+            self._busy_until = max(self._busy_until, now) + self._step_seconds
             self._was_idle = False
-            self._look(now)
+            self._check_device(now)
 
     def split(self, start: float, end: float) -> tuple[float, float]:
-        """Of a wait, the time in which the device was idle, and the time that only a probe kept from overlapping."""
+        """Return the part of a wait in which the device was idle, and the part that only a probe kept from overlap."""
         if self._running is None:
             lost = min(self._held, end - start)
             self._held -= lost
             return end - start - lost, lost
-        self._look(end)
+        self._check_device(end)
         return max(0.0, end - max(start, self._busy_until)), 0.0
 
     def finish(self) -> None:
         """Wait for the device."""
-        if (result := self._latest()) is not None:
+        result = self._latest_result()
+        if result is not None:
             result.block_until_ready()
         self.forget()
 
@@ -64,7 +69,7 @@ class Overlap:
         """Start afresh, with an idle device."""
         self._running, self._was_idle, self._busy_until, self._held = None, True, 0.0, 0.0
 
-    def _look(self, now: float) -> None:
+    def _check_device(self, now: float) -> None:
         if self._running is None or self._running.is_ready():
             self._running, self._was_idle = None, True
             self._busy_until = min(self._busy_until, now)
@@ -72,7 +77,9 @@ class Overlap:
             self._busy_until = max(self._busy_until, now)
 
 
-def latest_jax_result(model: Any) -> Any:
-    """An output of the last step. Keras keeps the state of a JAX model here during an epoch."""
-    state = getattr(model, "_jax_state", None) or {}
-    return next((arrays[0] for arrays in state.values() if arrays and not arrays[0].is_deleted()), None)
+def latest_jax_result(model: keras.Model) -> Element:
+    """Return an array that the last step produces, or None."""
+    for arrays in keras_compat.jax_state_in_fit(model).values():
+        if arrays and not arrays[0].is_deleted():
+            return arrays[0]
+    return None
