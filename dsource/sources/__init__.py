@@ -1,4 +1,7 @@
-"""Ready-made sources."""
+"""Ready-made sources, one module for each format, all read by index through `indexed`. `detect` picks one for a path.
+
+They share `layout` (files, splits and keys), `prepare` (features and labels), `images` and `records`.
+"""
 
 from typing import TYPE_CHECKING
 

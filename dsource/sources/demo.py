@@ -1,14 +1,17 @@
 """Digits that need no network, read the way a first attempt reads them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from dsource.modes import Mode
+from dsource.nest import Element
 from dsource.source import checked_batch_size
 from dsource.sources.digits import drawn_digits
 from dsource.sources.indexed import IndexedSource
+from dsource.sources.lazy_tf import tf
 from dsource.sources.prepare import checked_image_size, numbered
 from dsource.spec import Spec
 
@@ -27,9 +30,7 @@ class DemoSource(IndexedSource):
             Spec((), "int64", class_names=numbered(10)),
         )
 
-    def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Any:
-        import tensorflow as tf
-
+    def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> tf.data.Dataset:
         mode, batch_size = Mode(mode), checked_batch_size(batch_size)
         paths, labels = self._files[self._split(mode)]
         dataset = tf.data.Dataset.from_tensor_slices((paths, labels))
@@ -47,12 +48,10 @@ class DemoSource(IndexedSource):
     def get_example_ids(self, mode: Mode | str) -> Sequence[str]:
         return list(self._files[self._split(mode)][0])
 
-    def resize(self, image: Any, label: Any) -> tuple[Any, Any]:
-        import tensorflow as tf
-
+    def resize(self, image: tf.Tensor, label: Element) -> tuple[tf.Tensor, Element]:
         return tf.image.resize(image, self._size), label
 
-    def _read(self, split: str, rows: np.ndarray) -> Any:
+    def _read(self, split: str, rows: np.ndarray) -> Element:
         paths, labels = self._files[split]
         images = np.empty((len(rows), *self._size, 3), np.float32)
         for place, row in enumerate(rows):
@@ -60,15 +59,13 @@ class DemoSource(IndexedSource):
         return images, labels[rows]
 
 
-def decode(path: Any, label: Any) -> tuple[Any, Any]:
-    import tensorflow as tf
-
+def decode(path: tf.Tensor, label: Element) -> tuple[tf.Tensor, Element]:
     return tf.io.decode_jpeg(tf.io.read_file(path), channels=3), label
 
 
-def rescale(image: Any, label: Any) -> tuple[Any, Any]:
+def rescale(image: tf.Tensor, label: Element) -> tuple[tf.Tensor, Element]:
     return image * np.float32(1 / 255), label
 
 
-def without_label(image: Any, label: Any) -> Any:
+def without_label(image: tf.Tensor, label: Element) -> tf.Tensor:
     return image

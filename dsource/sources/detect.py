@@ -5,14 +5,12 @@ from pathlib import Path
 
 from dsource.errors import DsourceError
 from dsource.source import DataSource
-from dsource.sources.files import children
 from dsource.sources.idx import IdxSource, is_idx
-from dsource.sources.image_folder import ImageFolderSource
-from dsource.sources.image_listing import is_image_file
+from dsource.sources.image_folder import ImageFolderSource, is_image_file
 from dsource.sources.indexed import split_named
+from dsource.sources.layout import children
 from dsource.sources.npz import NpzSource, is_npz
-from dsource.sources.tfds import TfdsSource
-from dsource.sources.tfds_files import is_prepared_folder
+from dsource.sources.tfds import TfdsSource, is_prepared_folder
 from dsource.sources.tfrecord import TFRecordSource, is_record_file
 
 # Enough to tell what a folder holds without opening all of its files.
@@ -27,8 +25,11 @@ def source_class_for(path: Path) -> Callable[..., DataSource]:
         return IdxSource
     if any(map(is_npz, files)):
         return NpzSource
-    inner = [children(folder)[:_LOOK_AT] for folder in files if split_named(folder.name) and folder.is_dir()]
-    if any(is_record_file(file) for group in (files[:_LOOK_AT], *inner) for file in group):
+    candidates = files[:_LOOK_AT]
+    for folder in files:
+        if split_named(folder.name) and folder.is_dir():
+            candidates += children(folder)[:_LOOK_AT]
+    if any(map(is_record_file, candidates)):
         return TFRecordSource
     if path.is_dir():
         return ImageFolderSource

@@ -1,9 +1,6 @@
 """Drawing the demo's files."""
 
 import os
-import shutil
-import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +9,7 @@ from PIL import Image, ImageDraw
 from tqdm import tqdm
 
 from dsource.errors import DsourceError
+from dsource.files import atomic_path
 
 # Change the folder's name with the drawing, so that old files are never mixed in.
 _FOLDER = "demo-1"
@@ -41,43 +39,43 @@ _STROKES = (
 
 
 def drawn_digits() -> dict[str, tuple[list[str], np.ndarray]]:
-    """Each split's paths and labels. The files are drawn if the cache lacks any of them."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "dsource"
-    names = {split: [f"{split}-{index:04}.jpg" for index in range(count)] for split, count in _COUNTS.items()}
+    """Return each split's paths and labels, after drawing the files that the cache lacks."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "dsource" / _FOLDER
     rng = np.random.default_rng(0)
-    labels = {split: rng.permutation(np.arange(count, dtype=np.int64) % 10) for split, count in _COUNTS.items()}
-    digits = {name: int(label) for split in names for name, label in zip(names[split], labels[split], strict=True)}
-    folder = cache / _FOLDER
-    present = {entry.name for entry in os.scandir(folder) if entry.stat().st_size} if folder.is_dir() else set()
-    if missing := [(number, *item) for number, item in enumerate(digits.items()) if item[0] not in present]:
-        try:
-            _draw_all(missing, folder)
-        except OSError as error:
-            raise DsourceError(
-                f"Cannot write the demo's files to {folder} ({error.strerror}). Set XDG_CACHE_HOME to a folder that "
-                "you can write to."
-            ) from None
-    return {split: ([str(folder / name) for name in names[split]], labels[split]) for split in names}
+    splits = {}
+    digits: list[tuple[Path, int]] = []
+    for split, count in _COUNTS.items():
+        paths = [folder / f"{split}-{index:04}.jpg" for index in range(count)]
+        labels = rng.permutation(np.arange(count, dtype=np.int64) % 10)
+        splits[split] = list(map(str, paths)), labels
+        digits += zip(paths, labels.tolist(), strict=True)
+    try:
+        _draw_missing(digits, folder)
+    except OSError as error:
+        raise DsourceError(
+            f"Cannot write the demo's files to {folder} ({error.strerror}). Set XDG_CACHE_HOME to a folder that "
+            "you can write to."
+        ) from None
+    return splits
 
 
-def _draw_all(digits: list[tuple[int, str, int]], folder: Path) -> None:
+def _draw_missing(digits: list[tuple[Path, int]], folder: Path) -> None:
     """Each file appears whole, and is the same whoever draws it, so interrupted and concurrent runs do no harm."""
+
+    def write(number: int) -> None:
+        path, digit = digits[number]
+        with atomic_path(path) as draft:
+            _draw(digit, np.random.default_rng(number)).save(draft, quality=85)
+
+    missing = [number for number, (path, _) in enumerate(digits) if not path.exists() or not path.stat().st_size]
+    if not missing:
+        return
     folder.mkdir(parents=True, exist_ok=True)
-    drafts = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder.parent))
-
-    def write(item: tuple[int, str, int]) -> None:
-        seed, name, digit = item
-        _draw(digit, np.random.default_rng(seed)).save(drafts / name, quality=85)
-        (drafts / name).replace(folder / name)
-
     pool = ThreadPoolExecutor(2)
     try:
-        done = pool.map(write, digits)
-        for _ in tqdm(done, "Drawing the demo's digits", len(digits), leave=False, disable=None, file=sys.stderr):
-            pass
+        list(tqdm(pool.map(write, missing), "Drawing the demo's digits", len(missing), leave=False, disable=None))
     finally:
         pool.shutdown(cancel_futures=True)
-        shutil.rmtree(drafts, ignore_errors=True)
 
 
 def _draw(digit: int, rng: np.random.Generator) -> Image.Image:

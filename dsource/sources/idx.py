@@ -1,6 +1,7 @@
 """MNIST's file format."""
 
 import gzip
+import io
 import math
 import os
 import re
@@ -8,14 +9,13 @@ import struct
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from dsource.errors import DsourceError
 from dsource.sources.arrays import ArraySource
-from dsource.sources.files import check_fits_in_memory, children, existing, split_in
-from dsource.sources.prepare import Preparation, check_pixels, checked_image_size
+from dsource.sources.layout import children, existing, split_in, train_first
+from dsource.sources.prepare import Preparation, check_array_size, checked_image_size
 
 _NAME = re.compile(r"(?P<part>.*?)(?P<kind>images?|labels?)[-._]idx\d.*?(\.gz)?", re.IGNORECASE)
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -51,9 +51,9 @@ class IdxSource(ArraySource):
     ) -> None:
         preparation = Preparation(checked_image_size(image_size), rescale, flatten, one_hot)
         splits = {split: _read_pair(files, labeled) for split, files in _find_splits(existing(path)).items()}
-        labels = [parts[1] for parts in splits.values() if parts[1] is not None]
-        if class_names is None and any(y[:10].tolist() in _FASHION_STARTS and y.max() < 10 for y in labels):
-            class_names = _FASHION
+        for _, labels, _ in splits.values():
+            if class_names is None and labels is not None and _is_fashion_mnist(labels):
+                class_names = _FASHION
         self._hold(splits, class_names, preparation, shuffle=shuffle, seed=seed)
 
 
@@ -61,38 +61,43 @@ def is_idx(path: Path) -> bool:
     return _NAME.fullmatch(path.name) is not None and path.is_file()
 
 
+def _is_fashion_mnist(labels: np.ndarray) -> bool:
+    return labels[:10].tolist() in _FASHION_STARTS and labels.max() < 10
+
+
 def read_idx(path: Path) -> np.ndarray:
-    """One file's array. Nothing is allocated on the header's word alone."""
+    """Return one file's array. Nothing is allocated on the header's word alone."""
     try:
         with path.open("rb") as raw:
             zipped = raw.peek(2)[:2] == b"\x1f\x8b"
-            file: Any = gzip.GzipFile(fileobj=raw) if zipped else raw
+            file = gzip.GzipFile(fileobj=raw) if zipped else raw
             dtype, shape = _read_header(file, path)
-            promised = math.prod(shape) * dtype.itemsize
-            stored = path.stat().st_size - (0 if zipped else raw.tell())
-            if promised > stored * (_MAX_GZIP_RATIO if zipped else 1):
-                raise _truncated(path, shape, promised, f"it holds only {stored:,}{' compressed' if zipped else ''}")
-            check_pixels(shape[1:3], str(path))
-            check_fits_in_memory(promised, str(path))
+            promised, stored = math.prod(shape) * dtype.itemsize, path.stat().st_size
+            if zipped and promised > stored * _MAX_GZIP_RATIO:
+                raise _truncated(path, shape, promised, f"{stored:,} compressed")
+            if not zipped and promised > stored - raw.tell():
+                raise _truncated(path, shape, promised, f"{stored - raw.tell():,}")
+            check_array_size(shape, promised, str(path))
             data = bytearray()
-            while len(data) <= promised and (chunk := file.read(min(_CHUNK, promised + 1 - len(data)))):
+            while chunk := file.read(min(_CHUNK, promised + 1 - len(data))):
                 data += chunk
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise DsourceError(f"{path} is truncated or corrupt ({error}). Download it again.") from None
     if len(data) < promised:
-        raise _truncated(path, shape, promised, f"it holds only {len(data):,}")
+        raise _truncated(path, shape, promised, f"{len(data):,}")
     if len(data) > promised:
         raise DsourceError(f"{path} holds more than the {_sizes(shape)} values that its header promises. Get it again.")
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def _read_header(file: Any, path: Path) -> tuple[np.dtype, tuple[int, ...]]:
+def _read_header(file: io.BufferedIOBase, path: Path) -> tuple[np.dtype, tuple[int, ...]]:
     magic = file.read(4)
     if len(magic) == 4 and (magic[:2] != b"\0\0" or magic[2] not in _DTYPES or not 1 <= magic[3] <= 4):
         raise DsourceError(f"{path} is not an IDX file: it starts with {magic!r}. Download it again.")
-    if len(magic) < 4 or len(sizes := file.read(4 * magic[3])) < 4 * magic[3]:
-        raise DsourceError(f"{path} is truncated: it ends inside its header. Download it again.")
-    shape = struct.unpack(f">{magic[3]}I", sizes)
+    try:
+        shape = struct.unpack(f">{magic[3]}I", file.read(4 * magic[3]))
+    except (IndexError, struct.error):
+        raise DsourceError(f"{path} is truncated: it ends inside its header. Download it again.") from None
     if 0 in shape:
         raise DsourceError(f"{path} is empty: its header says {_sizes(shape)} values.")
     return np.dtype(_DTYPES[magic[2]]), shape
@@ -100,8 +105,8 @@ def _read_header(file: Any, path: Path) -> tuple[np.dtype, tuple[int, ...]]:
 
 def _truncated(path: Path, shape: tuple[int, ...], promised: int, found: str) -> DsourceError:
     return DsourceError(
-        f"{path} is truncated: its header promises {_sizes(shape)} values ({promised:,} bytes), but {found}. "
-        "Download it again."
+        f"{path} is truncated: its header promises {_sizes(shape)} values ({promised:,} bytes), but it holds only "
+        f"{found}. Download it again."
     )
 
 
@@ -110,13 +115,14 @@ def _sizes(shape: tuple[int, ...]) -> str:
 
 
 def _find_splits(path: Path) -> dict[str, dict[str, Path]]:
+    """Return each split's `image` and `label` files. A part is what their names share, such as `emnist-train-`."""
     folder = path if path.is_dir() else path.parent
     parts: dict[str, dict[str, Path]] = {}
     # In sorted order a plain file comes before its gzipped twin, and so is the one that is read.
     for file in filter(is_idx, children(folder)):
         part, kind = _part_and_kind(file)
         parts.setdefault(part, {}).setdefault(kind, file)
-    if path.is_file() and is_idx(path):
+    if is_idx(path):
         chosen, kind = _part_and_kind(path)
         parts = {part: files for part, files in parts.items() if _set_name(part) == _set_name(chosen)}
         parts.setdefault(chosen, {})[kind] = path
@@ -126,11 +132,9 @@ def _find_splits(path: Path) -> dict[str, dict[str, Path]]:
         )
     splits = {split_in(part) or "train": files for part, files in parts.items()}
     if len(splits) < len(parts):
-        example = next(iter(next(iter(parts.values())).values()))
-        raise DsourceError(
-            f"{folder} holds several IDX data sets. Choose one by naming a file of it, such as {example}."
-        )
-    return dict(sorted(splits.items(), key=lambda item: item[0] != "train"))
+        first, *_ = next(iter(parts.values())).values()
+        raise DsourceError(f"{folder} holds several IDX data sets. Choose one by naming a file of it, such as {first}.")
+    return train_first(splits)
 
 
 def _part_and_kind(file: Path) -> tuple[str, str]:
@@ -151,7 +155,8 @@ def _read_pair(files: dict[str, Path], labeled: bool) -> tuple[np.ndarray, np.nd
     images = read_idx(files["image"])
     if images.ndim < 2:
         raise DsourceError(f"{files['image']} holds one number per example, as a labels file does. Are they swapped?")
-    images = images[..., None] if images.ndim == 3 else images
+    if images.ndim == 3:
+        images = images[..., None]
     if not labeled:
         return images, None, None
     labels = read_idx(files["label"])

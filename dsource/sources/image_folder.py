@@ -1,31 +1,35 @@
 """A folder of images per class."""
 
+from __future__ import annotations
+
 import dataclasses
-import functools
 import os
-import sys
+import unicodedata
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from dsource import elements
+from dsource import nest
 from dsource.errors import DsourceError
 from dsource.modes import Mode
-from dsource.sources.files import existing
-from dsource.sources.image_decoders import PILLOW, choose_decoder, load_image
-from dsource.sources.image_listing import Classes, list_images
-from dsource.sources.images import DEFAULT_SIZE, BrokenImageError
+from dsource.nest import Element
+from dsource.sources.image_loader import ADVICE, ImageLoader
+from dsource.sources.images import DEFAULT_SIZE, BrokenImageError, starts_like_image
 from dsource.sources.indexed import IndexedSource
+from dsource.sources.layout import children, existing, is_clutter, split_in
+from dsource.sources.lazy_tf import tf
 from dsource.sources.prepare import Preparation, checked_image_size
 from dsource.spec import Spec
 
 _UNBATCHED_TOGETHER = 32
-_ADVICE = "Repair or remove such files, or pass --set skip_broken=true."
-_UNREADABLE = f" is broken or missing. {_ADVICE}"
+_SUFFIXES = {"jpg", "jpeg", "jpe", "jfif", "png", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm", "pbm", "avif"}
+_SUFFIXES.add("heic")  # It cannot be read, and is listed so that it is refused aloud and not passed over.
+
+Classes = dict[str | None, list[str]]  # Each class's files. Images that have no class are under None.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,78 +66,57 @@ class ImageFolderSource(IndexedSource):
     ) -> None:
         if channels not in (1, 3):
             raise DsourceError(f"channels must be 1 (grey) or 3 (colour), not {channels!r}.")
-        self._size, self._channels = checked_image_size(image_size) or DEFAULT_SIZE, channels
+        size = checked_image_size(image_size) or DEFAULT_SIZE
+        self._loader = ImageLoader(size, channels, rescale)
         self._preparation = Preparation(rescale=rescale, one_hot=one_hot)
-        listing = list_images(existing(path))
+        listing = _list_images(existing(path))
         names = _class_names(listing, class_names)
-        self.skipped: list[str] = []
-        problems: list[str] = []
-        self._files = {split: self._scan(classes, names, skip_broken, problems) for split, classes in listing.items()}
+        problems: dict[str, str] = {}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            self._files = {split: self._scan(found, names, skip_broken, problems) for split, found in listing.items()}
+        self.skipped = list(problems)
         lengths = {split: len(files.paths) for split, files in self._files.items() if files.paths}
-        _report(problems, skip_broken and bool(lengths))
+        _report_broken(list(problems.values()), skipping=skip_broken and bool(lengths))
         super().__init__(lengths, shuffle=shuffle, seed=seed)
         self._label = Spec((), "int64", class_names=names or None)
-        self.example_spec = elements.pack(
-            self._preparation.feature_spec(Spec((*self._size, channels), "uint8")),
-            self._preparation.label_spec(self._label) if names else None,
-        )
+        self.example_spec = self._image = self._preparation.feature_spec(Spec((*size, channels), "uint8"))
+        if names:
+            self.example_spec = self._image, self._preparation.label_spec(self._label)
 
     def get_example_ids(self, mode: Mode | str) -> Sequence[str]:
         return list(self._files[self._split(mode)].paths)
 
-    def _scan(self, classes: Classes, names: Sequence[str], thorough: bool, problems: list[str]) -> _Files:
-        numbers = {name: number for number, name in enumerate(names)}
-        listed = [(path, numbers.get(name or "")) for name, paths in classes.items() for path in paths]
-        paths, decoders, labels = [], [], []
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            warnings.simplefilter("error", Image.DecompressionBombWarning)
-            for path, label in tqdm(
-                listed, "Reading image headers", delay=1, leave=False, disable=None, file=sys.stderr
-            ):
-                try:
-                    decoders.append(choose_decoder(path, self._size, self._channels, thorough=thorough))
-                except BrokenImageError as error:
-                    problems.append(str(error))
-                    self.skipped.append(path)
-                    continue
-                paths.append(path)
-                labels.append(label)
-        return _Files(paths, np.array(decoders, np.int32), None if None in classes else np.array(labels, np.int64))
+    def _scan(self, classes: Classes, names: Sequence[str], thorough: bool, problems: dict[str, str]) -> _Files:
+        """Choose a decoder for each file. Broken files go into `problems` instead."""
+        numbers: dict[str | None, int] = {name: number for number, name in enumerate(names)}
+        class_of = {path: name for name, paths in classes.items() for path in paths}
+        decoders = {}
+        for path in tqdm(class_of, "Reading image headers", delay=1, leave=False, disable=None):
+            try:
+                decoders[path] = self._loader.choose_decoder(path, thorough=thorough)
+            except BrokenImageError as error:
+                problems[path] = str(error)
+        labels = None
+        if None not in classes:
+            labels = np.array([numbers[class_of[path]] for path in decoders], np.int64)
+        return _Files(list(decoders), np.array(list(decoders.values()), np.int32), labels)
 
-    def _spec_of(self, split: str) -> Any:
-        return elements.unpack(self.example_spec)[0] if self._files[split].labels is None else self.example_spec
+    def _spec_of(self, split: str) -> Element:
+        if self._files[split].labels is None:
+            return self._image
+        return self.example_spec
 
-    def _pipeline(self, split: str, rows: Any, batch_size: int | None) -> Any:
-        import tensorflow as tf
+    def _pipeline(self, split: str, rows: tf.data.Dataset, batch_size: int | None) -> tf.data.Dataset:
+        files = self._files[split]
+        decoders, positions = np.unique(files.decoders, return_inverse=True)
+        paths, choices = tf.constant([os.fsencode(path) for path in files.paths]), tf.constant(positions, tf.int32)
+        labels = nest.map_structure(tf.constant, files.labels)
 
-        files, spec = self._files[split], elements.unpack(self.example_spec)[0]
-        among, positions = np.unique(files.decoders, return_inverse=True)
-        paths, decoders = tf.constant([os.fsencode(path) for path in files.paths]), tf.constant(positions, tf.int32)
-        labels = None if files.labels is None else tf.constant(files.labels)
-
-        # Two batches are read at a time, each by half of the cores. AUTOTUNE would start afresh for every batch.
-        calls = -(-(os.cpu_count() or 1) // 2)
-        plain = tf.autograph.experimental.do_not_convert
-        load = plain(lambda path, decoder: self._load(path, decoder, among.tolist()))
-
-        @plain
-        def load_or_name(path: Any, decoder: Any) -> Any:
-            file = tf.data.Dataset.from_tensors((path, decoder))
-            return file.map(load).ignore_errors().concatenate(file.map(refuse)).take(1)
-
-        @plain
-        def refuse(path: Any, decoder: Any) -> Any:
-            with tf.control_dependencies([tf.Assert(tf.size(path) < 0, [tf.strings.join([path, _UNREADABLE])])]):
-                return tf.identity(tf.zeros(spec.shape, spec.dtype))
-
-        @plain
-        def read_batch(indices: Any) -> Any:
-            chosen = tf.data.Dataset.from_tensor_slices((tf.gather(paths, indices), tf.gather(decoders, indices)))
-            size = tf.size(indices, tf.int64)
-            at_once = chosen.map(load, num_parallel_calls=calls if calls > 1 else None).batch(size, drop_remainder=True)
-            # TensorFlow's decoders fail without naming the file, so a batch that fails is read again one by one.
-            images = at_once.ignore_errors().concatenate(chosen.flat_map(load_or_name).batch(size)).take(1)
+        @tf.autograph.experimental.do_not_convert
+        def read_batch(indices: tf.Tensor) -> tf.data.Dataset:
+            images = self._loader.one_batch(tf.gather(paths, indices), tf.gather(choices, indices), decoders.tolist())
             if labels is None:
                 return images
             batch_labels = self._preparation.label(tf.gather(labels, indices), self._label)
@@ -141,53 +124,129 @@ class ImageFolderSource(IndexedSource):
 
         batches = rows.batch(batch_size or _UNBATCHED_TOGETHER)
         dataset = batches.interleave(read_batch, cycle_length=2, num_parallel_calls=2)
-        count = batches.cardinality() if batch_size else len(files.paths)
-        return (dataset if batch_size else dataset.unbatch()).apply(tf.data.experimental.assert_cardinality(count))
+        if batch_size:
+            return dataset.apply(tf.data.experimental.assert_cardinality(batches.cardinality()))
+        return dataset.unbatch().apply(tf.data.experimental.assert_cardinality(len(files.paths)))
 
-    def _load(self, path: Any, decoder: Any, among: list[int]) -> Any:
-        import tensorflow as tf
-
-        image = load_image(path, decoder, among=among, size=self._size, channels=self._channels)
-        return image * np.float32(1 / 255) if self._preparation.rescale else tf.cast(tf.round(image), tf.uint8)
-
-    @functools.cached_property
-    def _load_one(self) -> Any:
-        import tensorflow as tf
-
-        return tf.function(lambda path, decoder: self._load(path, None, [decoder]), autograph=False)
-
-    def _read(self, split: str, rows: np.ndarray) -> Any:
-        import tensorflow as tf
-
-        files, spec = self._files[split], elements.unpack(self.example_spec)[0]
-        images = np.empty((len(rows), *spec.shape), spec.dtype)
-        for place, row in enumerate(rows):
-            path = tf.constant(os.fsencode(files.paths[row]))
-            try:
-                images[place] = self._load_one(path, int(files.decoders[row]))
-            except tf.errors.OpError:
-                choose_decoder(files.paths[row], self._size, self._channels, thorough=True)
-                images[place] = self._load_one(path, PILLOW)
-        labels = None if files.labels is None else self._preparation.label(files.labels[rows], self._label)
-        return elements.pack(images, labels)
+    def _read(self, split: str, rows: np.ndarray) -> Element:
+        files = self._files[split]
+        images = self._loader.read([files.paths[row] for row in rows], files.decoders[rows])
+        if files.labels is None:
+            return images
+        return images, self._preparation.label(files.labels[rows], self._label)
 
 
 def _class_names(listing: dict[str, Classes], given: Sequence[str] | None) -> list[str]:
     found = {name for classes in listing.values() for name in classes if name is not None}
     if given is None:
         return sorted(found)
-    if unnamed := found - set(map(str, given)):
-        raise DsourceError(
-            f"The class folder {min(unnamed)!r} is not in class_names. Add it, or leave class_names out."
-        )
+    unnamed = sorted(found - set(map(str, given)))
+    if unnamed:
+        raise DsourceError(f"The class folder {unnamed[0]!r} is not in class_names. Add it, or leave class_names out.")
     return list(map(str, given))
 
 
-def _report(problems: list[str], skipping: bool) -> None:
+def _report_broken(problems: list[str], *, skipping: bool) -> None:
     if not problems:
         return
-    count = f"{len(problems)} broken {'file' if len(problems) == 1 else 'files'}"
-    listed = "".join(f"\n  {problem}" for problem in problems[:5]) + ("\n  ..." if len(problems) > 5 else "")
+    files = "file" if len(problems) == 1 else "files"
+    text = "\n  ".join([f"{len(problems)} broken {files}:", *problems[:5]])
+    if len(problems) > 5:
+        text += "\n  ..."
     if not skipping:
-        raise DsourceError(f"Found {count}:{listed}\n{_ADVICE}")
-    warnings.warn(f"Skipped {count}:{listed}", stacklevel=3)
+        raise DsourceError(f"Found {text}\n{ADVICE}")
+    warnings.warn(f"Skipped {text}", stacklevel=3)
+
+
+def _list_images(root: Path) -> dict[str, Classes]:
+    if not root.is_dir():
+        raise DsourceError(f"{root} is a file. Give the folder that holds one folder of images per class.")
+    root = _unwrapped(root)
+    splits = {split: _classes_in(folder) for split, folder in _split_folders(root).items()}
+    splits = {split: classes for split, classes in splits.items() if classes}
+    if not splits:
+        raise DsourceError(
+            f"Found no data in {root}. A folder may hold one folder of images per class, IDX files, .npz files or "
+            "TFRecord files."
+        )
+    if None in splits.get("test", {}) and any(None not in classes for classes in splits.values()):
+        splits["unlabeled"] = splits.pop("test")
+    return splits
+
+
+def is_image_file(path: str) -> bool:
+    _, dot, suffix = path.rpartition(os.sep)[2].rpartition(".")
+    if dot:
+        return suffix.lower() in _SUFFIXES
+    if not Path(path).is_file():
+        return False
+    with Path(path).open("rb") as file:
+        return starts_like_image(file.read(16))
+
+
+def _loose_images(folder: Path) -> list[str]:
+    return [str(entry) for entry in children(folder) if not entry.is_dir() and is_image_file(str(entry))]
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(Path(entry) for entry in os.scandir(folder) if entry.is_dir() and not is_clutter(entry.name))
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Step into the only subfolder while it holds folders and no images, as unpacking an archive often leaves it."""
+    inner = _subfolders(folder)
+    if len(inner) != 1 or inner[0].is_symlink() or split_in(inner[0].name):
+        return folder
+    if _subfolders(inner[0]) and not _loose_images(inner[0]):
+        return _unwrapped(inner[0])
+    return folder
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    folders = _subfolders(root)
+    named = [folder for folder in folders if split_in(folder.name)]
+    splits = {str(split_in(folder.name)): folder for folder in named}
+    # `train` beside `bus` and `car` is a class, unless it holds classes itself.
+    if not any(map(_subfolders, named)) and not (named and len(splits) == len(folders)):
+        return {"train": root}
+    if len(splits) < len(named):
+        names = ", ".join(folder.name for folder in named)
+        raise DsourceError(f"{root} has two folders for one split among {names}. Rename or move one of them.")
+    for split, folder in splits.items():
+        inner = _subfolders(folder)
+        if len(inner) == 1 and split_in(inner[0].name) == split:  # such as train/train
+            splits[split] = inner[0]
+    return splits
+
+
+def _classes_in(folder: Path) -> Classes:
+    classes: Classes = {}
+    for inner in _subfolders(folder):
+        files = _images_under(inner)
+        if files:
+            # macOS stores accents decomposed, and other systems composed.
+            name = unicodedata.normalize("NFC", os.fsencode(inner.name).decode(errors="replace"))
+            classes.setdefault(name, []).extend(files)
+    loose = _loose_images(folder)
+    if loose and not classes:
+        return {None: loose}
+    if loose:
+        warnings.warn(f"{len(loose)} images in no class folder are left out, such as {loose[0]}.", stacklevel=2)
+    return classes
+
+
+def _images_under(folder: Path) -> list[str]:
+    def refuse(error: OSError) -> None:
+        raise DsourceError(f"Cannot list {error.filename}: {error.strerror}.")
+
+    files: list[str] = []
+    seen = {os.path.realpath(folder.parent)}
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=refuse):
+        real = os.path.realpath(parent)
+        if real in seen:  # A link leads in a circle, or to a folder that was listed.
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not is_clutter(name))
+        files += filter(is_image_file, (f"{parent}{os.sep}{name}" for name in sorted(names) if not is_clutter(name)))
+    return files

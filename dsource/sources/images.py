@@ -28,7 +28,7 @@ def starts_like_image(data: bytes) -> bool:
 
 @contextlib.contextmanager
 def opened(file: str | os.PathLike[str] | IO[bytes], name: str) -> Iterator[ImageFile.ImageFile]:
-    """An image whose header has been read and checked. Whatever fails inside the block is blamed on `name`."""
+    """Open an image and check its header. Whatever fails inside the block is blamed on `name`."""
     try:
         with Image.open(file, formats=_FORMATS) as image:
             check_pixels(image.size, name)
@@ -50,27 +50,29 @@ def is_upright(image: Image.Image) -> bool:
     return "exif" not in image.info or image.getexif().get(ExifTags.Base.Orientation, 1) == 1
 
 
-def to_pixels(image: Image.Image, channels: int, at_least: tuple[int, int] | None = None) -> np.ndarray:
-    """Upright uint8 pixels, (height, width, 1 or 3), on white where transparent.
+def to_pixels(image: Image.Image, channels: int, at_least: tuple[int, int]) -> np.ndarray:
+    """Return upright uint8 pixels, (height, width, 1 or 3), on white where transparent.
 
-    With `at_least`, a large image is shrunk by a whole factor towards that size, which is much cheaper than decoding
-    it all.
+    A large image is shrunk by a whole factor towards `at_least`, which is much cheaper than decoding it all.
     """
-    if at_least:
-        image.draft(None, (max(at_least), max(at_least)))
+    image.draft(None, (max(at_least), max(at_least)))
     image.load()
     # Cameras write damaged EXIF data around sound pictures.
     with contextlib.suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I") or image.mode == "F":
         values = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        white = 65535
+        if image.mode == "F":
+            white = 1 if values.max() <= 1 else 255
         image = Image.fromarray(np.clip(np.rint(values * (255 / white)), 0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     mode = "L" if channels == 1 else "RGB"
-    image = image if image.mode == mode else image.convert(mode)
-    if at_least and (factor := min(image.height // at_least[0], image.width // at_least[1])) > 1:
+    if image.mode != mode:
+        image = image.convert(mode)
+    factor = min(image.height // at_least[0], image.width // at_least[1])
+    if factor > 1:
         image = image.reduce(factor)
     return np.asarray(image).reshape(image.height, image.width, channels)
 
@@ -78,5 +80,6 @@ def to_pixels(image: Image.Image, channels: int, at_least: tuple[int, int] | Non
 def resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     if pixels.shape[:2] == size:
         return pixels
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR)).reshape(*size, -1)
+    if pixels.shape[2] == 1:
+        pixels = pixels[..., 0]
+    return np.asarray(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR)).reshape(*size, -1)

@@ -8,21 +8,20 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from dsource import nest
 from dsource.errors import DsourceError
+from dsource.nest import Element
 from dsource.sources.arrays import ArraySource
-from dsource.sources.files import check_fits_in_memory, children, existing, split_in, words_in
-from dsource.sources.keys import Keys, choose_keys, select
-from dsource.sources.prepare import Preparation, check_pixels, checked_image_size
+from dsource.sources.layout import Keys, children, choose_keys, existing, split_in, train_first, words_in
+from dsource.sources.prepare import Preparation, check_array_size, checked_image_size
 
 _CLASS_NAMES = ("class_names", "classes", "label_names", "target_names")
 _WEIGHTS = ("sample_weight", "sample_weights")
 
-# An array's file, and its name in there.
-_Member = tuple[Path, str]
+_Member = tuple[Path, str]  # an array's file, and its name in there
 
 
 class NpzSource(ArraySource):
@@ -49,13 +48,14 @@ class NpzSource(ArraySource):
         seed: int | None = None,
     ) -> None:
         preparation = Preparation(checked_image_size(image_size), rescale, flatten, one_hot)
-        members, names = _members(existing(path), reserved=[key for key in _CLASS_NAMES if key != label_key])
+        members, names = _find_members(existing(path), reserved=[key for key in _CLASS_NAMES if key != label_key])
         if class_names is None and names is not None:
             class_names = _class_names(names)
-        first = [key for key in members.get("train", next(iter(members.values()))) if key not in _WEIGHTS]
+        first = [key for key in next(iter(members.values())) if key not in _WEIGHTS]
         if sorted(first) == ["arr_0", "arr_1"] and feature_key is None and label_key is None:
             feature_key, label_key = "arr_0", "arr_1"
-        keys = choose_keys(first, _without_split(feature_key), _without_split(label_key), str(path))
+        feature_key, label_key = nest.map_structure(_without_split, (feature_key, label_key))
+        keys = choose_keys(first, feature_key, label_key, str(path))
         splits = {split: _load_split(split, found, keys) for split, found in members.items()}
         if keys.label and "test" in splits and splits["test"][1] is None:
             splits["unlabeled"] = splits.pop("test")
@@ -66,18 +66,22 @@ def is_npz(path: Path) -> bool:
     return path.suffix.lower() == ".npz" and path.is_file()
 
 
-def _members(path: Path, reserved: list[str]) -> tuple[dict[str, dict[str, _Member]], _Member | None]:
+def _find_members(path: Path, reserved: list[str]) -> tuple[dict[str, dict[str, _Member]], _Member | None]:
+    """Return each split's arrays by their keys without the split, and the array with a `reserved` name."""
     splits: dict[str, dict[str, _Member]] = {}
     names = None
-    for file in filter(is_npz, children(path)) if path.is_dir() else [path]:
+    files = filter(is_npz, children(path)) if path.is_dir() else [path]
+    for file in files:
         with _archive(file) as archive:
             keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
         for key in keys:
             if key in reserved:
                 names = file, key
                 continue
-            split = split_in(key) or (split_in(file.stem) if path.is_dir() else None) or ""
-            other, _ = splits.setdefault(split, {}).setdefault(_without_split(key), (file, key))
+            split = split_in(key)
+            if split is None and path.is_dir():
+                split = split_in(file.stem)
+            other, _ = splits.setdefault(split or "", {}).setdefault(_without_split(key), (file, key))
             if other != file:
                 raise DsourceError(f"Both {other} and {file.name} hold {key!r} for one split. Name one file to read.")
     # Beside arrays that name the train split, those that name none are notes, such as a mean.
@@ -86,13 +90,11 @@ def _members(path: Path, reserved: list[str]) -> tuple[dict[str, dict[str, _Memb
         splits["train"] = unnamed
     if not splits:
         raise DsourceError(f"{path} holds no arrays. Save them with numpy.savez(file, x=features, y=labels).")
-    return dict(sorted(splits.items(), key=lambda item: item[0] != "train")), names
+    return train_first(splits), names
 
 
-def _without_split(key: Any) -> Any:
-    if isinstance(key, list | tuple):
-        return list(map(_without_split, key))
-    if key is None or not split_in(key):
+def _without_split(key: str) -> str:
+    if not split_in(key):
         return key
     return "_".join(word for word in words_in(key) if not split_in(word)) or "x"
 
@@ -104,13 +106,14 @@ def _class_names(member: _Member) -> list[str]:
         raise DsourceError(f"{error} Or pass class_names, and it is not read.") from None
 
 
-def _load_split(split: str, members: dict[str, _Member], keys: Keys) -> tuple[Any, Any, Any]:
-    wanted = [keys.features] if isinstance(keys.features, str) else keys.features
-    if missing := [key for key in wanted if key not in members]:
-        raise DsourceError(f"The {split} split has no array {missing[0]!r}. It has: {', '.join(members)}.")
+def _load_split(split: str, members: dict[str, _Member], keys: Keys) -> tuple[Element, Element, Element]:
+    wanted = nest.flatten(keys.features)
+    for key in wanted:
+        if key not in members:
+            raise DsourceError(f"The {split} split has no array {key!r}. It has: {', '.join(members)}.")
     arrays = {key: _load(member) for key, member in members.items() if key in (*wanted, keys.label, *_WEIGHTS)}
     weights = next((arrays[key] for key in _WEIGHTS if key in arrays), None)
-    return select(arrays, keys.features), arrays.get(keys.label or ""), weights
+    return keys.select_features(arrays), arrays.get(keys.label or ""), weights
 
 
 @contextlib.contextmanager
@@ -128,9 +131,10 @@ def _load(member: _Member) -> np.ndarray:
     file, key = member
     where = f"The array {key!r} in {file}"
     with _archive(file) as archive, archive.open(f"{key}.npy") as stream:
-        short_header = np.lib.format.read_magic(stream) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if short_header else np.lib.format.read_array_header_2_0
-        shape, _, dtype = read_header(stream)
+        if np.lib.format.read_magic(stream) == (1, 0):
+            shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(stream)
         if dtype.hasobject:
             raise DsourceError(
                 f"{where} holds pickled Python objects, which could run code and are never loaded. Save it as numbers "
@@ -139,7 +143,6 @@ def _load(member: _Member) -> np.ndarray:
         size, stored = math.prod(shape) * dtype.itemsize, archive.getinfo(f"{key}.npy").file_size
         if size > stored:
             raise DsourceError(f"{where} is truncated: its header promises {size:,} bytes, and it has {stored:,}.")
-        check_pixels(shape[1:3], where)
-        check_fits_in_memory(size, where)
+        check_array_size(shape, size, where)
         stream.seek(0)
         return np.lib.format.read_array(stream, allow_pickle=False)

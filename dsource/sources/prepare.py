@@ -1,14 +1,17 @@
-"""Turning stored images and labels into what a model trains on. Each step takes NumPy arrays or tensors."""
+"""Turning stored features and labels into what a model trains on, and the limits on their size."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+import psutil
 
+from dsource import elements, nest
 from dsource.errors import DsourceError
 from dsource.infer import IMAGE_CHANNELS
+from dsource.nest import Element
+from dsource.sources.lazy_tf import tf
 from dsource.spec import Spec
 
 # 8,192 × 8,192, which as RGB takes 200 MB to decode.
@@ -20,7 +23,7 @@ MAX_CLASSES = 50_000
 def checked_image_size(image_size: int | Sequence[int] | None) -> tuple[int, int] | None:
     if image_size is None:
         return None
-    sizes = tuple(image_size) if isinstance(image_size, tuple | list) else (image_size, image_size)
+    sizes = image_size if isinstance(image_size, tuple | list) else (image_size, image_size)
     if len(sizes) != 2 or not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
         raise DsourceError(f"image_size must be a height and a width, such as 32,32, not {image_size!r}.")
     height, width = np.array(sizes).tolist()
@@ -35,20 +38,40 @@ def check_pixels(size: Sequence[int], what: str) -> None:
         )
 
 
+def check_array_size(shape: Sequence[int], size: int, what: str) -> None:
+    """Refuse an array of `size` bytes whose images are too large, or that does not fit in memory."""
+    check_pixels(shape[1:3], what)
+    limit = psutil.virtual_memory().total // 2  # because the pipeline keeps a copy of its own
+    if size > limit:
+        raise DsourceError(
+            f"{what} would take {size:,} bytes, past the limit of half this machine's memory ({limit:,} bytes). Store "
+            "it as TFRecord shards or image files, which are read as they are needed."
+        )
+
+
 def is_image(spec: Spec) -> bool:
-    """Whether a spec of one example is that of a stored picture: bytes in rows and columns."""
+    """Return whether a spec of one example is that of a stored picture: bytes in rows and columns."""
+    return spec.dtype == np.uint8 and _has_image_shape(spec)
+
+
+def _has_image_shape(spec: Spec) -> bool:
     shaped = len(spec.shape) == 2 or (len(spec.shape) == 3 and spec.shape[2] in IMAGE_CHANNELS)
-    return shaped and spec.dtype == np.uint8 and spec.layout == "dense"
+    return shaped and spec.layout == "dense"
 
 
 @dataclasses.dataclass(frozen=True)
 class Preparation:
-    """Options for features and labels. Methods take `stored`, the spec of one example of the value."""
+    """Options for features and labels. A `value` is an array or a tensor, and `stored` is the spec of one example."""
 
     image_size: tuple[int, int] | None = None
     rescale: bool = True
     flatten: bool = False
     one_hot: bool = False
+
+    def example_spec(self, features: Element, labels: Element) -> Element:
+        """Return the specs of a prepared example, from nests of stored ones."""
+        features = nest.map_structure(self.feature_spec, features)
+        return elements.pack(features, nest.map_structure(self.label_spec, labels))
 
     def feature_spec(self, stored: Spec) -> Spec:
         spec = stored
@@ -63,17 +86,19 @@ class Preparation:
             spec = dataclasses.replace(spec, shape=(math.prod(size or 0 for size in spec.shape),))
         return spec
 
-    def feature(self, value: Any, stored: Spec) -> Any:
+    def feature(self, value: Element, stored: Spec) -> Element:
         if (self._resizes(stored) or self._rescales(stored)) and len(stored.shape) == 2:
             value = value[..., None]
         if self._resizes(stored):
-            value = _resize(value, self.image_size, stored)
+            value = self._resize(value, stored)
         if self._rescales(stored):
             value = _cast(value, "float32") * np.float32(1 / 255)
         if self.flatten and stored.shape:
             inner = len(dataclasses.replace(self, flatten=False).feature_spec(stored).shape)
             shape = [-1] * (len(value.shape) - inner) + list(self.feature_spec(stored).shape)
-            value = value.reshape(shape) if isinstance(value, np.ndarray) else _tf().reshape(value, shape)
+            if isinstance(value, np.ndarray):
+                return value.reshape(shape)
+            return tf.reshape(value, shape)
         return value
 
     def label_spec(self, stored: Spec) -> Spec:
@@ -81,30 +106,43 @@ class Preparation:
             return stored
         if stored.class_names is None:
             raise DsourceError("one_hot needs labels that are class numbers, counted from 0. Leave it out.")
-        shape = () if stored.shape == (1,) else stored.shape
+        shape = stored.shape
+        if shape == (1,):
+            shape = ()
         return Spec((*shape, len(stored.class_names)), "float32", class_names=stored.class_names)
 
-    def label(self, value: Any, stored: Spec) -> Any:
+    def label(self, value: Element, stored: Spec) -> Element:
         if not self.one_hot or stored.one_hot:
             return value
-        column = value if stored.shape == (1,) else value[..., None]
-        return _cast(_cast(column, "int64") == np.arange(len(stored.class_names or ())), "float32")
+        if stored.shape != (1,):
+            value = value[..., None]
+        return _cast(_cast(value, "int64") == np.arange(len(stored.class_names or ())), "float32")
 
     def _rescales(self, stored: Spec) -> bool:
         return self.rescale and is_image(stored)
 
     def _resizes(self, stored: Spec) -> bool:
-        numeric = stored.dtype.kind == "f" and is_image(dataclasses.replace(stored, dtype=np.dtype("uint8")))
-        return self.image_size is not None and (numeric or is_image(stored))
+        is_float_image = stored.dtype.kind == "f" and _has_image_shape(stored)
+        return self.image_size is not None and (is_float_image or is_image(stored))
+
+    def _resize(self, value: Element, stored: Spec) -> Element:
+        size = self.image_size or ()
+        if isinstance(value, np.ndarray) and not value.size:
+            return np.zeros((0, *size, value.shape[-1]), stored.dtype)
+        shrinks = any(old is None or old > new for old, new in zip(stored.shape, size, strict=False))
+        resized = tf.image.resize(value, size, antialias=shrinks)
+        resized = tf.saturate_cast(tf.round(resized), tf.uint8) if is_image(stored) else tf.cast(resized, stored.dtype)
+        if isinstance(value, np.ndarray):
+            return resized.numpy()
+        return resized
 
 
 def class_spec(spec: Spec, labels: Sequence[np.ndarray], class_names: Sequence[str] | None) -> Spec:
-    """The spec of stored labels, with class names if they are given or the labels are class numbers."""
+    """Return the spec of stored labels, with class names if they are given or the labels are class numbers."""
     numeric = [values for values in labels if values.size and values.dtype.kind in "biuf"]
     if not numeric:
         return spec
     low, high = min(values.min() for values in numeric), max(values.max() for values in numeric)
-    width = spec.shape[-1] if spec.shape else None
     if class_names is not None:
         named = Spec(spec.shape, spec.dtype, class_names=class_names)
         if not named.one_hot and not 0 <= low <= high < len(class_names):
@@ -113,11 +151,14 @@ def class_spec(spec: Spec, labels: Sequence[np.ndarray], class_names: Sequence[s
                 "class, counted from 0."
             )
         return named
+    width = spec.shape[-1] if spec.shape else None
     binary = all(((values == 0) | (values == 1)).all() for values in numeric)
     if width and width > 1 and binary and all((values.sum(axis=-1) == 1).all() for values in numeric):
         return dataclasses.replace(spec, class_names=numbered(width))
-    if spec.dtype.kind in "biu" and 0 <= low <= high < MAX_CLASSES and width != max(2, int(high) + 1):
-        return dataclasses.replace(spec, class_names=numbered(max(2, int(high) + 1)))
+    if spec.dtype.kind in "biu" and 0 <= low <= high < MAX_CLASSES:
+        classes = max(2, int(high) + 1)
+        if classes != width:  # or else the numbers would be taken for one-hot rows
+            return dataclasses.replace(spec, class_names=numbered(classes))
     return spec
 
 
@@ -125,21 +166,7 @@ def numbered(classes: int) -> tuple[str, ...]:
     return tuple(map(str, range(classes)))
 
 
-def _tf() -> Any:
-    import tensorflow as tf
-
-    return tf
-
-
-def _cast(value: Any, dtype: Any) -> Any:
-    return value.astype(dtype) if isinstance(value, np.ndarray) else _tf().cast(value, dtype)
-
-
-def _resize(value: Any, size: Any, stored: Spec) -> Any:
-    tf = _tf()
-    if isinstance(value, np.ndarray) and not value.size:
-        return np.zeros((0, *size, value.shape[-1]), stored.dtype)
-    shrinks = any(old is None or old > new for old, new in zip(stored.shape, size, strict=False))
-    resized = tf.image.resize(value, size, antialias=shrinks)
-    resized = tf.saturate_cast(tf.round(resized), tf.uint8) if is_image(stored) else tf.cast(resized, stored.dtype)
-    return resized.numpy() if isinstance(value, np.ndarray) else resized
+def _cast(value: Element, dtype: str) -> Element:
+    if isinstance(value, np.ndarray):
+        return value.astype(dtype)
+    return tf.cast(value, dtype)

@@ -1,20 +1,26 @@
 """How each feature of a `tf.train.Example` is stored, and how it becomes an array."""
 
+from __future__ import annotations
+
+import contextlib
 import dataclasses
 import io
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from dsource.elements import is_a
 from dsource.errors import DsourceError
+from dsource.nest import Element
 from dsource.sources.images import DEFAULT_SIZE, opened, resized, starts_like_image, to_pixels
+from dsource.sources.lazy_tf import tf
 from dsource.spec import Spec, as_specs
 
 _DTYPES = {"bytes_list": "string", "int64_list": "int64", "float_list": "float32"}
 _IMAGE_WORDS = ("image", "img", "pixel")
+
+Example = Mapping[str, "tf.train.Feature"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,17 +28,18 @@ class Field:
     """`parser` is for `tf.io.parse_example`. Its bytes may hold an image file or an array's raw memory."""
 
     spec: Spec
-    parser: Any
+    parser: object
     content: Literal["values", "image", "raw"] = "values"
 
     def decode(self, values: np.ndarray, key: str) -> np.ndarray:
-        """A batch in the form of `spec`, from a parsed one."""
-        spec: Any = self.spec
+        """Turn a parsed batch into the form of `spec`."""
+        spec: Element = self.spec  # Images and raw arrays have every size.
         if self.content == "values":
             return values.astype(spec.dtype, copy=False)
         if self.content == "raw":
             size = math.prod(spec.shape) * spec.dtype.itemsize
-            if wrong := set(map(len, values)) - {size}:
+            wrong = set(map(len, values)) - {size}
+            if wrong:
                 raise DsourceError(f"{key!r} has {wrong.pop():,} bytes, where {spec} takes {size:,}.")
             return np.frombuffer(b"".join(values), spec.dtype).reshape(len(values), *spec.shape).copy()
         images = np.empty((len(values), *spec.shape), np.uint8)
@@ -42,37 +49,39 @@ class Field:
         return images
 
 
-def infer_field(key: str, sample: Sequence[Mapping[str, Any]], image_size: tuple[int, int] | None) -> Field:
-    """`sample` holds the features of some examples."""
-    import tensorflow as tf
-
+def infer_field(key: str, sample: Sequence[Example], image_size: tuple[int, int] | None) -> Field:
+    """Work out how to read a feature from a sample of the examples."""
     kind, lists = _stored(key, sample)
     dtype, lengths = tf.as_dtype(_DTYPES[kind]), set(map(len, lists))
     if len(lengths) > 1 or lengths == {0}:
         return Field(Spec((None,), dtype), tf.io.FixedLenSequenceFeature((), dtype, allow_missing=True))
-    shape = () if lengths == {1} else tuple(lengths)
-    parser = tf.io.FixedLenFeature(shape, dtype)
-    blobs = [values[0] for values in lists] if kind == "bytes_list" and not shape else []
-    if images := list(filter(starts_like_image, blobs)):
-        return Field(_image_spec(images, image_size), parser, "image")
-    if len(set(map(len, blobs))) == 1 and not all(map(_is_text, blobs)):
-        return Field(Spec(_raw_shape(key, len(blobs[0]), sample[0]), "uint8"), parser, "raw")
-    return Field(Spec(shape, dtype), parser)
+    if lengths != {1}:
+        return Field(Spec(tuple(lengths), dtype), tf.io.FixedLenFeature(tuple(lengths), dtype))
+    parser = tf.io.FixedLenFeature((), dtype)
+    if kind == "bytes_list":
+        blobs = [values[0] for values in lists]
+        images = list(filter(starts_like_image, blobs))
+        if images:
+            return Field(_image_spec(images, image_size), parser, "image")
+        if len(set(map(len, blobs))) == 1 and not all(map(_is_text, blobs)):
+            return Field(Spec(_raw_shape(key, len(blobs[0]), sample[0]), "uint8"), parser, "raw")
+    return Field(Spec((), dtype), parser)
 
 
-def declared_field(key: str, declared: Any, sample: Sequence[Mapping[str, Any]], image_size: Any) -> Field:
-    import tensorflow as tf
-
+def declared_field(key: str, declared: Element, sample: Sequence[Example], image_size: tuple[int, int] | None) -> Field:
+    """Work out how to read a feature as a Spec, a `(shape, dtype)` pair or one of `tf.io`'s classes declares it."""
     kind, lists = _stored(key, sample)
-    if is_a(declared, "tensorflow", "FixedLenFeature"):
+    if isinstance(declared, tf.io.FixedLenFeature):
         found = infer_field(key, sample, image_size)
         if declared.dtype == tf.string and found.content != "values":
             return dataclasses.replace(found, parser=declared)
         return Field(Spec(declared.shape, declared.dtype), declared)
-    if is_a(declared, "tensorflow", "VarLenFeature", "RaggedFeature", "FixedLenSequenceFeature"):
+    if isinstance(declared, tf.io.VarLenFeature | tf.io.RaggedFeature | tf.io.FixedLenSequenceFeature):
         spec = Spec((None, *getattr(declared, "shape", ())), declared.dtype)
+    elif isinstance(declared, tuple | list) and len(declared) == 2:
+        spec = Spec(*declared)
     else:
-        spec = Spec(*declared) if isinstance(declared, tuple | list) and len(declared) == 2 else as_specs(declared)
+        spec = as_specs(declared)
     stored = tf.as_dtype(_DTYPES[kind])
     if kind == "bytes_list" and spec.dtype.kind != "O":
         parser = tf.io.FixedLenFeature((), tf.string)
@@ -80,8 +89,9 @@ def declared_field(key: str, declared: Any, sample: Sequence[Mapping[str, Any]],
             height, width, channels = (*spec.shape, 1, None, None)[:3]
             if len(spec.shape) not in (2, 3) or channels not in (1, 3):
                 raise DsourceError(f"{key!r} holds image files. Declare its shape as (height, width, 1 or 3).")
-            size = image_size or ((height, width) if height and width else DEFAULT_SIZE)
-            return Field(Spec((*size, channels), "uint8"), parser, "image")
+            if height and width and not image_size:
+                image_size = height, width
+            return Field(Spec((*(image_size or DEFAULT_SIZE), channels), "uint8"), parser, "image")
         if None in spec.shape:
             raise DsourceError(f"{key!r} holds an array's raw bytes, so its declared shape must give every size.")
         return Field(spec, parser, "raw")
@@ -92,7 +102,8 @@ def declared_field(key: str, declared: Any, sample: Sequence[Mapping[str, Any]],
     return Field(spec, tf.io.FixedLenFeature(spec.shape, stored))
 
 
-def _stored(key: str, sample: Sequence[Mapping[str, Any]]) -> tuple[str, list[Any]]:
+def _stored(key: str, sample: Sequence[Example]) -> tuple[str, list[Element]]:
+    """Return the kind of list that holds the feature, and each example's list."""
     kinds = [features[key].WhichOneof("kind") for features in sample if key in features]
     kind = next(filter(None, kinds), "float_list")
     return kind, [getattr(features[key], kind).value if key in features else [] for features in sample]
@@ -101,13 +112,13 @@ def _stored(key: str, sample: Sequence[Mapping[str, Any]]) -> tuple[str, list[An
 def _image_spec(images: list[bytes], image_size: tuple[int, int] | None) -> Spec:
     sizes, grey = set(), True
     for data in images:
-        try:
-            with opened(io.BytesIO(data), "") as image:
-                sizes.add(image.size[::-1])
-                grey = grey and (image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I"))
-        except DsourceError:
-            continue  # Reading it will name its record.
-    return Spec((*(image_size or (sizes.pop() if len(sizes) == 1 else DEFAULT_SIZE)), 1 if grey else 3), "uint8")
+        # Reading a broken image will name its record.
+        with contextlib.suppress(DsourceError), opened(io.BytesIO(data), "") as image:
+            sizes.add(image.size[::-1])
+            grey = grey and (image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I"))
+    if len(sizes) == 1 and not image_size:
+        image_size = sizes.pop()
+    return Spec((*(image_size or DEFAULT_SIZE), 1 if grey else 3), "uint8")
 
 
 def _is_text(data: bytes) -> bool:
@@ -115,12 +126,14 @@ def _is_text(data: bytes) -> bool:
     return "\ufffd" not in text and "".join(text.split()).isprintable()
 
 
-def _raw_shape(key: str, size: int, features: Mapping[str, Any]) -> tuple[int, ...]:
-    """An image's, if the example states its height and width, or calls it an image and it can be square."""
-    stated = {name.rpartition("/")[2]: feature.int64_list.value for name, feature in features.items()}
+def _raw_shape(key: str, size: int, example: Example) -> tuple[int, ...]:
+    """Return an image's shape if the example states its sides, or the key names an image and it can be square."""
+    stated = {name.rpartition("/")[2]: feature.int64_list.value for name, feature in example.items()}
     for channels in (1, 3, 4):
-        side = math.isqrt(size // channels) if any(word in key.lower() for word in _IMAGE_WORDS) else 0
-        height, width = (stated[name][0] if stated.get(name) else side for name in ("height", "width"))
+        side = 0
+        if any(word in key.lower() for word in _IMAGE_WORDS):
+            side = math.isqrt(size // channels)
+        height, width = (stated.get("height") or [side])[0], (stated.get("width") or [side])[0]
         if height * width * channels == size:
             return height, width, channels
     return (size,)

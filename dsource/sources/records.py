@@ -7,11 +7,10 @@ import gzip
 import itertools
 import os
 import struct
-import sys
 import tempfile
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -36,11 +35,11 @@ class RecordFiles:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = list(paths)
         self._unpacked: IO[bytes] | None = None
-        self._compressed = [_compression(path) for path in self.paths]
+        self._compressed = [_decompressor(path) is not None for path in self.paths]
         offsets, lengths, counts = array.array("q"), array.array("q"), [0]
-        files = list(zip(self.paths, self._compressed, strict=True))
-        for path, compression in tqdm(files, "Indexing records", delay=1, leave=False, disable=None, file=sys.stderr):
-            for offset, length in self._unpack(path, compression) if compression else _locate(path):
+        for number, path in enumerate(tqdm(self.paths, "Indexing records", delay=1, leave=False, disable=None)):
+            locate = self._unpack if self._compressed[number] else _locate
+            for offset, length in locate(path):
                 offsets.append(offset)
                 lengths.append(length)
             counts.append(len(offsets))
@@ -54,7 +53,7 @@ class RecordFiles:
         return int(self._lengths.sum())
 
     def name(self, row: int) -> str:
-        """The file, and the record's number in it from 0."""
+        """Return the file, and the record's number in it from 0."""
         number = int(np.searchsorted(self.starts, row, "right")) - 1
         return f"{self.paths[number]} record {row - self.starts[number]}"
 
@@ -63,10 +62,10 @@ class RecordFiles:
         offsets, lengths = self._offsets[rows].tolist(), self._lengths[rows].tolist()
         records = [b""] * len(rows)
         for number, places in itertools.groupby(np.argsort(files, kind="stable").tolist(), files.tolist().__getitem__):
-            with self._descriptor(number) as descriptor:
+            with self._plain_file(number) as file:
                 for place in places:
                     length = lengths[place]
-                    stored = os.pread(descriptor, length + _FOOTER.size, offsets[place])
+                    stored = os.pread(file.fileno(), length + _FOOTER.size, offsets[place])
                     records[place] = stored[:length]
                     if stored[length:] != _FOOTER.pack(_checksum(records[place])):
                         raise DsourceError(
@@ -74,28 +73,21 @@ class RecordFiles:
                         )
         return records
 
-    @contextlib.contextmanager
-    def _descriptor(self, number: int) -> Iterator[int]:
+    def _plain_file(self, number: int) -> contextlib.AbstractContextManager[IO[bytes]]:
         if self._unpacked and self._compressed[number]:
-            yield self._unpacked.fileno()
-            return
-        descriptor = os.open(self.paths[number], os.O_RDONLY)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
+            return contextlib.nullcontext(self._unpacked)
+        return self.paths[number].open("rb", buffering=0)
 
-    def _unpack(self, path: Path, compression: str) -> Iterator[tuple[int, int]]:
+    def _unpack(self, path: Path) -> Iterator[tuple[int, int]]:
+        """Copy the file's records to the temporary file, and yield the offset and length of each one there."""
         if self._unpacked is None:
             self._unpacked = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._unpacked.close)
         try:
-            with _open(path, compression) as file:
-                for number in itertools.count():
-                    if not (header := file.read(_HEADER.size)):
-                        break
-                    length = _length(header, path, number)
-                    if len(stored := file.read(length + _FOOTER.size)) < length + _FOOTER.size:
+            with _open(path) as file:
+                for number, length in _read_headers(file, path):
+                    stored = file.read(length + _FOOTER.size)
+                    if len(stored) < length + _FOOTER.size:
                         raise _truncated(path, number)
                     yield self._unpacked.tell(), length
                     self._unpacked.write(stored)
@@ -109,7 +101,7 @@ class RecordFiles:
 
 
 def starts_like_records(path: Path) -> bool:
-    with contextlib.suppress(EOFError, gzip.BadGzipFile, zlib.error), _open(path, _compression(path)) as file:
+    with contextlib.suppress(EOFError, gzip.BadGzipFile, zlib.error), _open(path) as file:
         return _is_header(file.read(_HEADER.size))
     return False
 
@@ -129,33 +121,54 @@ class _ZlibFile:
         return bytes(data)
 
 
+_Readable = IO[bytes] | gzip.GzipFile | _ZlibFile
+
+
 @contextlib.contextmanager
-def _open(path: Path, compression: str | None) -> Iterator[IO[bytes] | gzip.GzipFile | _ZlibFile]:
+def _open(path: Path) -> Iterator[_Readable]:
+    decompressor = _decompressor(path)
     with path.open("rb") as file:
-        yield gzip.GzipFile(fileobj=file) if compression == "gzip" else _ZlibFile(file) if compression else file
+        yield decompressor(file) if decompressor else file
 
 
-def _compression(path: Path) -> str | None:
+def _decompressor(path: Path) -> Callable[[IO[bytes]], _Readable] | None:
     with path.open("rb") as file:
         start = file.read(_HEADER.size)
     if _is_header(start) or len(start) < 2:
         return None
     if start[:2] == b"\x1f\x8b":
-        return "gzip"
-    return "zlib" if start[0] == 0x78 and int.from_bytes(start[:2]) % 31 == 0 else None
+        return gzip.open
+    if start[0] == 0x78 and int.from_bytes(start[:2]) % 31 == 0:
+        return _ZlibFile
+    return None
 
 
 def _locate(path: Path) -> Iterator[tuple[int, int]]:
+    """Yield the offset and length of each record of a plain file."""
     size = path.stat().st_size
     with path.open("rb") as file:
-        for number in itertools.count():
-            if not (header := file.read(_HEADER.size)):
-                return
-            length = _length(header, path, number)
+        for number, length in _read_headers(file, path):
             end = file.seek(length + _FOOTER.size, os.SEEK_CUR)
             if end > size:
                 raise _truncated(path, number)
             yield end - length - _FOOTER.size, length
+
+
+def _read_headers(file: _Readable, path: Path) -> Iterator[tuple[int, int]]:
+    """Yield each record's number and length. The caller moves the file past the record."""
+    for number, header in enumerate(iter(lambda: file.read(_HEADER.size), b"")):
+        if len(header) < _HEADER.size:
+            raise _truncated(path, number)
+        length, checksum = _HEADER.unpack(header)
+        if checksum != _checksum(header[:8]):
+            fault = "is corrupt" if number else "is corrupt, or this is no TFRecord file"
+            raise DsourceError(f"{path} record {number} {fault}: its header's checksum is wrong. Write it again.")
+        if length > MAX_RECORD_BYTES:
+            raise DsourceError(
+                f"{path} record {number} has {length:,} bytes, past the limit of {MAX_RECORD_BYTES:,} for one record. "
+                "Write smaller examples."
+            )
+        yield number, length
 
 
 def _checksum(data: bytes) -> int:
@@ -165,21 +178,6 @@ def _checksum(data: bytes) -> int:
 
 def _is_header(header: bytes) -> bool:
     return len(header) == _HEADER.size and _HEADER.unpack(header)[1] == _checksum(header[:8])
-
-
-def _length(header: bytes, path: Path, number: int) -> int:
-    if len(header) < _HEADER.size:
-        raise _truncated(path, number)
-    length, checksum = _HEADER.unpack(header)
-    if checksum != _checksum(header[:8]):
-        doubt = ", or this is no TFRecord file" if number == 0 else ""
-        raise DsourceError(f"{path} record {number} is corrupt{doubt}: its header's checksum is wrong. Write it again.")
-    if length > MAX_RECORD_BYTES:
-        raise DsourceError(
-            f"{path} record {number} has {length:,} bytes, past the limit of {MAX_RECORD_BYTES:,} for one record. "
-            "Write smaller examples."
-        )
-    return length
 
 
 def _truncated(path: Path, number: int) -> DsourceError:

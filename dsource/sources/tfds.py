@@ -1,21 +1,36 @@
 """Data sets of tensorflow-datasets."""
 
+from __future__ import annotations
+
+import contextlib
+import difflib
 import functools
 import os
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dsource import elements, nest
 from dsource.errors import DsourceError
+from dsource.explain import summary
 from dsource.modes import Mode
+from dsource.nest import Element
 from dsource.sources.images import DEFAULT_SIZE
 from dsource.sources.indexed import IndexedSource, split_named
-from dsource.sources.keys import choose_keys, select
+from dsource.sources.layout import choose_keys
+from dsource.sources.lazy_tf import tf
 from dsource.sources.prepare import Preparation, checked_image_size, is_image
-from dsource.sources.tfds_files import SplitRecords, prepared_builder
+from dsource.sources.records import RecordFiles
 from dsource.spec import Spec
+
+if TYPE_CHECKING:
+    import tensorflow_datasets as tfds
+
+_NAME = re.compile(r"(?P<name>[A-Za-z]\w*)(/[\w.+-]+)?(:(\d+|\*)(\.(\d+|\*)){2})?")
+_OPEN_FILES, _STREAM_BUFFER = 16, 10_000
 
 
 class TfdsSource(IndexedSource):
@@ -49,83 +64,197 @@ class TfdsSource(IndexedSource):
         seed: int | None = None,
     ) -> None:
         size = checked_image_size(image_size)
-        builder = prepared_builder(name, data_dir, download)
+        builder = _prepared_builder(name, data_dir, download)
         self._features = builder.info.features
         splits = _choose_splits(list(builder.info.splits), train_split, eval_split)
-        self._records = {split: SplitRecords(builder, slices) for split, slices in splits.items()}
+        self._records = {split: _SplitRecords(builder, slices) for split, slices in splits.items()}
         super().__init__({split: len(records) for split, records in self._records.items()}, shuffle=shuffle, seed=seed)
 
         specs = _specs_by_key(self._features)
         self._keys = _choose_keys(specs, builder.info, feature_key, label_key)
-        self._stored = tuple(nest.map_structure(specs.__getitem__, keys) for keys in self._keys)
-        varies = any(is_image(spec) and None in spec.shape for spec in nest.flatten(self._stored[0]))
-        self._preparation = Preparation(size or (DEFAULT_SIZE if varies else None), rescale, one_hot=one_hot)
-        self.example_spec = elements.pack(
-            nest.map_structure(self._preparation.feature_spec, self._stored[0]),
-            nest.map_structure(self._preparation.label_spec, self._stored[1]),
-        )
+        self._stored = nest.map_structure(specs.__getitem__, self._keys)
+        if size is None and any(is_image(spec) and None in spec.shape for spec in nest.flatten(self._stored[0])):
+            size = DEFAULT_SIZE
+        self._preparation = Preparation(size, rescale, one_hot=one_hot)
+        self.example_spec = self._preparation.example_spec(*self._stored)
 
-    def _pipeline(self, split: str, rows: Any, batch_size: int | None) -> Any:
-        import tensorflow as tf
-
+    def _pipeline(self, split: str, rows: tf.data.Dataset, batch_size: int | None) -> tf.data.Dataset:
         records = self._records[split]
-        records.open()
+        reader = records.reader  # Index the files now, so that a fault in them is not buried in TensorFlow's errors.
+
+        def read(indices: np.ndarray) -> np.ndarray:
+            return np.array(reader(indices), object)
 
         @tf.autograph.experimental.do_not_convert
-        def read_records(indices: Any) -> Any:
-            read = lambda rows: np.array(records.read(rows), object)  # noqa: E731
+        def read_records(indices: tf.Tensor) -> tf.Tensor:
             return tf.ensure_shape(tf.numpy_function(read, [indices], tf.string, stateful=False), [None])
 
         serialized = rows.batch(batch_size or 32).map(read_records).prefetch(1).unbatch()
         serialized = serialized.apply(tf.data.experimental.assert_cardinality(len(records)))
         return self._decoded(serialized, self._decode, batch_size)
 
-    def _streamed_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Any:
-        """The same examples with no Python in the graph, for remote workers. Training is shuffled through a buffer."""
+    def _streamed_inputs(self, mode: Mode | str, batch_size: int | None = None) -> tf.data.Dataset:
+        """Return the same examples with no Python in the graph, for remote workers. A buffer does the shuffling."""
         shuffle = self._shuffle and Mode(mode) is Mode.TRAIN
         serialized = self._records[self._split(mode)].streamed(shuffle, self._seeds.next())
-        decode = (lambda r: elements.pack(elements.unpack(self._decode(r))[0])) if mode == "infer" else self._decode
-        return self._decoded(serialized, decode, batch_size)
+        if mode == "infer":
+            return self._decoded(serialized, self._decode_features, batch_size)
+        return self._decoded(serialized, self._decode, batch_size)
 
-    def _decoded(self, serialized: Any, decode: Any, batch_size: int | None) -> Any:
-        import tensorflow as tf
+    def _decode_features(self, record: tf.Tensor) -> Element:
+        return elements.pack(elements.unpack(self._decode(record))[0])
 
+    def _decoded(
+        self, serialized: tf.data.Dataset, decode: Callable[[tf.Tensor], Element], batch_size: int | None
+    ) -> tf.data.Dataset:
         examples = serialized.map(decode, num_parallel_calls=tf.data.AUTOTUNE)
         if not batch_size:
             return examples
-        varies = any(None in spec.shape for spec in nest.flatten(self.example_spec))
-        return examples.padded_batch(batch_size) if varies else examples.batch(batch_size)
+        if any(None in spec.shape for spec in nest.flatten(self.example_spec)):
+            return examples.padded_batch(batch_size)
+        return examples.batch(batch_size)
 
-    def _read(self, split: str, rows: np.ndarray) -> Any:
-        examples = [elements.to_numpy(self._decode(record)) for record in self._records[split].read(rows)]
+    def _read(self, split: str, rows: np.ndarray) -> Element:
+        examples = [elements.to_numpy(self._decode(record)) for record in self._records[split].reader(rows)]
         return nest.map_structure(_padded_batch, self.example_spec, *examples)
 
     @functools.cached_property
-    def _decode(self) -> Any:
-        import tensorflow as tf
-
+    def _decode(self) -> Callable[[tf.Tensor], Element]:
         @tf.function(input_signature=[tf.TensorSpec((), tf.string)])
-        def decode_example(record: Any) -> Any:
+        def decode_example(record: tf.Tensor) -> Element:
             example = self._features.deserialize_example(record)
             return tf.autograph.experimental.do_not_convert(self._prepare)(example)
 
         return decode_example
 
-    def _prepare(self, example: Any) -> Any:
-        values = {"/".join(path): value for path, value in nest.flatten_with_paths(example)}
+    def _prepare(self, example: Element) -> Element:
+        values = {"/".join(map(str, path)): value for path, value in nest.flatten_with_paths(example)}
 
-        def dense(key: str) -> Any:
-            return values[key].to_tensor() if elements.is_ragged(values[key]) else values[key]
+        def dense(key: str) -> tf.Tensor:
+            if elements.is_ragged(values[key]):
+                return values[key].to_tensor()
+            return values[key]
 
-        features, labels = (nest.map_structure(dense, keys) for keys in self._keys)
+        features, labels = nest.map_structure(dense, self._keys)
         return elements.pack(
             nest.map_structure(self._preparation.feature, features, self._stored[0]),
             nest.map_structure(self._preparation.label, labels, self._stored[1]),
         )
 
 
+def is_prepared_folder(path: Path) -> bool:
+    return (path / "dataset_info.json").is_file() and (path / "features.json").is_file()
+
+
+def _prepared_builder(
+    name: str | os.PathLike[str], data_dir: str | os.PathLike[str] | None, download: bool
+) -> tfds.core.DatasetBuilder:
+    """Open a prepared data set from its files, with no use of the network, or else download it."""
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.read_only_builder import builder_from_files
+
+    if is_prepared_folder(Path(name)):
+        return tfds.builder_from_directory(os.fspath(Path(name).absolute()))
+    name = os.fspath(name)
+    match = _NAME.fullmatch(name)
+    if not match:
+        raise DsourceError(
+            f"{name!r} is not the name of a data set. Write NAME[/CONFIG][:VERSION], such as mnist:3.0.1."
+        )
+    folder = os.fspath(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+    if "://" in folder:
+        raise DsourceError(f"data_dir must be a local folder. For {folder}, give a function that calls tfds.load.")
+    folder = os.fspath(Path(folder).expanduser().absolute())
+    with contextlib.suppress(tfds.core.DatasetNotFoundError):
+        return builder_from_files(name, data_dir=folder)
+    known = tfds.list_builders(with_community_datasets=False)
+    if match["name"] not in known:
+        prepared = [file.parent.relative_to(folder) for file in Path(folder, match["name"]).rglob("dataset_info.json")]
+        close = [f"{path.parent}:{path.name}" for path in prepared] or difflib.get_close_matches(name, known, 1)
+        hint = f"Did you mean {' or '.join(close[:5])}?" if close else "Check the name, or pass --set data_dir=FOLDER."
+        raise DsourceError(f"tensorflow-datasets has no data set {name!r}, and none is prepared in {folder}. {hint}")
+    if not download:
+        raise DsourceError(f"{name} is not prepared in {folder}. Allow the download, or pass --set data_dir=FOLDER.")
+    try:
+        builder = tfds.builder(name, data_dir=folder)
+        builder.download_and_prepare()
+    # Each data set brings its own downloads and parsers.
+    except Exception as error:
+        raise DsourceError(f"Could not download and prepare {name} in {folder}. {summary(error)}") from error
+    return builder
+
+
+class _SplitRecords:
+    """The serialized examples of a split or a slice. Its files are indexed when they are first needed."""
+
+    def __init__(self, builder: tfds.core.DatasetBuilder, split: str) -> None:
+        try:
+            self._parts = builder.info.splits[split].file_instructions
+        except (KeyError, ValueError, AssertionError):
+            raise DsourceError(
+                f"{builder.name} has no split {split!r}. It has: {', '.join(builder.info.splits)}. A slice is written "
+                "like train[:90%]."
+            ) from None
+        if not len(self):
+            raise DsourceError(f"The split {split!r} of {builder.name} is empty. Choose a larger one.")
+        self._builder, self._split = builder, split
+
+    def __len__(self) -> int:
+        return sum(part.take for part in self._parts)
+
+    @functools.cached_property
+    def reader(self) -> Callable[[np.ndarray], list[bytes]]:
+        """A function that reads the records at some indices."""
+        import tensorflow_datasets as tfds
+
+        if self._builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
+            return self._index_tfrecords()
+        source = self._builder.as_data_source(self._split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
+        return lambda rows: [source[row] for row in rows.tolist()]
+
+    def streamed(self, shuffle: bool, seed: int | None) -> tf.data.Dataset:
+        """Return the records as TensorFlow alone reads them, and so from one end of each file to the other."""
+        if self._builder.info.file_format.value != "tfrecord":
+            raise DsourceError(f"Workers can read only TFRecord files. Prepare {self._builder.name} in that format.")
+
+        @tf.autograph.experimental.do_not_convert
+        def read_part(file: tf.Tensor, bounds: tf.Tensor) -> tf.data.Dataset:
+            return tf.data.TFRecordDataset(file).skip(bounds[0]).take(bounds[1])
+
+        bounds = np.array([(part.skip, part.take) for part in self._parts], np.int64)
+        parts = tf.data.Dataset.from_tensor_slices(([part.filename for part in self._parts], bounds))
+        if shuffle and len(bounds) > _OPEN_FILES:
+            parts = parts.shuffle(len(bounds), seed=seed)
+        records = parts.interleave(read_part, cycle_length=_OPEN_FILES if shuffle else 1)
+        records = records.apply(tf.data.experimental.assert_cardinality(len(self)))
+        if shuffle:
+            records = records.shuffle(_STREAM_BUFFER, seed=seed)
+        return records
+
+    def _index_tfrecords(self) -> Callable[[np.ndarray], list[bytes]]:
+        advice = "Delete its folder, and prepare the data set again."
+        paths = [Path(part.filename) for part in self._parts]
+        for path in paths:
+            if not path.is_file():
+                raise DsourceError(f"{path} is missing. {advice}")
+        files, ranges = RecordFiles(paths), []
+        for part, start, count in zip(self._parts, files.starts, np.diff(files.starts), strict=False):
+            if count != part.examples_in_shard:
+                raise DsourceError(
+                    f"{part.filename} holds {count} examples where {part.examples_in_shard} were written. {advice}"
+                )
+            ranges.append(start + part.skip + np.arange(part.take))
+        chosen = np.concatenate(ranges)
+        return lambda rows: files.read(chosen[rows])
+
+
 def _choose_splits(names: list[str], train: str | None, held_out: str | None) -> dict[str, str]:
-    splits = {split: name for name in reversed(names) if (split := split_named(name))}
+    """Return the data set's own name or slice for each of train, val and test."""
+    splits: dict[str, str] = {}
+    for name in names:
+        split = split_named(name)
+        if split:
+            splits.setdefault(split, name)
     if not splits and len(names) == 1:
         splits["train"] = names[0]
     splits |= {split: name for split, name in (("train", train), ("val", held_out)) if name}
@@ -134,38 +263,44 @@ def _choose_splits(names: list[str], train: str | None, held_out: str | None) ->
     return splits
 
 
-def _specs_by_key(features: Any) -> dict[str, Spec]:
+def _specs_by_key(features: tfds.features.FeatureConnector) -> dict[str, Spec]:
     specs = {}
     for path, info in nest.flatten_with_paths(features.get_tensor_info()):
         feature = functools.reduce(lambda parent, key: parent[key], path, features)
         # A data set inside an example cannot be batched.
         if not info.dataset_lvl:
-            specs["/".join(path)] = Spec(info.shape, info.np_dtype, class_names=getattr(feature, "names", None) or None)
+            names = getattr(feature, "names", None) or None
+            specs["/".join(map(str, path))] = Spec(info.shape, info.np_dtype, class_names=names)
     return specs
 
 
-def _choose_keys(specs: dict[str, Spec], info: Any, feature_key: Any, label_key: str | None) -> tuple[Any, Any]:
-    def leaves(key: str) -> Any:
-        inner = {name.removeprefix(f"{key}/"): name for name in specs if name.startswith(f"{key}/")}
-        return inner or key
+def _choose_keys(
+    specs: dict[str, Spec], info: tfds.core.DatasetInfo, feature_key: Element, label_key: str | None
+) -> Element:
+    """Return the features and the label as nests of keys of `specs`. A group of features becomes a dict."""
 
-    groups = sorted({key[:end] for key in specs for end, letter in enumerate(f"{key}/") if letter == "/"})
-    images = [key for key, spec in specs.items() if is_image(spec)]
+    def members(group: str) -> dict[str, str]:
+        return {key.removeprefix(f"{group}/"): key for key in specs if key.startswith(f"{group}/")}
+
     # Naming a group is allowed, but only single features are chosen by default.
-    named = [key for key in nest.flatten((feature_key, label_key)) if key in groups and key not in specs]
-    available = [key for key in specs if not any(key.startswith(f"{group}/") for group in named)] + named
+    groups = [key for key in nest.flatten((feature_key, label_key)) if members(key)]
+    available = [key for key in specs if not any(key.startswith(f"{group}/") for group in groups)] + groups
+    images = [key for key, spec in specs.items() if is_image(spec)]
     keys = choose_keys(available, feature_key, label_key, info.name, images)
-    features, labels = select({key: key for key in available}, keys.features), keys.label
-    if info.supervised_keys:
-        features = features if feature_key is not None else info.supervised_keys[0]
-        labels = labels if label_key is not None else info.supervised_keys[1]
-    return nest.map_structure(leaves, features), nest.map_structure(leaves, labels or None)
+    features, label = keys.select_features({key: key for key in available}), keys.label
+    if info.supervised_keys and feature_key is None:
+        features = info.supervised_keys[0]
+    if info.supervised_keys and label_key is None:
+        label = info.supervised_keys[1]
+    return nest.map_structure(lambda key: members(key) or key, (features, label or None))
 
 
 def _padded_batch(spec: Spec, *examples: np.ndarray) -> np.ndarray:
-    shape = np.max([example.shape for example in examples], axis=0) if examples else [s or 0 for s in spec.shape]
+    if not examples:
+        return np.zeros([0, *(size or 0 for size in spec.shape)], spec.dtype)
+    shape = np.max([example.shape for example in examples], axis=0)
     batch = np.full((len(examples), *map(int, shape)), b"" if spec.dtype.kind == "O" else 0, spec.dtype)
     for place, example in enumerate(examples):
-        filled: Any = (place, *map(slice, example.shape))
+        filled: Element = (place, *map(slice, example.shape))
         batch[filled] = example[()]
     return batch
