@@ -1,11 +1,11 @@
 """dsource check"""
 
-from typing import Any
-
 import click
 
 from dsource.cli.options import TARGET_HELP, Duration, batch_size_option, html_option, json_option, target_arguments
-from dsource.cli.running import guarded, prints_to_stderr
+from dsource.cli.output import claim_outputs, deliver
+from dsource.cli.running import guarded
+from dsource.cli.target import load_target
 
 
 @click.command(epilog=TARGET_HELP)
@@ -27,7 +27,7 @@ from dsource.cli.running import guarded, prints_to_stderr
 def command(
     target: str,
     script_args: tuple[str, ...],
-    settings: dict[str, Any],
+    settings: dict[str, object],
     batch_size: int | None,
     ignore: tuple[str, ...],
     max_examples: int,
@@ -37,19 +37,17 @@ def command(
     html_path: str | None,
 ) -> None:
     """Find data that is silently wrong. Exits with 1 if there are findings."""
-    from dsource.cli.output import deliver
-    from dsource.cli.target import load_target
     from dsource.profiling.audit.checker import Options, audit, known_codes
     from dsource.profiling.callsites import watch_call_sites
 
     codes = known_codes(code for given in ignore for code in given.split(","))
-    with prints_to_stderr():
-        with watch_call_sites():
-            loaded = load_target(target, settings, script_args)
-        options = Options(batch_size or loaded.batch_size, codes, max_examples, duration, timeout, progress=True)
-        result = audit(loaded.source, loaded.name, options, fit_call=loaded.fit_call)
-        if html_path:
-            result = result.with_pictures(loaded.source, batch_size=batch_size or loaded.batch_size)
+    claim_outputs([json_path, html_path], inputs=[target])
+    with watch_call_sites():
+        loaded = load_target(target, settings, script_args)
+    options = Options(batch_size or loaded.batch_size, codes, max_examples, duration, timeout, progress=True)
+    result = audit(loaded.source, loaded.name, options, fit_call=loaded.fit_call)
+    if html_path:
+        result = result.with_pictures(loaded.source, batch_size=batch_size or loaded.batch_size)
     deliver(result, json_path, html_path)
     if result.findings:
         raise click.exceptions.Exit(1)

@@ -1,28 +1,32 @@
 """dsource compare"""
 
 import math
-from typing import Any
 
 import click
 
 from dsource.cli.options import html_option, json_option
+from dsource.cli.output import claim_outputs, deliver
 from dsource.cli.running import guarded
 
 
 class Slowdown(click.ParamType):
     name = "limit"
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> float:
         text = str(value).strip().lower()
-        unit = text[-1:] if text.endswith(("%", "x", "×")) else ""
+        has_unit = text.endswith(("%", "x", "×"))
         try:
-            number = float(text.removesuffix(unit))
+            if not has_unit:
+                limit = float(text)
+            elif text.endswith("%"):
+                limit = float(text[:-1]) / 100
+            else:
+                limit = round(float(text[:-1]) - 1, 9)
         except ValueError:
-            number = math.nan
-        limit = number / 100 if unit == "%" else round(number - 1, 9) if unit else number
+            limit = math.nan
         if not 0 <= limit < math.inf:
             self.fail(f"{value!r} is not a slowdown. Write it like 10%, 0.1 or 1.1x.", param, ctx)
-        if not unit and limit >= 1:
+        if not has_unit and limit >= 1:
             click.echo(f"Note: --max-slowdown {text} allows {limit:,.0%}. You may mean {text}% or {text}x.", err=True)
         return limit
 
@@ -36,12 +40,11 @@ class Slowdown(click.ParamType):
 @guarded
 def command(before: str, after: str, max_slowdown: float | None, json_path: str | None, html_path: str | None) -> None:
     """Show what changed between two profiles that --json saved."""
-    from dsource.cli.output import deliver, refuse_to_overwrite
     from dsource.profiling.comparing import compare
     from dsource.profiling.results import load_profile
 
     profiles = load_profile(before), load_profile(after)
-    refuse_to_overwrite([before, after], [json_path, html_path])
+    claim_outputs([json_path, html_path], inputs=[before, after])
     comparison = compare(*profiles, max_slowdown=max_slowdown)
     deliver(comparison, json_path, html_path)
     if comparison.too_slow:

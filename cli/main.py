@@ -1,12 +1,18 @@
 """The command group. A command's module is imported only when it is asked for."""
 
+import contextlib
 import importlib
+import sys
+import threading
+import traceback
 import warnings
+from typing import NoReturn
 
 import click
 
 from dsource import __version__
-from dsource.cli.exits import enforce_interrupts, exit_now
+from dsource.cli.exits import COULD_NOT_RUN, end_process, take_over_process
+from dsource.explain import explain, printable
 
 COMMANDS = {
     "profile": "Is the model waiting for data, and which line is to blame?",
@@ -25,7 +31,9 @@ class LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"dsource.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+        if cmd_name not in COMMANDS:
+            return None
+        return importlib.import_module(f"dsource.cli.{cmd_name}").command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -41,12 +49,24 @@ def main() -> None:
     """
 
 
-def run() -> None:
-    enforce_interrupts()
+def run() -> NoReturn:
+    """Run the command line as the whole process, and end that."""
+    take_over_process()
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    threading.excepthook = _report_failed_thread
+    # Never closed, so that the user's threads can neither save nor print to standard output up to the very end.
+    guards = contextlib.ExitStack()
+    status = 0
     try:
-        main(prog_name="dsource")
+        main(prog_name="dsource", obj=guards)
     except SystemExit as stop:
-        if not stop.code:
-            raise
-        exit_now(stop.code if isinstance(stop.code, int) else 2)
+        status = int(stop.code or 0)
+    except BaseException:
+        traceback.print_exc()
+        status = COULD_NOT_RUN
+    end_process(status)
+
+
+def _report_failed_thread(failure: threading.ExceptHookArgs) -> None:
+    if isinstance(failure.exc_value, Exception):
+        print("Warning: a thread failed. " + printable(explain(failure.exc_value), keep="\n"), file=sys.stderr)

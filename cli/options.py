@@ -1,9 +1,9 @@
 """Arguments and options that several commands share."""
 
 import ast
+import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -16,14 +16,15 @@ TARGET is one of:
   tfds:NAME[/CONFIG][:VERSION]  a tensorflow-datasets data set
   PATH                          IDX files, a folder of images per class, .npz or TFRecord files
   train.py [-- ARGS]            a script, run up to its first Model.fit
-  file.py:NAME, module:NAME     a DataSource, Dataset or PyDataset, or a function that returns one
+  file.py:NAME [-- ARGS]        a DataSource, Dataset or PyDataset, or a function that returns one
+  module:NAME [-- ARGS]         the same, in a module
 """
 
 
 class Duration(click.ParamType):
     name = "duration"
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+    def convert(self, value: str | float, param: click.Parameter | None, ctx: click.Context | None) -> float:
         try:
             return to_seconds(value)
         except DsourceError as error:
@@ -36,7 +37,7 @@ class OutputFile(click.Path):
     def __init__(self, allow_dash: bool = False) -> None:
         super().__init__(dir_okay=False, writable=True, allow_dash=allow_dash)
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+    def convert(self, value: str | os.PathLike[str], param: click.Parameter | None, ctx: click.Context | None) -> str:
         path = str(super().convert(value, param, ctx))
         if path == "-" and self.allow_dash:
             return path
@@ -46,7 +47,7 @@ class OutputFile(click.Path):
         return str(Path(path).absolute())
 
 
-def _parse_settings(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+def _parse_settings(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, object]:
     settings = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
@@ -60,7 +61,7 @@ def _parse_settings(ctx: click.Context, param: click.Parameter, pairs: tuple[str
 
 
 def target_arguments(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the parameters `target`, `script_args` and `settings`, which `load_target` takes."""
+    """Add the parameters `target`, `script_args` and `settings`, which `load_target` takes."""
     for add in (
         click.option(
             "--set",
@@ -82,6 +83,12 @@ mode_option = click.option(
 )
 batch_size_option = click.option(
     "--batch-size", type=click.IntRange(min=1), help="Examples per batch. A ready-made Dataset keeps its own batches."
+)
+step_time_option = click.option(
+    "--step-time", type=Duration(), help="Stand in for an accelerator by waiting, such as 12ms."
+)
+count_option = click.option(
+    "-n", "--count", type=click.IntRange(1, 256), default=16, show_default=True, help="Examples to draw."
 )
 json_option = click.option(
     "--json",

@@ -1,18 +1,54 @@
-"""Delivering a result: to the terminal, as JSON, as a page."""
+"""Delivering a result: to the terminal, as JSON, as a page. Standard output holds nothing else."""
 
+import contextlib
 import io
+import os
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, TextIO
 
 import click
-from rich.console import Console
 
+from dsource.cli.scripts.guard import current_guard
 from dsource.errors import DsourceError
 from dsource.files import write_text
-from dsource.profiling.results import Report
+
+if TYPE_CHECKING:
+    from dsource.profiling.results import Report
+
+_CODE_AND_MODELS = (".py", ".keras", ".h5")
+_standard_outputs: list[TextIO] = []
 
 
-def deliver(result: Report, json_path: str | None, html_path: str | None = None) -> None:
+class TextResult(Protocol):
+    def to_json(self) -> str: ...
+    def to_text(self) -> str: ...
+
+
+def say(message: str) -> None:
+    click.echo(message, err=True)
+
+
+def print_result(text: str) -> None:
+    click.echo(text, file=_standard_outputs[-1])
+
+
+def claim_outputs(outputs: Sequence[str | Path | None], inputs: Sequence[str | Path | None] = ()) -> None:
+    """Let dsource write these files, unless one would replace an input, the user's code or a model, or another."""
+    paths = [Path(output).resolve() for output in outputs if output and output != "-"]
+    existing = [name for name in inputs if name and os.path.exists(name)]  # noqa: PTH110
+    for path in paths:
+        if paths.count(path) > 1:
+            raise DsourceError(f"Two outputs would both go to {path}. Give each a name of its own.")
+        if path.is_file() and (path.suffix in _CODE_AND_MODELS or any(map(path.samefile, existing))):
+            raise DsourceError(f"Writing to {path} would replace an input, code or a model. Give another name.")
+    current_guard().outputs.extend(paths)
+
+
+def deliver(result: "Report", json_path: str | None, html_path: str | None = None) -> None:
+    from rich.console import Console
+
     # Files first, and the terminal in any case: a closed pipe or a full disk then loses only its own copy.
     try:
         if json_path and json_path != "-":
@@ -21,15 +57,46 @@ def deliver(result: Report, json_path: str | None, html_path: str | None = None)
             write_text(html_path, result.to_html())
     finally:
         if json_path == "-":
-            click.echo(result.to_json())
+            print_result(result.to_json())
         else:
+            Console(file=_standard_outputs[-1], highlight=False).print(result)
+
+
+def deliver_text(result: TextResult, json_path: str | None) -> None:
+    if json_path == "-":
+        print_result(result.to_json())
+        return
+    print_result(result.to_text())
+    if json_path:
+        write_text(json_path, result.to_json() + "\n")
+
+
+@contextlib.contextmanager
+def standard_output_reserved() -> Iterator[None]:
+    """Send whatever else is printed, by Python, native code or a child process, to standard error."""
+    with contextlib.ExitStack() as stack:
+        stream: TextIO = sys.stdout
+        if isinstance(stream, io.TextIOWrapper):
             # A redirected stream on Windows, or an ASCII locale, lacks some characters.
-            if isinstance(sys.stdout, io.TextIOWrapper):
-                sys.stdout.reconfigure(errors="backslashreplace")
-            Console(highlight=False).print(result)
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+        if sys.__stdout__ and stream is sys.__stdout__:
+            stream = stack.enter_context(redirected(sys.__stdout__, to=sys.stderr.fileno()))
+        else:
+            stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        _standard_outputs.append(stream)
+        stack.callback(_standard_outputs.pop)
+        yield
 
 
-def refuse_to_overwrite(inputs: list[str], outputs: list[str | None]) -> None:
-    for output in filter(None, outputs):
-        if Path(output).exists() and any(map(Path(output).samefile, inputs)):
-            raise DsourceError(f"Writing to {output} would replace the result that is being read. Give another name.")
+@contextlib.contextmanager
+def redirected(stream: TextIO, to: int) -> Iterator[TextIO]:
+    """Point a stream's descriptor at `to`, and give a new stream that leads where it led before."""
+    descriptor = stream.fileno()
+    stream.flush()
+    with os.fdopen(os.dup(descriptor), "w", 1, stream.encoding, "backslashreplace") as original:
+        os.dup2(to, descriptor)
+        try:
+            yield original
+        finally:
+            stream.flush()
+            os.dup2(original.fileno(), descriptor)

@@ -1,23 +1,29 @@
-"""`dsource profile`."""
+"""dsource profile"""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from dsource.cli import options
-from dsource.cli.model_option import MODEL_HELP, check_model_name, load_model
-from dsource.cli.running import guarded, prints_to_stderr
+from dsource.cli.model_option import DEMO_MODEL, MODEL_HELP, load_model, resolve_model_name
+from dsource.cli.output import claim_outputs, deliver, say
+from dsource.cli.running import guarded
 from dsource.cli.service_option import service_options, serving
+from dsource.cli.target import load_target
+from dsource.errors import DsourceError
 from dsource.models.methods import METHODS
 
-DEMO_MODEL = "lenet5"
+if TYPE_CHECKING:
+    import keras
+
+    from dsource.profiling.measure.profiler import Pipeline
 
 
 @click.command("profile", epilog=options.TARGET_HELP)
 @options.target_arguments
 @click.option("--model", help=f"The step to feed: {MODEL_HELP}")
-@click.option("--step-time", type=options.Duration(), help="Stand in for an accelerator by waiting, such as 12ms.")
+@options.step_time_option
 @options.mode_option
 @options.batch_size_option
 @click.option("--method", type=click.Choice(METHODS), help="Time the step with per-example gradients by this method.")
@@ -37,7 +43,7 @@ DEMO_MODEL = "lenet5"
 def command(
     target: str,
     script_args: tuple[str, ...],
-    settings: dict[str, Any],
+    settings: dict[str, object],
     model: str | None,
     method: str | None,
     clip_norm: float | None,
@@ -48,35 +54,50 @@ def command(
     html_path: str | None,
     mode: str,
     batch_size: int | None,
-    **timing: Any,
+    step_time: float | None,
+    device: str | None,
+    devices: int,
+    duration: float,
+    timeout: float,
+    trace: str | None,
 ) -> None:
     """Is the model waiting for data, and which line is to blame?
 
     Times the input alone, the step on dummy batches, and the two together. With no model and no step time, it times
     the input alone.
     """
-    from dsource import DsourceError, Mode
-    from dsource.cli.output import deliver
-    from dsource.cli.target import load_target
+    from dsource import Mode
     from dsource.profiling.callsites import watch_call_sites
     from dsource.profiling.measure.devices import keep_tensorflow_off_gpus
     from dsource.profiling.measure.profiler import Settings, run_profile
 
-    if target == "demo" and not (model or timing["step_time"]):
+    if target == "demo" and not (model or step_time):
         model = DEMO_MODEL
-    if model:
-        check_model_name(model)
+    model = resolve_model_name(model)
+    claim_outputs([json_path, html_path, trace], inputs=[target])
     keep_tensorflow_off_gpus()
-    with prints_to_stderr(), serving(service, workers) as serve:
+    with serving(service, workers) as serve:
         with watch_call_sites():
             loaded = load_target(target, settings, script_args)
-        has_model = bool(model) or (loaded.model is not None and not timing["step_time"])
-        if not has_model and (method or clip_norm):
+        make_model = None
+        if model or (loaded.model is not None and not step_time):
+            make_model = functools.partial(_make_model, model, loaded.model, method, clip_norm)
+        if not make_model and (method or clip_norm):
             raise DsourceError("--method and --clip-norm change a model's step. Add --model.")
-        if max_stall is not None and not (has_model or timing["step_time"]):
+        if max_stall is not None and not (make_model or step_time):
             raise DsourceError("--max-stall needs a step to stall. Add --model or --step-time.")
-        make_model = functools.partial(_make_model, model, loaded.model, method, clip_norm) if has_model else None
-        run = Settings(name=target, mode=Mode(mode), batch_size=batch_size, progress=True, **timing)
+        run = Settings(
+            name=target,
+            step_time=step_time,
+            batch_size=batch_size,
+            mode=Mode(mode),
+            duration=duration,
+            timeout=timeout,
+            device=device,
+            devices=devices,
+            trace=trace,
+            progress=True,
+        )
         if service or workers:
             from dsource.profiling.measure.served import profile_served
 
@@ -87,12 +108,16 @@ def command(
             result = result.with_pictures(loaded.source, batch_size=batch_size)
     deliver(result, json_path, html_path)
     if max_stall is not None and (result.stall_fraction or 0) > max_stall:
-        click.echo(f"The stall fraction, {result.stall_fraction:.3f}, is above --max-stall {max_stall}.", err=True)
+        say(f"The stall fraction, {result.stall_fraction:.3f}, is above --max-stall {max_stall}.")
         raise click.exceptions.Exit(1)
 
 
-def _make_model(name: str | None, script_model: Any, method: str | None, clip_norm: float | None, data: Any) -> Any:
-    model = load_model(name, data.source, mode=data.mode, batch_size=data.batch_size) if name else script_model
+def _make_model(
+    name: str | None, model: "keras.Model | None", method: str | None, clip_norm: float | None, data: "Pipeline"
+) -> "keras.Model":
+    """Return the named model, or else the script's, with a per-example step if one is asked for."""
+    if name:
+        model = load_model(name, data.source, mode=data.mode, batch_size=data.batch_size)
     if not (method or clip_norm):
         return model
     from dsource.profiling.measure.per_example import with_per_example_step

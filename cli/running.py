@@ -1,54 +1,77 @@
-"""What surrounds every command: quiet libraries, a clean standard output, and one handler for errors."""
+"""What surrounds every command: quiet libraries, a guard on the user's code, and one handler for errors."""
 
 import contextlib
 import functools
+import glob
 import logging
 import os
+import signal
 import sys
-import tempfile
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import click
 
-from dsource.cli.exits import INTERRUPTED
+from dsource.cli import exits
+from dsource.cli.output import redirected, say, standard_output_reserved
+from dsource.cli.scripts.guard import Guard, guarding
 from dsource.explain import explain, printable
 
-COULD_NOT_RUN = 2
+_LISTED_FILES = 3
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """Add `--verbose` to a command, and turn its errors into a short message and exit status 2."""
+    """Add `--verbose` to a command, guard the code that it runs, and turn its errors into a message and status 2."""
 
     @click.option("-v", "--verbose", is_flag=True, help="Show TensorFlow's own messages, and tracebacks.")
     @functools.wraps(command)
-    def wrapper(verbose: bool, **options: Any) -> None:
-        try:
-            with contextlib.nullcontext() if verbose else _without_chatter():
+    def wrapper(verbose: bool, **options: object) -> None:
+        with contextlib.ExitStack() as own_stack:
+            stack = click.get_current_context().find_object(contextlib.ExitStack) or own_stack
+            stack.enter_context(standard_output_reserved())
+            if not verbose:
+                stack.enter_context(_without_chatter())
+            guard = stack.enter_context(guarding())
+            finish = functools.partial(_finish, guard)
+            exits.before_exit.append(finish)
+            stack.callback(exits.before_exit.remove, finish)
+            stack.callback(finish)
+            with _errors_explained(verbose):
                 command(**options)
-        except (click.ClickException, click.exceptions.Exit):
-            raise
-        except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
-            sys.exit(INTERRUPTED)
-        except SystemExit as stop:
-            click.echo(f"Error: Your code called sys.exit({stop.code!r}) before the command had finished.", err=True)
-            sys.exit(COULD_NOT_RUN)
-        except Exception as error:
-            if verbose:
-                traceback.print_exc()
-            click.echo("Error: " + printable(explain(error), keep="\n"), err=True)
-            sys.exit(COULD_NOT_RUN)
 
     return wrapper
 
 
 @contextlib.contextmanager
-def prints_to_stderr() -> Iterator[None]:
-    """Send what the user's code prints to standard error, so that standard output holds only the result."""
-    with _redirected(1, to=sys.stderr), contextlib.redirect_stdout(sys.stderr):
+def _errors_explained(verbose: bool) -> Iterator[None]:
+    try:
         yield
+    except (click.ClickException, click.exceptions.Exit):
+        raise
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        sys.exit(128 + signal.SIGINT)
+    except SystemExit as stop:
+        say(f"Error: Your code called sys.exit({stop.code!r}) before the command had finished.")
+        sys.exit(exits.COULD_NOT_RUN)
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        say("Error: " + printable(explain(error), keep="\n"))
+        sys.exit(exits.COULD_NOT_RUN)
+
+
+def _finish(guard: Guard) -> None:
+    """Say which writes were held back, and remove the drafts of outputs that Ctrl-C cut short."""
+    files = [file.removeprefix(f"{guard.folder}{os.sep}") for file in guard.finish()]
+    if files:
+        listed = ", ".join(files[:_LISTED_FILES])
+        if len(files) > _LISTED_FILES:
+            listed += f" and {len(files) - _LISTED_FILES:,} more"
+        say(printable(f"Note: dsource kept your code from changing {listed}."))
+    for output in guard.outputs:
+        for draft in output.parent.glob(f".{'[0-9a-f]' * 8}.{glob.escape(output.name)}"):
+            draft.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -57,32 +80,13 @@ def _without_chatter() -> Iterator[None]:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).addFilter(_is_error)
-    if sys.stderr is not sys.__stderr__:
+    with contextlib.ExitStack() as stack:
+        if sys.__stderr__ and sys.stderr is sys.__stderr__:
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            stack.callback(os.close, nowhere)
+            terminal = stack.enter_context(redirected(sys.__stderr__, to=nowhere))
+            stack.enter_context(contextlib.redirect_stderr(terminal))
         yield
-        return
-    with (
-        os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace") as terminal,
-        tempfile.TemporaryFile("w") as sink,
-        _redirected(2, to=sink),
-        contextlib.redirect_stderr(terminal),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def _redirected(descriptor: int, to: Any) -> Iterator[None]:
-    if sys.stdout is not sys.__stdout__ and descriptor == 1:
-        yield
-        return
-    sys.stdout.flush()
-    saved = os.dup(descriptor)
-    os.dup2(to.fileno(), descriptor)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, descriptor)
-        os.close(saved)
 
 
 def _is_error(record: logging.LogRecord) -> bool:

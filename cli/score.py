@@ -2,16 +2,16 @@
 
 import functools
 from pathlib import Path
-from typing import Any
 
 import click
 
-from dsource.cli.model_option import MODEL_HELP, check_model_name
-from dsource.cli.options import TARGET_HELP, OutputFile, batch_size_option, json_option, target_arguments
-from dsource.cli.running import guarded, prints_to_stderr
-from dsource.cli.target import load_object, load_target
-from dsource.files import write_text
+from dsource.cli.model_option import MODEL_HELP, load_model_object, resolve_model_name
+from dsource.cli.options import TARGET_HELP, OutputFile, batch_size_option, count_option, json_option, target_arguments
+from dsource.cli.output import claim_outputs, deliver_text, say
+from dsource.cli.running import guarded
+from dsource.cli.target import load_target
 from dsource.models.methods import require_tensorflow
+from dsource.models.networks import REFERENCE_NETWORKS
 from dsource.models.scoring.table import RANKINGS
 
 
@@ -20,7 +20,7 @@ from dsource.models.scoring.table import RANKINGS
 @click.option("--model", help=f"A run's folder from `dsource train`, {MODEL_HELP}  [default: a script's own, or mlp]")
 @click.option(
     "--checkpoints",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
     help="A folder of the model's weights: a run, or .keras and .weights.h5 files.",
 )
 @click.option(
@@ -32,7 +32,7 @@ from dsource.models.scoring.table import RANKINGS
 @batch_size_option
 @click.option("--mode", type=click.Choice(["train", "eval"]), default="train", show_default=True, help="What to score.")
 @click.option("--by", type=click.Choice(RANKINGS), default="loss", show_default=True, help="What to rank by.")
-@click.option("-n", "--count", type=click.IntRange(1, 256), default=16, show_default=True, help="Examples to draw.")
+@count_option
 @click.option(
     "-o", "--output", type=OutputFile(), default="dsource-scores.csv", show_default=True, help="The CSV file."
 )
@@ -41,7 +41,21 @@ from dsource.models.scoring.table import RANKINGS
 @json_option
 @guarded
 def command(
-    target: str, script_args: tuple[str, ...], settings: dict[str, Any], json_path: str | None, **flags: Any
+    target: str,
+    script_args: tuple[str, ...],
+    settings: dict[str, object],
+    model: str | None,
+    checkpoints: Path | None,
+    epochs: int | None,
+    steps_per_epoch: int | None,
+    batch_size: int | None,
+    mode: str,
+    by: str,
+    count: int,
+    output: str,
+    picture: str | None,
+    seed: int | None,
+    json_path: str | None,
 ) -> None:
     """Rank examples by loss, which finds wrong labels, and by self-influence.
 
@@ -49,15 +63,28 @@ def command(
     dsource score demo --model mlp
     dsource train demo --output run && dsource score demo --model run
     """
-    if flags["model"] is not None and not Path(flags["model"]).is_dir():
-        check_model_name(flags["model"])
-    with prints_to_stderr():
-        require_tensorflow("dsource score")
-        from dsource.models.scoring.launch import Options, run
+    if model and model not in REFERENCE_NETWORKS and Path(model).is_dir():
+        model = str(Path(model).absolute())
+    else:
+        model = resolve_model_name(model)
+    runs = [Path(folder, "run.json") for folder in (model, checkpoints) if folder]
+    claim_outputs([output, json_path], inputs=[target, *runs])
+    claim_outputs([picture or Path(output).with_suffix(".png"), json_path], inputs=[target])
+    require_tensorflow("dsource score")
+    from dsource.models.scoring.launch import Options, run
 
-        load = functools.partial(load_target, target, settings, script_args)
-        say = functools.partial(click.echo, err=True)
-        result = run(Options(**flags), load_target=load, load_object=load_object, say=say)
-    click.echo(result.to_json() if json_path == "-" else result.to_text())
-    if json_path not in (None, "-"):
-        write_text(json_path, result.to_json() + "\n")
+    options = Options(
+        model=model,
+        checkpoints=checkpoints,
+        epochs=epochs,
+        steps_per_epoch=steps_per_epoch,
+        batch_size=batch_size,
+        mode=mode,
+        by=by,
+        count=count,
+        output=output,
+        picture=picture,
+        seed=seed,
+    )
+    load = functools.partial(load_target, target, settings, script_args)
+    deliver_text(run(options, load_target=load, load_object=load_model_object, say=say), json_path)

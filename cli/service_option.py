@@ -1,13 +1,12 @@
 """`--service` and `--workers`: reading a command's data through the tf.data service."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import click
 
-from dsource.cli.running import COULD_NOT_RUN
+from dsource.cli.exits import COULD_NOT_RUN, end_process
 from dsource.errors import DsourceError
 
 if TYPE_CHECKING:
@@ -17,7 +16,7 @@ Serve = Callable[["DataSource", str], "DataSource"]
 
 
 def service_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the parameters `service` and `workers`, which `serving` takes."""
+    """Add the parameters `service` and `workers`, which `serving` takes."""
     command = click.option(
         "--workers",
         type=click.IntRange(min=1),
@@ -31,7 +30,7 @@ def service_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @contextlib.contextmanager
 def serving(address: str | None, workers: int | None) -> Iterator[Serve]:
-    """Gives `serve(source, mode)`, the source to read inside the block: the same one if neither is set."""
+    """Give `serve(source, mode)`, the source to read inside the block: the same one if neither is set."""
     if address is None and workers is None:
         yield lambda source, mode: source
         return
@@ -59,12 +58,12 @@ def serving(address: str | None, workers: int | None) -> Iterator[Serve]:
         try:
             yield serve
         except Exception as error:
-            if service and (cause := service.cause_of(error)):
+            cause = service and service.cause_of(error)
+            if cause:
                 raise DsourceError(cause) from error
             raise
 
 
 def _give_up(trouble: str) -> None:
-    """The main thread is stuck inside TensorFlow, where no exception reaches it."""
-    click.echo(f"Error: {trouble}", err=True)
-    os._exit(COULD_NOT_RUN)
+    """End the process, since the main thread is stuck inside TensorFlow, where no exception reaches it."""
+    end_process(COULD_NOT_RUN, f"Error: {trouble}")

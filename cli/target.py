@@ -4,17 +4,21 @@ import dataclasses
 import functools
 import glob
 import inspect
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dsource.cli.loading import exits_refused, load_object
+from dsource.cli.output import say
+from dsource.cli.scripts.guard import current_guard
+from dsource.cli.scripts.loading import exits_refused, load_object, run_script, stopping_at_fit
+from dsource.cli.scripts.patches import Function
+from dsource.cli.scripts.stops import Stop
 from dsource.errors import DsourceError
+from dsource.usercode import library_of
 
 if TYPE_CHECKING:
-    from dsource import DataSource
+    import keras
 
-__all__ = ["Target", "load_object", "load_target"]
+    from dsource import DataSource
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,81 +27,97 @@ class Target:
 
     name: str
     source: "DataSource"
-    model: Any = None
+    model: "keras.Model | None" = None
     batch_size: int | None = None
     fit_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     fit_call: tuple[str, int] | None = None
 
 
-def load_target(target: str, settings: dict[str, Any], script_args: tuple[str, ...]) -> Target:
+def load_target(target: str, settings: dict[str, object], script_args: tuple[str, ...]) -> Target:
     path = Path(target).expanduser()
     if path.suffix == ".py" and path.is_file():
-        return _load_script(target, path, settings, script_args)
+        if settings:
+            raise DsourceError(f"--set does not apply to a script. Put its arguments after `--`: {target} -- --flag 1")
+        return _from_fit(target, run_script(path, script_args))
+    make_source = _ready_made_source(target, path)
+    if make_source is None:
+        with exits_refused(target):
+            return Target(target, _from_object(target, load_object(target, script_args), settings))
     if script_args:
         raise DsourceError(
             f"Got the extra arguments {' '.join(script_args)!r}, which only a script takes. For {target}, pass "
             "arguments as --set KEY=VALUE, and quote a path that has spaces."
         )
-    with exits_refused(target):
-        return Target(target, _load_source(target, path, settings))
+    from dsource.adapt import as_source
+
+    return Target(target, as_source(_with_settings(target, make_source, settings)()))
 
 
-def _load_script(target: str, path: Path, settings: dict[str, Any], script_args: tuple[str, ...]) -> Target:
-    from dsource.cli.script import run_until_fit
+def _from_fit(target: str, fit: Stop) -> Target:
     from dsource.fit_data import read_fit_arguments
 
-    if settings:
-        raise DsourceError(f"--set does not apply to a script. Put its arguments after `--`: {target} -- --flag 1")
-    call = run_until_fit(path, script_args)
-    source, batch_size, options = read_fit_arguments(call.arguments)
-    return Target(target, source, call.model, batch_size, options, call.site)
+    source, batch_size, options = read_fit_arguments(fit.arguments)
+    return Target(target, source, fit.model, batch_size, options, next(iter(fit.lines), None))
 
 
-def _load_source(target: str, path: Path, settings: dict[str, Any]) -> "DataSource":
+def _ready_made_source(target: str, path: Path) -> Function | None:
+    """Return what makes the source, or None if the target names an object of the user's."""
     from dsource import sources
 
     if target == "demo":
-        return _with_settings(target, sources.DemoSource, settings)()
+        return sources.DemoSource
     if target.startswith("tfds:"):
-        return _with_settings(target, functools.partial(sources.TfdsSource, target.removeprefix("tfds:")), settings)()
+        return functools.partial(sources.TfdsSource, target.removeprefix("tfds:"))
     if target and path.exists():
         from dsource.sources.detect import source_class_for
 
-        return _with_settings(target, functools.partial(source_class_for(path), path), settings)()
+        return functools.partial(source_class_for(path), path)
     if target and glob.glob(target):  # noqa: PTH207
-        return _with_settings(target, functools.partial(sources.TFRecordSource, target), settings)()
+        return functools.partial(sources.TFRecordSource, target)
     if ":" in target and "://" not in target:
-        return _from_object(target, load_object(target), settings)
+        return None
     raise DsourceError(
         f"Unknown target {target!r}: there is no such file or folder. Give demo, tfds:NAME, a data file or folder, a "
         "training script, file.py:NAME or package.module:NAME."
     )
 
 
-def _from_object(target: str, data: Any, settings: dict[str, Any]) -> "DataSource":
+def _from_object(target: str, data: object, settings: dict[str, object]) -> "DataSource":
     from dsource import DataSource
     from dsource.adapt import as_source
 
+    def use_fit(fit: Stop) -> "DataSource":
+        say(f"Note: {target} calls Model.fit. It was stopped there, and the data of that call is used.")
+        return _from_fit(target, fit).source
+
     if inspect.isclass(data) and issubclass(data, DataSource):
-        return _with_settings(target, data, settings)()
-    if inspect.isclass(data) or (callable(data) and not hasattr(data, "__iter__") and not hasattr(data, "layers")):
-        return as_source(_with_settings(target, data, settings, supplied=("mode", "batch_size")))
-    if settings:
+        data = stopping_at_fit(_with_settings(target, data, settings), target, use_fit)()
+    elif inspect.isclass(data) or (callable(data) and not hasattr(data, "__iter__") and not hasattr(data, "layers")):
+        data = stopping_at_fit(_with_settings(target, data, settings, ("mode", "batch_size")), target, use_fit)
+    elif settings:
         raise DsourceError(f"--set does not apply to {target}, which is already built. Name a function or a class.")
+    if isinstance(data, DataSource):
+        # The user's `get_inputs` may prepare files, as a named function may.
+        build = type(data).get_inputs
+        if inspect.isfunction(build) and library_of(build.__code__.co_filename) != "dsource":
+            stopping = stopping_at_fit(build, target, lambda fit: use_fit(fit).get_inputs("train"))
+            current_guard().patches.set(type(data), "get_inputs", stopping)
     return as_source(data)
 
 
 def _with_settings(
-    target: str, function: Callable[..., Any], settings: dict[str, Any], supplied: tuple[str, ...] = ()
-) -> Callable[..., Any]:
-    """`function` with the values of `--set`, which are checked first so that the message can name the right ones."""
+    target: str, function: Function, settings: dict[str, object], supplied: tuple[str, ...] = ()
+) -> Function:
+    """Return `function` with the values of `--set`, checked first so that an error can list the right ones."""
     parameters = inspect.signature(function).parameters.values()
-    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    unknown = [key for key in settings if key not in {p.name for p in named}]
-    if unknown and not any(p.kind is p.VAR_KEYWORD for p in parameters):
-        known = f"It takes: {', '.join(p.name for p in named)}." if named else "It takes none."
-        raise DsourceError(f"{target} has no argument {unknown[0]!r}. {known}")
-    missing = [p.name for p in named if p.default is p.empty and p.name not in (*settings, *supplied)]
-    if missing:
-        raise DsourceError(f"{target} needs the argument {missing[0]!r}. Pass it as --set {missing[0]}=VALUE.")
-    return functools.partial(function, **settings) if settings else function
+    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    for key in settings:
+        if key not in named and not takes_any:
+            raise DsourceError(f"{target} has no argument {key!r}. It takes: {', '.join(named) or 'none'}.")
+    for name, parameter in named.items():
+        if parameter.default is parameter.empty and name not in (*settings, *supplied):
+            raise DsourceError(f"{target} needs the argument {name!r}. Pass it as --set {name}=VALUE.")
+    if not settings:
+        return function
+    return functools.partial(function, **settings)

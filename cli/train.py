@@ -3,36 +3,50 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import click
 
-from dsource.cli.model_option import MODEL_HELP, check_model_name
+from dsource.cli.model_option import MODEL_HELP, load_model_object, resolve_model_name
 from dsource.cli.options import TARGET_HELP, json_option, target_arguments
-from dsource.cli.running import guarded, prints_to_stderr
+from dsource.cli.output import claim_outputs, deliver_text, say
+from dsource.cli.running import guarded
+from dsource.cli.scripts.guard import current_guard
+from dsource.cli.scripts.loading import load_object
 from dsource.cli.service_option import service_options, serving
-from dsource.cli.target import load_object, load_target
+from dsource.cli.target import Target, load_target
 from dsource.errors import DsourceError
-from dsource.files import write_text
 from dsource.models.methods import METHODS, require_tensorflow
 from dsource.models.training.checkpoints import RunFolder
 from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, Settings
 from dsource.service.source import NOT_PRIVATE
 
 _MAX_DEVICES = 64
-say = functools.partial(click.echo, err=True)
 
 
 class Number(click.FloatRange):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+    def convert(self, value: float, param: click.Parameter | None, ctx: click.Context | None) -> float:
         number = super().convert(value, param, ctx)
-        return number if math.isfinite(number) else self.fail(f"{value} is not a finite number.", param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
 
 
 def _widths(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, ...] | None:
     if text is None:
         return None
     return tuple(COUNT(word, param, ctx) for word in text.replace(",", " ").split())
+
+
+def _gathering_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Pass the options that are fields of `Settings` as the one parameter `flags`."""
+
+    @functools.wraps(command)
+    def wrapper(**options: object) -> None:
+        flags = {field.name: options.pop(field.name) for field in dataclasses.fields(Settings)}
+        command(flags=Settings(**flags), **options)  # type: ignore[arg-type]
+
+    return wrapper
 
 
 COUNT, POSITIVE = click.IntRange(min=1), Number(min=0, min_open=True)
@@ -62,16 +76,17 @@ COUNT, POSITIVE = click.IntRange(min=1), Number(min=0, min_open=True)
 @service_options
 @json_option
 @guarded
+@_gathering_flags
 def command(
     target: str,
     script_args: tuple[str, ...],
-    settings: dict[str, Any],
+    settings: dict[str, object],
     output: str | None,
     resume: bool,
     service: str | None,
     workers: int | None,
     json_path: str | None,
-    **flags: Any,
+    flags: Settings,
 ) -> None:
     """Train a model, with per-example clipping or differential privacy if asked.
 
@@ -81,25 +96,35 @@ def command(
     """
     if resume and output is None:
         raise DsourceError("--resume needs the run's folder. Add --output FOLDER.")
-    folder = RunFolder(output, resume=resume) if output else None
-    chosen = Settings(**flags).continuing(folder.settings) if folder and folder.settings else Settings(**flags)
-    chosen.check()
-    if chosen.is_private and (service or workers):
+    folder = None
+    if output:
+        folder = RunFolder(output, resume=resume)
+    if folder and folder.settings:
+        flags = flags.continuing(folder.settings)
+    flags.check()
+    flags = dataclasses.replace(flags, model=resolve_model_name(flags.model))
+    if flags.is_private and (service or workers):
         raise DsourceError(NOT_PRIVATE)
-    if chosen.model is not None:
-        check_model_name(chosen.model)
-    if folder and resume:
-        say(f"Resuming after epoch {folder.last.epoch}." if folder.last else "No checkpoint yet: starting at epoch 1.")
+    claim_outputs([output, json_path], inputs=[target])
+    # This is real training, so a pipeline's own files are written. A script that is stopped still saves nothing.
+    current_guard().only_looks = False
+    if folder and folder.last:
+        say(f"Resuming after epoch {folder.last.epoch}.")
+    elif resume:
+        say("No checkpoint yet: starting at epoch 1.")
 
-    with prints_to_stderr(), serving(service, workers) as serve:
+    def load_model_or_loss(reference: str) -> object:
+        if reference == flags.loss:
+            return load_object(reference)
+        return load_model_object(reference)
+
+    with serving(service, workers) as serve:
         require_tensorflow("dsource train")
         from dsource.models.training.launch import run
 
-        def load() -> Any:
+        def load() -> Target:
             loaded = load_target(target, settings, script_args)
             return dataclasses.replace(loaded, source=serve(loaded.source, "train"))
 
-        result = run(chosen, folder, load_target=load, load_object=load_object, say=say)
-    click.echo(result.to_json() if json_path == "-" else result.to_text())
-    if json_path not in (None, "-"):
-        write_text(json_path, result.to_json() + "\n")
+        result = run(flags, folder, load_target=load, load_object=load_model_or_loss, say=say)
+    deliver_text(result, json_path)

@@ -1,13 +1,19 @@
-"""`dsource tune`."""
+"""dsource tune"""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from dsource.cli import options
-from dsource.cli.model_option import MODEL_HELP, check_model_name, load_model
-from dsource.cli.profile import DEMO_MODEL
-from dsource.cli.running import guarded, prints_to_stderr
+from dsource.cli.model_option import DEMO_MODEL, MODEL_HELP, load_model, resolve_model_name
+from dsource.cli.output import claim_outputs, deliver
+from dsource.cli.running import guarded
+from dsource.cli.target import load_target
+
+if TYPE_CHECKING:
+    import keras
+
+    from dsource import DataSource
 
 DEMO_EPOCHS = 5
 
@@ -18,7 +24,7 @@ DEMO_EPOCHS = 5
     "--epochs", type=click.IntRange(min=1), help="Epochs of training; above 1 a cache is tried. A script's own, or 1."
 )
 @click.option("--model", help=f"The step that caps the gain end to end: {MODEL_HELP}")
-@click.option("--step-time", type=options.Duration(), help="Stand in for an accelerator by waiting, such as 12ms.")
+@options.step_time_option
 @options.mode_option
 @options.batch_size_option
 @click.option("--memory-budget", metavar="SIZE", help="The most to cache, such as 4GB. A quarter of the free memory.")
@@ -33,7 +39,7 @@ DEMO_EPOCHS = 5
 def command(
     target: str,
     script_args: tuple[str, ...],
-    settings: dict[str, Any],
+    settings: dict[str, object],
     epochs: int | None,
     model: str | None,
     mode: str,
@@ -44,7 +50,9 @@ def command(
     cache_python: bool,
     json_path: str | None,
     html_path: str | None,
-    **timing: Any,
+    step_time: float | None,
+    duration: float,
+    timeout: float,
 ) -> None:
     """Try fixes for a slow pipeline, and measure each.
 
@@ -52,48 +60,48 @@ def command(
     same elements in the same order.
     """
     from dsource import Mode
-    from dsource.cli.output import deliver
-    from dsource.cli.target import load_target
     from dsource.profiling.callsites import watch_call_sites
     from dsource.profiling.measure.devices import keep_tensorflow_off_gpus
     from dsource.profiling.tuning.settings import Settings, to_bytes
     from dsource.profiling.tuning.tuner import Request, tune
 
     if target == "demo":
-        epochs, model = epochs or DEMO_EPOCHS, model or (None if timing["step_time"] else DEMO_MODEL)
-    if model:
-        check_model_name(model)
-    to_bytes(memory_budget)  # A typing mistake should not wait for a script to load.
+        epochs = epochs or DEMO_EPOCHS
+        if not (model or step_time):
+            model = DEMO_MODEL
+    model = resolve_model_name(model)
+    budget = to_bytes(memory_budget)  # A typing mistake should not wait for a script to load.
+    claim_outputs([json_path, html_path], inputs=[target])
     keep_tensorflow_off_gpus()
-    with prints_to_stderr():
-        with watch_call_sites():
-            loaded = load_target(target, settings, script_args)
+    with watch_call_sites():
+        loaded = load_target(target, settings, script_args)
 
-        def make_model(source: Any, mode: Mode, batch_size: int | None) -> Any:
-            return load_model(model, source, mode=mode, batch_size=batch_size) if model else loaded.model
+    def make_model(source: "DataSource", mode: Mode, batch_size: int | None) -> "keras.Model":
+        if model:
+            return load_model(model, source, mode=mode, batch_size=batch_size)
+        return loaded.model
 
-        allowed = Settings(
-            epochs=epochs or _epochs_of(loaded.fit_options),
-            memory_budget=to_bytes(memory_budget),
+    script_epochs = int(loaded.fit_options.get("epochs", 1)) - int(loaded.fit_options.get("initial_epoch", 0))
+    has_model = model or (loaded.model is not None and not step_time)
+    request = Request(
+        name=target,
+        settings=Settings(
+            epochs=epochs or max(1, script_epochs),
+            memory_budget=budget,
             parallel_python=not no_parallel_python,
             reorder=reorder,
             cache_python=cache_python,
-        )
-        request = Request(
-            name=target,
-            settings=allowed,
-            mode=Mode(mode),
-            batch_size=batch_size,
-            make_model=make_model if model or (loaded.model is not None and not timing["step_time"]) else None,
-            with_profile=bool(json_path or html_path),
-            progress=True,
-            **timing,
-        )
-        result = tune(loaded.source, request)
-        if html_path:
-            result = result.with_pictures(loaded.source, batch_size=batch_size)
+        ),
+        mode=Mode(mode),
+        batch_size=batch_size,
+        step_time=step_time,
+        duration=duration,
+        timeout=timeout,
+        make_model=make_model if has_model else None,
+        with_profile=bool(json_path or html_path),
+        progress=True,
+    )
+    result = tune(loaded.source, request)
+    if html_path:
+        result = result.with_pictures(loaded.source, batch_size=batch_size)
     deliver(result, json_path, html_path)
-
-
-def _epochs_of(fit_options: dict[str, Any]) -> int:
-    return max(1, int(fit_options.get("epochs", 1)) - int(fit_options.get("initial_epoch", 0)))

@@ -156,6 +156,13 @@ def _caption(panel: Panel, characters: int) -> list[str]:
     return lines
 
 
+def default_path(mode: Mode | str, folder: Path) -> Path | None:
+    """Return the new file in `folder` for a grid that has no path, or None where there is a window to show it in."""
+    if _has_display():
+        return None
+    return _unused_path(str(folder / f"dsource-{mode}"))
+
+
 def _unused_path(name: str) -> Path:
     path, number = Path(f"{name}.png"), 1
     while path.exists():

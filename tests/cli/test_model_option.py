@@ -123,8 +123,8 @@ def test_reading_endless_data_is_bounded_and_loses_nothing_of_a_generator(monkey
     np.testing.assert_array_equal(next(iter(source.get_inputs("train")))[0], VECTORS)
 
 
-@pytest.fixture(scope="module")
-def own(tmp_path_factory):
+@pytest.fixture
+def own(tmp_path_factory, guard):
     path = tmp_path_factory.mktemp("models") / "own_models.py"
     path.write_text("""
 import keras
@@ -167,7 +167,7 @@ def test_a_users_model_is_built_and_gets_a_loss_for_its_outputs(own, name, y, lo
 
 def test_a_users_compile_settings_are_kept(own):
     model = own("compiled", np.eye(3, dtype="float32")[IDS])
-    assert (model.built, model.loss, model.optimizer.name) == (True, "categorical_hinge", "adam")
+    assert (model.built, model.loss, type(model.optimizer)) == (True, "categorical_hinge", keras.optimizers.Adam)
 
 
 @pytest.mark.parametrize(

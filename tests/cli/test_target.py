@@ -12,7 +12,8 @@ from PIL import Image
 
 from dsource import DsourceError, MissingModeError
 from dsource.cli.main import main
-from dsource.cli.target import load_object, load_target
+from dsource.cli.scripts.loading import load_object
+from dsource.cli.target import load_target
 
 DATA = """
 import sys
@@ -70,7 +71,7 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def script(project):
+def script(project, guard):
     def load(body, *args):
         (project / "train.py").write_text(MODEL + textwrap.dedent(body))
         return load_target(str(project / "train.py"), {}, args)
@@ -79,13 +80,14 @@ def script(project):
 
 
 @pytest.mark.parametrize("name", ["Source", "source", "dataset", "build", "Sequence", "sequence"])
-def test_objects(name):
+def test_objects(name, guard):
     assert len(list(load_target(f"my project/target_data.py:{name}", {}, ()).source.get_inputs("train"))) == 3
 
 
 @pytest.mark.parametrize("name", ["Source", "build"])
-def test_modules_and_settings(project, monkeypatch, name):
+def test_modules_and_settings(project, monkeypatch, name, guard):
     monkeypatch.chdir(project)
+    guard.folder = project
     assert load_target(f"target_data:{name}", {"size": 5}, ()).source.get_epoch_length("train") == 5
     assert load_object("target_data.py:source") is load_object("target_data:source")
 

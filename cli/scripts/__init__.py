@@ -1,0 +1,7 @@
+"""Running the user's code without letting it train or save.
+
+`loading` runs a script, imports a file or calls a function, always through the command's one `guard.Guard`. The guard
+suspends that code for good where `stops` sees it start to train. From then on `mirror` takes whatever it writes,
+`routes` lists the functions that are sent there, and `children` carries both into the processes that it starts.
+Every change to a library goes through `patches`, and is undone when the guard is released.
+"""

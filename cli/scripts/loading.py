@@ -1,0 +1,202 @@
+"""Running the user's scripts, files, modules and functions as Python itself would, until they start to train."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import inspect
+import multiprocessing
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from types import ModuleType
+
+from dsource.cli.scripts.guard import current_guard
+from dsource.cli.scripts.patches import Function
+from dsource.cli.scripts.stops import Stop
+from dsource.errors import DsourceError
+
+# How long a thread may take to reach `fit` after the script's last line. One that only lingers never will.
+_THREAD_SECONDS = 15
+
+
+def run_script(path: Path, script_args: tuple[str, ...]) -> Stop:
+    """Run a file as `python path ARGS` would, and return its first call of `fit`."""
+    guard = current_guard()
+    guard.argv = [str(path), *script_args]
+    ending = "ended"
+    try:
+        stop = guard.run(functools.partial(_run_as_main, path.resolve(), guard.argv))
+    except SystemExit as error:
+        stop, ending = None, f"called sys.exit({error.code!r})"
+    if not isinstance(stop, Stop):
+        raise DsourceError(
+            f"{path} {ending} without calling Model.fit. If it needs arguments, put them after `--`. Otherwise name "
+            f"its data as {path}:NAME or package.module:NAME (a DataSource, a Dataset, a PyDataset or a function "
+            "that returns one), or give a data file or folder, tfds:NAME or demo."
+        )
+    if stop.problem:
+        raise DsourceError(f"{path} {stop.problem}{stop.quote()}\nName its data instead, as {path}:NAME.")
+    return stop
+
+
+def load_object(reference: str, script_args: tuple[str, ...] | None = None) -> object:
+    """Return the object that `file.py:name` or `package.module:name` stands for. The name may be dotted.
+
+    The target gives `script_args`. Any other file leaves the target its arguments and its working folder.
+    """
+    place, _, name = reference.rpartition(":")
+    if not place or not name:
+        raise DsourceError(f"{reference!r} names no object. Write it as file.py:name or package.module:name.")
+    guard = current_guard()
+    argv, folder = [place, *(script_args or ())], Path.cwd()
+    if script_args is not None:
+        guard.argv = argv
+    if place.endswith(".py"):
+        module_name, start_import = _file_importer(guard.folder / place, place)
+    else:
+        module_name, start_import = place, _module_importer(place, guard.folder)
+
+    def run() -> None:
+        sys.argv = argv
+        start_import()
+
+    with exits_refused(place):
+        stop = guard.run(run)
+    if script_args is None:
+        sys.argv = guard.argv or argv
+        os.chdir(folder)
+    module = sys.modules.get(module_name)
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        if isinstance(stop, Stop):
+            raise DsourceError(
+                f"{place} starts to train before it defines {name!r}, and is stopped there.{stop.quote()}\n"
+                'Define it earlier, or move the training under `if __name__ == "__main__":`.'
+            ) from None
+        raise DsourceError(f"{place} has no {name!r}. {_list_definitions(module)}") from None
+
+
+def stopping_at_fit(function: Function, reference: str, use_fit: Callable[[Stop], object]) -> Function:
+    """Wrap a function that builds data or a model. If it calls `fit`, the wrapper returns `use_fit` of that call.
+
+    Its first call with given arguments is the user's own preparation, which may download and write files.
+    """
+    if inspect.isgeneratorfunction(function):
+        return function
+    guard = current_guard()
+    stops: dict[str, Stop | None] = {}
+
+    def call(*args: object, **kwargs: object) -> object:
+        key = repr((args, kwargs))
+        if key not in stops and guard.patches.is_open:
+            outcome = guard.run(functools.partial(function, *args, **kwargs))
+            if not isinstance(outcome, Stop):
+                stops[key] = None
+                return outcome
+            stops[key] = outcome
+        stop = stops.get(key)
+        if stop is None:
+            return function(*args, **kwargs)
+        if stop.problem:
+            raise DsourceError(f"{reference} {stop.problem}{stop.quote()}\nName something that does not train.")
+        return use_fit(stop)
+
+    functools.update_wrapper(call, getattr(function, "func", function), updated=())
+    vars(call)["__wrapped__"] = function
+    return call
+
+
+@contextlib.contextmanager
+def exits_refused(who: str) -> Iterator[None]:
+    """Turn the user's `sys.exit` into an error, so that it does not pass for dsource's own exit status."""
+    try:
+        yield
+    except SystemExit as stop:
+        raise DsourceError(
+            f"{who} called sys.exit({stop.code!r}) while it was being loaded. If it needs arguments, put them after "
+            '`--`. Otherwise move that call under `if __name__ == "__main__":`.'
+        ) from stop
+
+
+def _run_as_main(path: Path, argv: list[str]) -> None:
+    module = ModuleType("__main__")
+    module.__file__ = str(path)
+    code = compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
+    _allow_imports_from(path.parent)
+    # These stay, since the script's functions are called, and pickled for workers, afterwards.
+    sys.argv, sys.modules["__main__"] = argv, module
+    earlier = set(threading.enumerate())
+    exec(code, vars(module))
+    deadline = time.monotonic() + _THREAD_SECONDS
+    workers: list[threading.Thread | BaseProcess] = [*threading.enumerate(), *multiprocessing.active_children()]
+    for worker in workers:
+        if worker not in earlier and not worker.daemon:
+            worker.join(max(0, deadline - time.monotonic()))
+
+
+def _file_importer(path: Path, typed: str) -> tuple[str, Callable[[], None]]:
+    """Return the name that the file has as a module, and a function that imports it unless it has run already."""
+    if not path.is_file():
+        raise DsourceError(f"There is no file {typed}. Check the path.")
+    path = path.resolve()
+    # Under its own name where that is free, so that a neighbour that imports it gets the same module.
+    name = path.stem
+    if getattr(sys.modules["__main__"], "__file__", None) == str(path):
+        name = "__main__"
+    while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
+        name += "_"
+
+    def import_file() -> None:
+        _allow_imports_from(path.parent)
+        if name in sys.modules:
+            return
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+
+    return name, import_file
+
+
+def _module_importer(name: str, folder: Path) -> Callable[[], None]:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise DsourceError(f"{name!r} is neither a .py file nor the name of a module. Check the path.")
+
+    def import_module() -> None:
+        _allow_imports_from(folder)
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if error.name is None or not f"{name}.".startswith(f"{error.name}."):
+                raise
+            raise DsourceError(f"There is no module {name}. Check its name, or give a file as file.py:name.") from None
+
+    return import_module
+
+
+def _allow_imports_from(folder: Path) -> None:
+    """Keep the folder on the path, since a function may import its neighbours when it is called."""
+    if sys.path[:1] != [str(folder)]:
+        sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+
+
+def _list_definitions(module: ModuleType | None) -> str:
+    names = []
+    for name, value in vars(module).items():
+        is_imported = inspect.ismodule(value) or (callable(value) and inspect.getmodule(value) is not module)
+        if not name.startswith("_") and not is_imported:
+            names.append(name)
+    if not names:
+        return "It defines nothing when it is imported."
+    return f"It defines: {', '.join(names[:20])}."

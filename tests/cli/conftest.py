@@ -1,0 +1,11 @@
+import pytest
+
+from dsource.cli.scripts.guard import guarding
+
+
+@pytest.fixture
+def guard():
+    """For tests that load the user's code without running a command."""
+    with guarding() as guard:
+        guard.only_looks = False
+        yield guard
