@@ -10,8 +10,8 @@ import time
 
 import tensorflow as tf
 
-from dsource.adapt import as_source
 from dsource.cli.service_option import serving
+from dsource.inputs import as_source
 from dsource.profiling import profile
 
 WAIT_MICROSECONDS = 20_000

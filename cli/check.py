@@ -37,8 +37,8 @@ def command(
     html_path: str | None,
 ) -> None:
     """Find data that is silently wrong. Exits with 1 if there are findings."""
+    from dsource.pipeline.tfdata.hooks import watch_call_sites
     from dsource.profiling.audit.checker import Options, audit, known_codes
-    from dsource.profiling.callsites import watch_call_sites
 
     codes = known_codes(code for given in ignore for code in given.split(","))
     claim_outputs([json_path, html_path], inputs=[target])

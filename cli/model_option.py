@@ -38,7 +38,7 @@ def load_model(
     activation: str = DEFAULT_ACTIVATION,
 ) -> "keras.Model":
     """Return the model that `name` stands for, built and compiled for the source's data."""
-    from dsource.adapt import DEFAULT_BATCH_SIZE
+    from dsource.inputs import DEFAULT_BATCH_SIZE
     from dsource.models.data_sample import read_sample
     from dsource.models.prepare import make_ready, own_model, reference_network
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from dsource.durations import to_seconds
 from dsource.errors import DsourceError
+from dsource.units import to_seconds
 
 TARGET_HELP = """\b
 TARGET is one of:

@@ -67,7 +67,7 @@ def command(
     the input alone.
     """
     from dsource import Mode
-    from dsource.profiling.callsites import watch_call_sites
+    from dsource.pipeline.tfdata.hooks import watch_call_sites
     from dsource.profiling.measure.devices import keep_tensorflow_off_gpus
     from dsource.profiling.measure.profiler import Settings, run_profile
 
@@ -99,7 +99,7 @@ def command(
             progress=True,
         )
         if service or workers:
-            from dsource.profiling.measure.served import profile_served
+            from dsource.profiling.service.profiling import profile_served
 
             result = profile_served(loaded.source, make_model, run, serve=serve)
         else:

@@ -36,8 +36,8 @@ def serving(address: str | None, workers: int | None) -> Iterator[Serve]:
         return
     if address is not None and workers is not None:
         raise DsourceError("--workers starts its own service, and --service names one that runs. Give one of them.")
-    from dsource.service.cluster import local_cluster
-    from dsource.service.health import Service
+    from dsource.profiling.service.cluster import local_cluster
+    from dsource.profiling.service.health import Service
 
     with contextlib.ExitStack() as stack:
         service: Service | None = None
@@ -46,8 +46,8 @@ def serving(address: str | None, workers: int | None) -> Iterator[Serve]:
 
         def serve(source: "DataSource", mode: str) -> "DataSource":
             nonlocal service
-            from dsource.profiling.tfdata.served import ServiceReader
-            from dsource.service.source import ServedSource
+            from dsource.profiling.service.served import ServiceReader
+            from dsource.profiling.service.source import ServedSource
 
             if service is None:
                 # Only now, so that the workers start in the folder that a script has changed to.

@@ -48,13 +48,13 @@ def load_target(target: str, settings: dict[str, object], script_args: tuple[str
             f"Got the extra arguments {' '.join(script_args)!r}, which only a script takes. For {target}, pass "
             "arguments as --set KEY=VALUE, and quote a path that has spaces."
         )
-    from dsource.adapt import as_source
+    from dsource.inputs import as_source
 
     return Target(target, as_source(_with_settings(target, make_source, settings)()))
 
 
 def _from_fit(target: str, fit: Stop) -> Target:
-    from dsource.fit_data import read_fit_arguments
+    from dsource.inputs import read_fit_arguments
 
     source, batch_size, options = read_fit_arguments(fit.arguments)
     return Target(target, source, fit.model, batch_size, options, next(iter(fit.lines), None))
@@ -84,7 +84,7 @@ def _ready_made_source(target: str, path: Path) -> Function | None:
 
 def _from_object(target: str, data: object, settings: dict[str, object]) -> "DataSource":
     from dsource import DataSource
-    from dsource.adapt import as_source
+    from dsource.inputs import as_source
 
     def use_fit(fit: Stop) -> "DataSource":
         say(f"Note: {target} calls Model.fit. It was stopped there, and the data of that call is used.")

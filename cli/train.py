@@ -19,7 +19,7 @@ from dsource.errors import DsourceError
 from dsource.models.methods import METHODS, require_tensorflow
 from dsource.models.training.checkpoints import RunFolder
 from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, Settings
-from dsource.service.source import NOT_PRIVATE
+from dsource.profiling.service.source import NOT_PRIVATE
 
 _MAX_DEVICES = 64
 

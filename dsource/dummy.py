@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
 from dsource import elements, nest
 from dsource.errors import DsourceError
+from dsource.nest import Element
 from dsource.spec import Spec, as_specs
 
 # With no data to look at, a dimension that varies gets a size that survives a few convolutions and poolings.
@@ -17,8 +17,8 @@ _TAME = 1e4
 _SPARSE_VALUES_PER_ROW = 4
 
 
-def dummy_inputs(specs: Any) -> Any:
-    """A dummy element for any nest of `Spec`, TensorFlow tensor specs or `keras.InputSpec`.
+def dummy_inputs(specs: Element) -> Element:
+    """Return a dummy element for any nest of `Spec`, TensorFlow tensor specs or `keras.InputSpec`.
 
     Leaves are NumPy arrays, or TensorFlow's types if ragged or sparse. Values keep to a spec's range or classes.
     Without either, floats lie in [0, 1) and integers are 0 or 1, which every vocabulary and set of classes has.
@@ -26,13 +26,16 @@ def dummy_inputs(specs: Any) -> Any:
     rng = np.random.default_rng(0)
     specs = as_specs(specs)
     # Leaves of one batch must agree on its size, also where only some of them state it.
-    stated = {spec.shape[0] for spec in nest.flatten(specs) if spec.shape and spec.shape[0] is not None}
-    rows = stated.pop() if len(stated) == 1 and all(spec.shape for spec in nest.flatten(specs)) else _UNKNOWN_SIZE
+    shapes = [spec.shape for spec in nest.flatten(specs)]
+    stated = {shape[0] for shape in shapes if shape} - {None}
+    rows = _UNKNOWN_SIZE
+    if len(stated) == 1 and all(shapes):
+        rows = stated.pop()
     return nest.map_structure(lambda spec: _from_spec(spec, rows, rng), specs)
 
 
-def dummy_like(batch: Any) -> Any:
-    """A dummy element with the structure, shapes and dtypes of a real batch.
+def dummy_like(batch: Element) -> Element:
+    """Return a dummy element with the structure, shapes and dtypes of a real batch.
 
     It is remixed from the batch's own values, because only those are known to suit the model: ids stay among the
     ids seen in their column, padding, masks and one-hot rows stay in place, and strings can still be parsed.
@@ -41,19 +44,85 @@ def dummy_like(batch: Any) -> Any:
     return nest.map_structure(lambda leaf: _remix_leaf(leaf, rng), elements.to_numpy(batch))
 
 
-def _from_spec(spec: Spec, rows: int, rng: np.random.Generator) -> Any:
-    shape = tuple(size if size is not None else _UNKNOWN_SIZE if axis else rows for axis, size in enumerate(spec.shape))
-    if spec.layout == "dense":
-        return _values(spec, shape, rng)
+def dummy_example(sample: list[Element]) -> Element:
+    """Return a dummy element remixed from several single examples."""
+
+    def remix(first: Element, *others: Element) -> Element:
+        if not isinstance(first, np.ndarray):
+            return dummy_like(first)
+        alike = [leaf for leaf in (first, *others) if leaf.shape == first.shape]
+        return dummy_like(np.stack(alike))[0, ...]
+
+    return nest.map_structure(remix, *sample)
+
+
+def specs_suffice(specs: Element) -> bool:
+    """Return whether `dummy_inputs` can make an element that suits the model from these specs alone."""
+    for label in nest.flatten(elements.unpack(specs)[1]):
+        may_be_one_hot = label.class_names is None and len(label.shape) > 0 and label.dtype.kind == "f"
+        if may_be_one_hot:
+            return False
+    leaves = nest.flatten(specs)
+    return all(None not in spec.shape and spec.layout == "dense" and spec.dtype.kind != "O" for spec in leaves)
+
+
+def within_range(spec: Spec, leaf: Element) -> Element:
+    """Return the dummy leaf, or a new one if it leaves the range that its spec declares."""
+    if spec.layout != "dense" or spec.value_range is None:
+        return leaf
+    if np.all((leaf >= spec.value_range[0]) & (leaf <= spec.value_range[1])):
+        return leaf
+    return dummy_inputs(dataclasses.replace(spec, shape=leaf.shape))
+
+
+def repeated_to_size(batch: Element, batch_size: int) -> Element:
+    """Return the only batch of a short data set, repeated up to the size that was asked for."""
+    length = elements.batch_length(batch)
+    if not length or length >= batch_size:
+        return batch
+    rows = np.arange(batch_size) % length
+
+    def gather(leaf: Element) -> Element:
+        if isinstance(leaf, np.ndarray):
+            return leaf[rows]
+        if elements.is_scipy_sparse(leaf):
+            return leaf.tocsr()[rows]
+        import tensorflow as tf
+
+        if elements.is_ragged(leaf):
+            return tf.gather(leaf, rows)
+        repeated = tf.sparse.concat(0, [leaf] * math.ceil(batch_size / length))
+        return tf.sparse.slice(repeated, [0] * leaf.shape.rank, [batch_size, *elements.shape_of(leaf)[1:]])
+
+    return nest.map_structure(gather, batch)
+
+
+def _from_spec(spec: Spec, rows: int, rng: np.random.Generator) -> Element:
+    defaults = [rows, *[_UNKNOWN_SIZE] * len(spec.shape)]
+    shape = tuple(default if size is None else size for size, default in zip(spec.shape, defaults, strict=False))
+    if spec.layout == "sparse":
+        return _sparse(spec, shape, rng)
+    if spec.layout == "ragged" and None in spec.shape[1:]:
+        return _ragged(spec, shape, rng)
+    return _values(spec, shape, rng)
+
+
+def _sparse(spec: Spec, shape: tuple[int, ...], rng: np.random.Generator) -> Element:
     import tensorflow as tf
 
-    if spec.layout == "sparse":
-        count = min(math.prod(shape), _SPARSE_VALUES_PER_ROW * (shape[0] if len(shape) > 1 else 1))
-        places = np.sort(rng.choice(math.prod(shape), count, replace=False))
-        values = _values(dataclasses.replace(spec, shape=()), (count,), rng)
-        return tf.SparseTensor(np.stack(np.unravel_index(places, shape), axis=1), _to_tensor(values), shape)
-    last_ragged = max((axis for axis, size in enumerate(spec.shape) if axis and size is None), default=0)
-    count, partitions = shape[0], []
+    rows = math.prod(shape[:-1][:1])
+    count = min(math.prod(shape), _SPARSE_VALUES_PER_ROW * rows)
+    places = np.sort(rng.choice(math.prod(shape), count, replace=False))
+    values = _values(dataclasses.replace(spec, shape=()), (count,), rng)
+    return tf.SparseTensor(np.stack(np.unravel_index(places, shape), axis=1), _to_tensor(values), shape)
+
+
+def _ragged(spec: Spec, shape: tuple[int, ...], rng: np.random.Generator) -> Element:
+    import tensorflow as tf
+
+    last_ragged = max(axis for axis, size in enumerate(spec.shape) if size is None)
+    count = shape[0]
+    partitions = []
     for size in spec.shape[1 : last_ragged + 1]:
         lengths = rng.integers(1, 9, count) if size is None else np.full(count, size)
         partitions.append((size, lengths))
@@ -64,10 +133,10 @@ def _from_spec(spec: Spec, rows: int, rng: np.random.Generator) -> Any:
             ragged = tf.RaggedTensor.from_row_lengths(ragged, lengths)
         else:
             ragged = tf.RaggedTensor.from_uniform_row_length(ragged, size, nrows=len(lengths))
-    return ragged if partitions else ragged.numpy()
+    return ragged
 
 
-def _to_tensor(values: np.ndarray) -> Any:
+def _to_tensor(values: np.ndarray) -> Element:
     import tensorflow as tf
 
     return tf.constant(values, tf.as_dtype(values.dtype))
@@ -94,7 +163,9 @@ def _values(spec: Spec, shape: tuple[int, ...], rng: np.random.Generator) -> np.
 
 
 def _integers(low: float, high: float, dtype: np.dtype, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    least, greatest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    least, greatest = 0, 1
+    if dtype.kind != "b":
+        least, greatest = np.iinfo(dtype).min, np.iinfo(dtype).max
     if low == -math.inf:
         low = min(0, high)
     if high == math.inf:
@@ -105,19 +176,22 @@ def _integers(low: float, high: float, dtype: np.dtype, shape: tuple[int, ...], 
     return rng.integers(first, last, shape, dtype=dtype, endpoint=True)
 
 
-def _remix_leaf(leaf: Any, rng: np.random.Generator) -> Any:
+def _remix_leaf(leaf: Element, rng: np.random.Generator) -> Element:
     if elements.is_ragged(leaf):
         return leaf.with_flat_values(_to_tensor(_remix(leaf.flat_values.numpy(), rng)))
     if elements.is_sparse(leaf):
         return leaf.with_values(_to_tensor(_finite(leaf.values.numpy())))
-    return leaf.copy() if elements.is_scipy_sparse(leaf) else _remix(leaf, rng)
+    if elements.is_scipy_sparse(leaf):
+        return leaf.copy()
+    return _remix(leaf, rng)
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
     if values.dtype.kind in "biuOSUTmM":
         return values.copy()
     finite = np.isfinite(values)
-    return np.where(finite, values, values[finite][0] if finite.any() else 0).astype(values.dtype)
+    filler = next(iter(values[finite]), 0)
+    return np.where(finite, values, filler).astype(values.dtype)
 
 
 def _remix(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -2,104 +2,122 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
 from dsource import nest
 from dsource.errors import DsourceError
+from dsource.nest import Element
+from dsource.reading import pulsing
 
 
-def is_a(value: Any, package: str, *names: str) -> bool:
-    """`isinstance` for a class of a package that may not be imported, or installed."""
+def is_a(value: object, package: str, *names: str) -> bool:
+    """Return `isinstance` for a class of a package that may not be imported, or installed."""
     return any(cls.__name__ in names and cls.__module__.startswith(package) for cls in type(value).__mro__)
 
 
-def is_tf_dataset(value: Any) -> bool:
+def is_tf_dataset(value: object) -> bool:
     return is_a(value, "tensorflow", "DatasetV2")
 
 
-def is_py_dataset(value: Any) -> bool:
+def is_py_dataset(value: object) -> bool:
     return is_a(value, "keras", "PyDataset")
 
 
-def is_ragged(value: Any) -> bool:
+def is_ragged(value: object) -> bool:
     return is_a(value, "tensorflow", "RaggedTensor")
 
 
-def is_sparse(value: Any) -> bool:
+def is_sparse(value: object) -> bool:
     return is_a(value, "tensorflow", "SparseTensor")
 
 
-def is_scipy_sparse(value: Any) -> bool:
+def is_scipy_sparse(value: object) -> bool:
     return is_a(value, "scipy", "_spbase")
 
 
-def to_array(leaf: Any) -> Any:
-    """A NumPy array, with text as objects. Ragged and sparse values stay as they are."""
+def to_array(leaf: Element) -> Element:
+    """Return a NumPy array, with text as objects. Ragged and sparse values stay as they are."""
     if isinstance(leaf, np.ndarray) or is_ragged(leaf) or is_sparse(leaf) or is_scipy_sparse(leaf):
         return leaf
     if is_a(leaf, "torch", "Tensor"):
         leaf = leaf.detach().cpu()
     if callable(getattr(leaf, "numpy", None)):
         leaf = leaf.numpy()
-    # NumPy's own string types drop trailing zero bytes.
-    return np.asarray(leaf, dtype=object if isinstance(leaf, bytes | str) else None)
+    if isinstance(leaf, bytes | str):
+        return np.asarray(leaf, object)  # NumPy's own string types drop trailing zero bytes.
+    return np.asarray(leaf)
 
 
-def to_numpy(element: Any) -> Any:
-    """An element with arrays for leaves. A list of its parts becomes a tuple, and a list of numbers an array."""
+def to_numpy(element: Element) -> Element:
+    """Return the element with arrays for leaves. A list of parts becomes a tuple, and a list of numbers an array."""
     if isinstance(element, list) and not _is_flat_list(element):
         element = tuple(element)
     return nest.map_structure(to_array, _lists_as_arrays(element))
 
 
-def unpack(element: Any) -> tuple[Any, Any, Any]:
-    """Features, labels and weights, with None for the absent."""
+def unpack(element: Element) -> tuple[Element, Element, Element]:
+    """Return the features, labels and weights, with None for the absent."""
     if isinstance(element, tuple | list) and 1 <= len(element) <= 3:
         features, labels, weights = (*element, None, None)[:3]
         return features, labels, weights
     return element, None, None
 
 
-def pack(features: Any, labels: Any = None, weights: Any = None) -> Any:
+def pack(features: Element, labels: Element = None, weights: Element = None) -> Element:
     if weights is not None:
         return features, labels, weights
     if labels is not None:
         return features, labels
-    # A bare tuple of features would read as features and labels.
-    return (features,) if isinstance(features, tuple | list) else features
+    if isinstance(features, tuple | list):  # Bare, it would read as features and labels.
+        return (features,)
+    return features
 
 
-def shape_of(leaf: Any) -> tuple[int | None, ...]:
-    """A value's shape, with None for ragged dimensions."""
-    return tuple(leaf.dense_shape.numpy().tolist()) if is_sparse(leaf) else tuple(leaf.shape)
+def shape_of(leaf: Element) -> tuple[int | None, ...]:
+    """Return a value's shape, with None for ragged dimensions."""
+    if is_sparse(leaf):
+        return tuple(leaf.dense_shape.numpy().tolist())
+    return tuple(leaf.shape)
 
 
-def batch_length(element: Any) -> int | None:
-    """The first dimension that all leaves share, or None if they share none and so cannot be a batch."""
+def batch_length(element: Element) -> int | None:
+    """Return the first dimension that all leaves share, or None if they share none and so cannot be a batch."""
     lengths = {shape_of(leaf)[:1] for leaf in nest.flatten(element)}
-    return lengths.pop()[0] if len(lengths) == 1 and () not in lengths else None
+    if len(lengths) != 1 or () in lengths:
+        return None
+    return lengths.pop()[0]
 
 
-def examples_in(batch: Any) -> Iterator[Any]:
-    """The examples of a NumPy batch. An element that cannot be a batch is its own only example."""
+def examples_in(batch: Element) -> Iterator[Element]:
+    """Yield the examples of a NumPy batch. An element that cannot be a batch is its own only example."""
     length = batch_length(batch)
     if length is None:
         yield batch
         return
-    rows = [_rows(leaf, length) for leaf in nest.flatten(batch)]
-    for leaves in zip(*rows, strict=True):
-        yield nest.pack_as(batch, leaves)
+    leaves = nest.flatten(batch)
+    for index in range(length):
+        yield nest.pack_as(batch, [_row(leaf, index) for leaf in leaves])
 
 
-def peek(data: Iterable[Any], count: int = 1) -> list[Any]:
-    """The first elements, as NumPy. An empty data set is an error."""
-    first = data.look_ahead(count) if hasattr(data, "look_ahead") else itertools.islice(data, count)
-    elements = [to_numpy(element) for element in first]
-    if not elements:
+def first_elements(data: Iterable[Element], count: int) -> Iterator[Element]:
+    """Yield up to `count` elements as NumPy. Data that can be read only once keeps them for its next reader."""
+    if not hasattr(data, "look_ahead"):
+        yield from map(to_numpy, pulsing(itertools.islice(data, count)))
+        return
+    for position in range(count):
+        ahead = data.look_ahead(position + 1)
+        if len(ahead) <= position:
+            return
+        yield ahead[position]
+
+
+def peek(data: Iterable[Element], count: int = 1) -> list[Element]:
+    """Return the first elements, as NumPy. An empty data set is an error."""
+    found = list(first_elements(data, count))
+    if not found:
         raise empty_error()
-    return elements
+    return found
 
 
 def empty_error() -> DsourceError:
@@ -109,26 +127,28 @@ def empty_error() -> DsourceError:
     )
 
 
-def _rows(leaf: Any, length: int) -> Iterator[Any]:
-    for index in range(length):
-        if is_sparse(leaf):
-            import tensorflow as tf
+def _row(leaf: Element, index: int) -> Element:
+    if is_sparse(leaf):
+        import tensorflow as tf
 
-            inside = leaf.indices[:, 0] == index
-            yield tf.SparseTensor(leaf.indices[inside][:, 1:], leaf.values[inside], leaf.dense_shape[1:])
-        elif is_scipy_sparse(leaf):
-            yield leaf.tocsr()[[index]].toarray()[0]
-        else:
-            yield to_array(leaf[index])
+        inside = leaf.indices[:, 0] == index
+        return tf.SparseTensor(leaf.indices[inside][:, 1:], leaf.values[inside], leaf.dense_shape[1:])
+    if is_scipy_sparse(leaf):
+        return leaf.tocsr()[[index]].toarray()[0]
+    return to_array(leaf[index])
 
 
-def _is_flat_list(value: Any) -> bool:
+def _is_flat_list(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(v, int | float | str | bytes) for v in value)
 
 
-def _lists_as_arrays(value: Any) -> Any:
+def _lists_as_arrays(value: Element) -> Element:
     if _is_flat_list(value):
-        return np.asarray(value, dtype=object if isinstance(value[0], str | bytes) else None)
+        if isinstance(value[0], str | bytes):
+            return np.asarray(value, object)
+        return np.asarray(value)
     if isinstance(value, Mapping):
         return {key: _lists_as_arrays(part) for key, part in value.items()}
-    return type(value)(map(_lists_as_arrays, value)) if type(value) in (tuple, list) else value
+    if type(value) in (tuple, list):
+        return type(value)(map(_lists_as_arrays, value))
+    return value

@@ -23,24 +23,33 @@ _NOISE = [
 
 
 def printable(text: str, *, keep: str = "") -> str:
-    """Text with the characters that could steer a terminal, or reorder a line, spelled out."""
-    return _STEERING.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
+    """Return the text with the characters that could steer a terminal, or reorder a line, spelled out."""
+
+    def spelled_out(match: re.Match[str]) -> str:
+        if match[0] in keep:
+            return match[0]
+        return ascii(match[0])[1:-1]
+
+    return _STEERING.sub(spelled_out, text)
 
 
 def summary(error: BaseException) -> str:
-    """The error's type and its message on one line, without tracebacks or TensorFlow's node names."""
+    """Return the error's type and its message on one line, without tracebacks or TensorFlow's node names."""
     text = str(error).split("Traceback (most recent call last)")[0]
     for pattern in _NOISE:
         text = re.sub(pattern, " ", text)
     text = " ".join(text.split())
     if len(text) > _MAX_CHARACTERS:
         text = text[:_MAX_CHARACTERS] + " ..."
-    wrapped = isinstance(error, DsourceError) or re.match(r"\w+(Error|Exception): ", text)
-    return text if wrapped else f"{type(error).__name__}: {text}".rstrip(": ")
+    if isinstance(error, DsourceError) or re.match(r"\w+(Error|Exception): ", text):
+        return text
+    return f"{type(error).__name__}: {text}".rstrip(": ")
 
 
 def source_line(file: str | None, line: int | None) -> str | None:
-    return (linecache.getline(file, line).strip()[:_MAX_CHARACTERS] or None) if file and line else None
+    if not file or not line:
+        return None
+    return linecache.getline(file, line).strip()[:_MAX_CHARACTERS] or None
 
 
 def quote_line(file: str, line: int) -> str:
@@ -48,8 +57,10 @@ def quote_line(file: str, line: int) -> str:
 
 
 def explain(error: BaseException) -> str:
-    """What went wrong, and the user's line where it did."""
+    """Return what went wrong, and the user's line where it did."""
     if isinstance(error, DsourceError):
         return str(error)
-    where = failing_line(error)
-    return summary(error) + (f"\n{quote_line(*where)}" if where else "")
+    line = failing_line(error)
+    if line is None:
+        return summary(error)
+    return f"{summary(error)}\n{quote_line(*line)}"

@@ -9,6 +9,7 @@ import numpy as np
 from dsource import nest
 from dsource.elements import is_a
 from dsource.errors import DsourceError
+from dsource.nest import Element
 
 Layout = Literal["dense", "ragged", "sparse"]
 
@@ -34,7 +35,7 @@ class Spec:
     def __init__(
         self,
         shape: Sequence[int | None],
-        dtype: Any = "float32",
+        dtype: object = "float32",
         *,
         value_range: tuple[float, float] | None = None,
         class_names: Sequence[str] | None = None,
@@ -46,11 +47,15 @@ class Spec:
             raise DsourceError(f"class_names must list one name per class, not {class_names!r}.")
         if layout not in ("dense", "ragged", "sparse"):
             raise DsourceError(f"layout must be 'dense', 'ragged' or 'sparse', not {layout!r}.")
+        if value_range is not None:
+            value_range = (value_range[0], value_range[1])
+        if class_names is not None:
+            class_names = tuple(map(str, class_names))
         vars(self).update(
             shape=_as_shape(shape),
             dtype=as_dtype(dtype),
-            value_range=None if value_range is None else tuple(value_range),
-            class_names=None if class_names is None else tuple(map(str, class_names)),
+            value_range=value_range,
+            class_names=class_names,
             layout=layout,
         )
 
@@ -59,7 +64,7 @@ class Spec:
         return self.class_names is not None and self.shape[-1:] == (len(self.class_names),)
 
     def batched(self, batch_size: int | None = None) -> Self:
-        """This spec with a first dimension for the batch, which by default may vary."""
+        """Return this spec with a first dimension for the batch, which by default may vary."""
         return dataclasses.replace(self, shape=(batch_size, *self.shape))
 
     def __repr__(self) -> str:
@@ -68,8 +73,8 @@ class Spec:
         return f"Spec({self.shape}, {self.dtype.name!r}{given})"
 
 
-def as_specs(specs: Any) -> Any:
-    """A nest of Spec, from a nest that may also hold TensorFlow's tensor specs and `keras.InputSpec`."""
+def as_specs(specs: Element) -> Element:
+    """Return a nest of Spec, for a nest that may also hold TensorFlow's tensor specs and `keras.InputSpec`."""
     return nest.map_structure(_as_spec, specs)
 
 
@@ -78,16 +83,18 @@ def as_dtype(dtype: Any) -> np.dtype:
         import ml_dtypes
 
         dtype = getattr(ml_dtypes, dtype, dtype)
+    if isinstance(dtype, str) and dtype == "string":
+        dtype = object
     try:
-        found = np.dtype(
-            object if isinstance(dtype, str) and dtype == "string" else getattr(dtype, "as_numpy_dtype", dtype)
-        )
+        found = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
     except (TypeError, KeyError):
         raise DsourceError(f"{dtype!r} is not a dtype. Use one such as 'float32', 'int64' or 'string'.") from None
-    return np.dtype(object) if found.kind in "SUT" else found
+    if found.kind in "SUT":
+        return np.dtype(object)
+    return found
 
 
-def _as_shape(shape: Any) -> tuple[int | None, ...]:
+def _as_shape(shape: Sequence[int | None]) -> tuple[int | None, ...]:
     try:
         sizes = tuple(shape)
     except (TypeError, ValueError):
@@ -97,7 +104,7 @@ def _as_shape(shape: Any) -> tuple[int | None, ...]:
     return tuple(None if size is None else int(size) for size in sizes)
 
 
-def _as_spec(spec: Any) -> Spec:
+def _as_spec(spec: Element) -> Spec:
     if isinstance(spec, Spec):
         return spec
     if is_a(spec, "keras", "InputSpec"):
@@ -109,11 +116,16 @@ def _as_spec(spec: Any) -> Spec:
     raise DsourceError(f"{spec!r} is not a spec. Use dsource.Spec, tf.TensorSpec or keras.InputSpec.")
 
 
-def _input_spec_shape(spec: Any) -> list[int | None]:
-    rank = spec.ndim if spec.ndim is not None else spec.min_ndim
-    if spec.shape is None and rank is None:
+def _input_spec_shape(spec: Element) -> list[int | None]:
+    shape: list[int | None]
+    if spec.shape is not None:
+        shape = list(spec.shape)
+    elif spec.ndim is not None:
+        shape = [None] * spec.ndim
+    elif spec.min_ndim is not None:
+        shape = [None] * spec.min_ndim
+    else:
         raise DsourceError(f"{spec!r} does not say how many dimensions there are. Give it a shape or ndim.")
-    shape: list[int | None] = [None] * rank if spec.shape is None else list(spec.shape)
     for axis, size in spec.axes.items():
         shape[axis] = size
     return shape

@@ -1,11 +1,15 @@
 """Telling the user's code from the libraries that it calls."""
 
 import functools
+import inspect
 import re
 import sys
 import sysconfig
+import threading
 import traceback
 from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
 
 _OWN_PACKAGES = ("dsource", "dsource.cli", "dsource.models", "dsource.profiling")
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
@@ -24,9 +28,14 @@ _FRAMEWORKS = {
 _FRAME_IN_MESSAGE = re.compile(r'File "([^"]+)", line (\d+)')
 
 
+class Line(NamedTuple):
+    file: str
+    number: int
+
+
 @functools.cache
 def library_of(file: str) -> str | None:
-    """The installed package that a source file belongs to: `python` for its own, None for the user's files."""
+    """Return the installed package that a source file belongs to: `python` for its own, None for the user's files."""
     path = Path(file)
     if file.startswith("<frozen") or "__autograph_generated_" in path.name:
         return "python"
@@ -39,18 +48,59 @@ def library_of(file: str) -> str | None:
     if path.is_relative_to(sysconfig.get_path("stdlib")) or path.parent == Path(sysconfig.get_path("scripts")):
         return "python"
     # Compiled extensions report their sources by relative path, such as numpy/random/mtrand.pyx.
-    return "python" if path.suffix == ".pyx" else None
+    if path.suffix == ".pyx":
+        return "python"
+    return None
 
 
 def is_framework(file: str) -> bool:
-    """Whether a file is part of Python or of a training framework, as opposed to code that uses them."""
+    """Return whether a file is part of Python or of a training framework, as opposed to code that uses them."""
     return library_of(file) in {"python", *_FRAMEWORKS}
 
 
-def failing_line(error: BaseException) -> tuple[str, int] | None:
-    """The innermost line of the user's code behind an error."""
-    frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
+def failing_line(error: BaseException) -> Line | None:
+    """Return the innermost line of the user's code behind an error."""
+    lines = [Line(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
     # TensorFlow carries the traceback of a traced or called-back function inside its message.
-    frames += [(file, int(line)) for file, line in _FRAME_IN_MESSAGE.findall(str(error))]
-    own = [(file, line) for file, line in frames if library_of(file) is None and Path(file).is_file()]
-    return own[-1] if own else None
+    lines += [Line(file, int(number)) for file, number in _FRAME_IN_MESSAGE.findall(str(error))]
+    for line in reversed(lines):
+        if library_of(line.file) is None and Path(line.file).is_file():
+            return line
+    return None
+
+
+def user_line(frame: FrameType | None) -> Line | None:
+    """Return the innermost line of a stack in the user's files, or else in a package that is no framework."""
+    in_package = None
+    while frame:
+        line = Line(frame.f_code.co_filename, frame.f_lineno)
+        if library_of(line.file) is None:
+            return line
+        if not in_package and not is_framework(line.file) and library_of(line.file) != "dsource":
+            in_package = line
+        frame = frame.f_back
+    return in_package
+
+
+def definition_of(*candidates: object) -> Line | None:
+    """Return the first line of the first function or generator among `candidates` that is the user's."""
+    for candidate in candidates:
+        while isinstance(candidate, functools.partial):
+            candidate = candidate.func
+        if callable(candidate):
+            candidate = inspect.unwrap(candidate)
+        code = getattr(candidate, "__code__", None) or getattr(candidate, "gi_code", None)
+        if inspect.iscode(code) and library_of(code.co_filename) is None:
+            return Line(code.co_filename, code.co_firstlineno)
+    return None
+
+
+def other_frames() -> dict[int, FrameType]:
+    """Return the innermost frame of every other thread.
+
+    With this thread's, the result would be a cycle that keeps their iterators alive, and TensorFlow can hang when
+    one is left at exit.
+    """
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames

@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from dsource.adapt import as_source
 from dsource.explain import summary
+from dsource.inputs import as_source
 from dsource.profiling.reports.record import Picture
 from dsource.profiling.watchdog import StalledError, supervised
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dsource.inputs import checked_batch_size
 from dsource.modes import Mode
 from dsource.nest import Element
-from dsource.source import checked_batch_size
 from dsource.sources.digits import drawn_digits
 from dsource.sources.indexed import IndexedSource
 from dsource.sources.lazy_tf import tf

@@ -1,1 +1,1 @@
-"""Pictures of examples: `panels` decides what to draw for one example, and `gallery` lays out and shows a grid."""
+"""Pictures of examples: `examples` reads them, `panels` decides what to draw for one, and `gallery` shows a grid."""

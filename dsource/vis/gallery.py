@@ -73,7 +73,7 @@ class Gallery:
                 _lay_out(Figure(), self.panels).savefig(picture, format="png")
                 display(Image(picture.getvalue()))
                 return None
-            if self.path is None and _has_display():
+            if self.path is None and opens_windows():
                 from matplotlib import pyplot
 
                 _lay_out(pyplot.figure(), self.panels)
@@ -175,6 +175,6 @@ def _in_notebook() -> bool:
     return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
-def _has_display() -> bool:
+def opens_windows() -> bool:
     # Matplotlib settles on a backend without windows where there is no display.
     return backend_registry.resolve_backend(matplotlib.get_backend())[1] is not None

@@ -9,11 +9,11 @@ from typing import Any
 import keras
 from tqdm import tqdm
 
-from dsource.durations import format_ms
 from dsource.errors import DsourceError
 from dsource.models.training.checkpoints import Epoch
 from dsource.models.training.compiling import learning_rate
 from dsource.models.training.result import format_metrics
+from dsource.units import format_ms
 
 
 class Progress(keras.callbacks.Callback):

@@ -8,8 +8,8 @@ from dsource.profiling.audit import tree
 from dsource.profiling.tfdata import randomness
 
 if TYPE_CHECKING:
-    from dsource.profiling.tfdata.retrace import BakedDraws
-    from dsource.profiling.tfdata.stage import Stage
+    from dsource.pipeline.tfdata.retrace import BakedDraws
+    from dsource.pipeline.tfdata.stage import Stage
 
 
 def maps(root: Stage) -> list[Stage]:
@@ -32,7 +32,7 @@ def augments_from_seed(stage: Stage) -> bool:
 
 def draws_when_traced(root: Stage) -> dict[Stage, BakedDraws]:
     """The stages whose function called NumPy's or Python's generators while it was traced."""
-    from dsource.profiling.tfdata.retrace import baked_draws
+    from dsource.pipeline.tfdata.retrace import baked_draws
 
     stages = {stage.function: stage for stage in tree.stages(root, "map", "flat_map", "interleave") if stage.function}
     found = {stages[function]: draws for function, draws in baked_draws(stages).items()}
@@ -41,6 +41,6 @@ def draws_when_traced(root: Stage) -> dict[Stage, BakedDraws]:
 
 
 def _draws_alter_data(stage: Stage) -> bool:
-    from dsource.profiling.tfdata.dataflow import features_use_data, features_use_draws
+    from dsource.pipeline.tfdata.dataflow import features_use_data, features_use_draws
 
     return features_use_draws(stage) and features_use_data(stage)

@@ -6,19 +6,19 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dsource.adapt import as_source
-from dsource.durations import to_seconds
 from dsource.errors import DsourceError
+from dsource.inputs import as_source
+from dsource.pipeline.tfdata.hooks import watch_call_sites
 from dsource.profiling.audit import checks  # noqa: F401
 from dsource.profiling.audit.evidence import Evidence, build_evidence
 from dsource.profiling.audit.reader import Reader
 from dsource.profiling.audit.registry import CHECKS, CannotTell, Fault, Place
-from dsource.profiling.callsites import watch_call_sites
 from dsource.profiling.reports.audit import Skipped
 from dsource.profiling.reports.record import Finding
 from dsource.profiling.results import Audit
 from dsource.profiling.watchdog import supervised
 from dsource.source import DataSource, checked_batch_size
+from dsource.units import to_seconds
 
 MAX_EXAMPLES, DURATION, TIMEOUT = 200_000, 10.0, 60.0
 
@@ -106,7 +106,7 @@ def audit(source: DataSource, target: str, options: Options, *, fit_call: Place 
     def diagnose() -> str:
         if reading[0].root is None:
             return f"The {reading[0].mode} data was being read."
-        from dsource.profiling.tfdata.stalls import diagnose_stall
+        from dsource.pipeline.tfdata.stalls import diagnose_stall
 
         return diagnose_stall(reading[0].root)
 

@@ -18,7 +18,7 @@ from dsource.profiling.audit import tree
 from dsource.profiling.audit.rows import as_rows
 
 if TYPE_CHECKING:
-    from dsource.profiling.tfdata.stage import Stage
+    from dsource.pipeline.tfdata.stage import Stage
 
 # Less than TensorFlow really spends on each tensor, and exactly what it spends on each slot of a shuffle buffer.
 _TENSOR_BYTES, SLOT_BYTES = 64, 24
@@ -134,7 +134,7 @@ class Forecaster:
 
 def unbuffered(stage: Stage) -> Any:
     """The stage's Dataset without buffers, so that reading it fills no cache and advances no shuffle; or None."""
-    from dsource.profiling.tfdata.rebuild import OpaqueStageError, transform
+    from dsource.pipeline.tfdata.rebuild import OpaqueStageError, transform
 
     holders = ("shuffle", "cache", "prefetch", "snapshot")
     try:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dsource import nest
+from dsource.pipeline.tfdata.rebuild import OpaqueStageError, rebuild
+from dsource.pipeline.tfdata.stage import Stage, read_pipeline
 from dsource.profiling.audit import ordering, tree
 from dsource.profiling.audit.forecast import SLOT_BYTES, Forecaster
 from dsource.profiling.audit.machine import format_bytes
 from dsource.profiling.audit.reader import Reader
 from dsource.profiling.audit.registry import located
-from dsource.profiling.tfdata.rebuild import OpaqueStageError, rebuild
-from dsource.profiling.tfdata.stage import Stage, read_pipeline
 
 _SMALL_BUFFER = 10_000
 # The batch in hand, its NumPy copy, and two that tf.data makes ahead.

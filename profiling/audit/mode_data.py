@@ -14,8 +14,8 @@ import numpy as np
 from dsource import elements, nest
 from dsource.adapt import DEFAULT_BATCH_SIZE, BareSource, Delegate
 from dsource.errors import DsourceError
-from dsource.iterables import OneShotBatches, PyDatasetBatches, RegeneratedBatches
 from dsource.modes import Mode
+from dsource.pipeline.python.batches import OneShotBatches, PyDatasetBatches, RegeneratedBatches
 from dsource.profiling.audit import ordering, tree
 from dsource.profiling.audit.epoch import Epoch, Path, by_path
 from dsource.profiling.audit.reader import Reader
@@ -26,8 +26,8 @@ from dsource.spec import Spec
 from dsource.usercode import library_of
 
 if TYPE_CHECKING:
+    from dsource.pipeline.tfdata.stage import Stage
     from dsource.profiling.audit.pipeline import Pipeline, View
-    from dsource.profiling.tfdata.stage import Stage
 
 
 class ModeData:

@@ -9,7 +9,7 @@ from dsource.profiling.audit import tree
 from dsource.profiling.tfdata import randomness
 
 if TYPE_CHECKING:
-    from dsource.profiling.tfdata.stage import Stage
+    from dsource.pipeline.tfdata.stage import Stage
 
 
 class Order(enum.IntEnum):

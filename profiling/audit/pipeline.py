@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dsource.pipeline.tfdata.rebuild import OpaqueStageError, rebuild
+from dsource.pipeline.tfdata.stage import Stage, read_pipeline
 from dsource.profiling.audit import augmentation, tree, views
 from dsource.profiling.audit.epoch import Epoch
 from dsource.profiling.audit.forecast import Forecaster, unbuffered
 from dsource.profiling.audit.harmless import HarmlessCopy, UnreadableError
 from dsource.profiling.audit.reader import Reader
 from dsource.profiling.tfdata import randomness
-from dsource.profiling.tfdata.rebuild import OpaqueStageError, rebuild
-from dsource.profiling.tfdata.stage import Stage, read_pipeline
 
 _PAIRS, _BATCHED_PAIRS = 256, 48
 # An experiment builds a pipeline that the user never wrote, so its failure is no fault of theirs.

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, TypeVar
 from dsource.profiling.reports.record import Finding
 
 if TYPE_CHECKING:
+    from dsource.pipeline.tfdata.stage import Stage
     from dsource.profiling.audit.evidence import Evidence
-    from dsource.profiling.tfdata.stage import Stage
 
 Place = tuple[str | None, int | None]
 

@@ -9,7 +9,7 @@ from dsource.profiling.audit.registry import TREE_CHECKS
 from dsource.profiling.reports.record import Finding
 
 if TYPE_CHECKING:
-    from dsource.profiling.tfdata.stage import Stage
+    from dsource.pipeline.tfdata.stage import Stage
 
 
 def structural_findings(root: Stage, mode: str) -> tuple[Finding, ...]:

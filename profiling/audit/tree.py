@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from dsource.elements import is_tf_dataset
 
 if TYPE_CHECKING:
-    from dsource.profiling.tfdata.stage import Stage
+    from dsource.pipeline.tfdata.stage import Stage
 
 BATCHES = ("batch", "padded_batch")
 SPLITS = ("take", "skip", "shard")

@@ -10,11 +10,11 @@ from typing import Any
 import tensorflow as tf
 
 from dsource import nest
+from dsource.pipeline.tfdata.stage import Stage
 from dsource.profiling.audit import ordering, tree
 from dsource.profiling.audit.forecast import unbuffered
 from dsource.profiling.audit.harmless import HarmlessCopy
 from dsource.profiling.tfdata import randomness
-from dsource.profiling.tfdata.stage import Stage
 
 # These choose and order elements without looking at them.
 _BLIND = (*tree.ONE_FOR_ONE, *tree.BATCHES, *tree.SPLITS, "repeat", "zip", "concatenate", "sample_from_datasets")

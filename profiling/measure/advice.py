@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from dsource.profiling.cpu import usable_cores
+from dsource.machine import usable_cores
 from dsource.profiling.reports.profile import Cause
 
 if TYPE_CHECKING:
-    from dsource.profiling.tfdata.costs import Cost
-    from dsource.profiling.tfdata.stage import Stage
+    from dsource.pipeline.tfdata.stage import Stage
+    from dsource.profiling.probes.costs import Cost
 
 _MOST = 3
 _READERS = {"TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset"}

@@ -6,17 +6,17 @@ import statistics
 from typing import Any
 
 from dsource import elements, nest
-from dsource.durations import format_ms
-from dsource.profiling.cpu import usable_cores
+from dsource.machine import usable_cores
+from dsource.profiling.consumers.base import Consumer
 from dsource.profiling.measure import analysis
 from dsource.profiling.measure.advice import advise_copy, advise_overlap
-from dsource.profiling.measure.consumers.base import Consumer
 from dsource.profiling.measure.pipeline import Blame, Pipeline
 from dsource.profiling.measure.samples import Block, Samples
 from dsource.profiling.measure.survey import Survey, bytes_of
 from dsource.profiling.measure.timing import Timings
 from dsource.profiling.reports.profile import Choke, Copy, Machine, Scaling, StepTimes
 from dsource.profiling.results import Profile
+from dsource.units import format_ms
 
 _SAVED_SAMPLES = 300
 

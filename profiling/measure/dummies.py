@@ -3,7 +3,7 @@
 from typing import Any
 
 from dsource.dummy import dummy_like
-from dsource.profiling.measure.consumers.base import Consumer
+from dsource.profiling.consumers.base import Consumer
 from dsource.profiling.measure.survey import how_many_to_keep, shapes_of
 
 

@@ -11,7 +11,7 @@ from dsource.adapt import DEFAULT_BATCH_SIZE, BareSource, Delegate, as_source
 from dsource.errors import DsourceError
 from dsource.explain import summary
 from dsource.modes import Mode
-from dsource.profiling.callsites import watch_call_sites
+from dsource.pipeline.tfdata.hooks import watch_call_sites
 from dsource.profiling.reports.profile import Choke, StageReport
 from dsource.profiling.reports.record import Finding
 from dsource.profiling.watchdog import Pulse

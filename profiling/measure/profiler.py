@@ -11,22 +11,22 @@ from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
-from dsource.durations import to_seconds
 from dsource.errors import DsourceError
+from dsource.inputs import checked_batch_size
 from dsource.modes import Mode
-from dsource.profiling.cpu import Crowding
+from dsource.profiling.consumers.base import Consumer
+from dsource.profiling.consumers.waiting import WaitingConsumer
 from dsource.profiling.measure import analysis
 from dsource.profiling.measure.assemble import assemble
-from dsource.profiling.measure.consumers.base import Consumer
-from dsource.profiling.measure.consumers.waiting import WaitingConsumer
 from dsource.profiling.measure.devices import choose_device, keep_tensorflow_off_gpus, on_device
 from dsource.profiling.measure.feed import Feed
 from dsource.profiling.measure.pipeline import Pipeline, open_pipeline
 from dsource.profiling.measure.survey import Survey, survey
 from dsource.profiling.measure.timing import ROUNDS, time_input, time_steps
+from dsource.profiling.probes.cpu import Crowding
 from dsource.profiling.results import Profile
 from dsource.profiling.watchdog import Pulse, supervised
-from dsource.source import checked_batch_size
+from dsource.units import to_seconds
 
 T = TypeVar("T")
 DEFAULT_DURATION = 7.0
@@ -192,7 +192,7 @@ def _start(
 def _model_consumer(
     make_model: Callable[[Pipeline], Any], pipeline: Pipeline, settings: Settings, device: str
 ) -> Consumer:
-    from dsource.profiling.measure.consumers.keras_model import consumer_for, settings_of_this_thread
+    from dsource.profiling.consumers.keras_model import consumer_for, settings_of_this_thread
 
     adopt_settings = settings_of_this_thread()
 

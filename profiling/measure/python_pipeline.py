@@ -9,13 +9,13 @@ from typing import Any, Self
 from dsource import DataSource, elements
 from dsource.errors import DsourceError
 from dsource.explain import explain, quote_line, source_line
-from dsource.iterables import Batches, OneShotBatches, PyDatasetBatches, RegeneratedBatches
 from dsource.modes import Mode
-from dsource.profiling.cpu import CpuMeter
+from dsource.pipeline.python.batches import Batches, OneShotBatches, PyDatasetBatches, RegeneratedBatches
 from dsource.profiling.measure.advice import advise_python
 from dsource.profiling.measure.pipeline import Blame, Pipeline
 from dsource.profiling.measure.survey import bytes_of
-from dsource.profiling.python_probe import WAITS_BELOW, hot_lines, lock_share, other_frames, user_line
+from dsource.profiling.probes.cpu import CpuMeter
+from dsource.profiling.probes.python_probe import WAITS_BELOW, hot_lines, lock_share, other_frames, user_line
 from dsource.profiling.reader import BackgroundReader
 from dsource.profiling.reports.profile import Cause, Choke, Part, StageReport
 from dsource.profiling.watchdog import Pulse

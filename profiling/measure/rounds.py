@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from dsource.profiling.cpu import CpuMeter
-from dsource.profiling.measure.consumers.base import Consumer, misfit
+from dsource.profiling.consumers.base import Consumer, misfit
 from dsource.profiling.measure.dummies import Dummies
 from dsource.profiling.measure.feed import Feed
 from dsource.profiling.measure.samples import Block
 from dsource.profiling.measure.survey import shapes_of
+from dsource.profiling.probes.cpu import CpuMeter
 
 _SHARES = {"drain": 0.12, "input": 0.2, "real": 0.42, "dummy": 0.26}
 _REMEMBERED_SHAPES = 10_000

@@ -3,11 +3,11 @@
 from typing import Any
 
 from dsource.explain import source_line
+from dsource.pipeline.tfdata.stage import Stage
 from dsource.profiling.measure.advice import advise
+from dsource.profiling.probes.costs import Cost
+from dsource.profiling.probes.steady import is_scaffold
 from dsource.profiling.reports.profile import Choke, Part, StageReport
-from dsource.profiling.tfdata.costs import Cost
-from dsource.profiling.tfdata.stage import Stage
-from dsource.profiling.tfdata.steady import is_scaffold
 
 
 def report_stages(root: Stage, costs: dict[Stage, Cost]) -> tuple[tuple[StageReport, ...], Choke | None]:

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from dsource.models.forward_backward import ForwardBackward
-from dsource.profiling.measure.consumers.keras_model import KerasConsumer
+from dsource.profiling.consumers.keras_model import KerasConsumer
 from dsource.profiling.reports.profile import StepParts
 
 _SECONDS_EACH = 0.08

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from dsource import elements, nest
-from dsource.profiling.cpu import CpuMeter
 from dsource.profiling.measure.feed import END, Feed
 from dsource.profiling.measure.samples import Block
+from dsource.profiling.probes.cpu import CpuMeter
 
 _KEPT_BATCHES = 16
 _KEPT_BYTES = 128 * 2**20

@@ -13,14 +13,14 @@ from dsource.adapt import DEFAULT_BATCH_SIZE, BareSource
 from dsource.errors import DsourceError
 from dsource.infer import looks_batched
 from dsource.modes import Mode
+from dsource.pipeline.tfdata.stage import Stage, read_pipeline
+from dsource.pipeline.tfdata.stalls import diagnose_stall, pipeline_error
 from dsource.profiling.audit.structural import structural_findings
 from dsource.profiling.measure.pipeline import Blame, Pipeline
 from dsource.profiling.measure.stages import report_stages
+from dsource.profiling.probes.costs import Cost, costs_of
+from dsource.profiling.probes.steady import StandIn, steady_stand_in
 from dsource.profiling.reports.record import Finding
-from dsource.profiling.tfdata.costs import Cost, costs_of
-from dsource.profiling.tfdata.stage import Stage, read_pipeline
-from dsource.profiling.tfdata.stalls import diagnose_stall, pipeline_error
-from dsource.profiling.tfdata.steady import StandIn, steady_stand_in
 from dsource.profiling.watchdog import Pulse
 from dsource.spec import as_specs
 

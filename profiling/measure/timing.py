@@ -12,9 +12,9 @@ from typing import Any
 from dsource import elements
 from dsource.errors import DsourceError
 from dsource.modes import Mode
-from dsource.profiling.cpu import CpuMeter
+from dsource.pipeline.tfdata.trace import record
+from dsource.profiling.consumers.base import Consumer, misfit
 from dsource.profiling.measure import analysis
-from dsource.profiling.measure.consumers.base import Consumer, misfit
 from dsource.profiling.measure.devices import gpu_counters
 from dsource.profiling.measure.dummies import Dummies
 from dsource.profiling.measure.feed import Feed, RanOutError
@@ -22,8 +22,8 @@ from dsource.profiling.measure.pipeline import Pipeline
 from dsource.profiling.measure.rounds import Rounds, time_block
 from dsource.profiling.measure.samples import Block, Samples
 from dsource.profiling.measure.survey import Survey
+from dsource.profiling.probes.cpu import CpuMeter
 from dsource.profiling.reports.profile import StepParts
-from dsource.trace import record
 
 ROUNDS = 8
 # Undecided runs go on for this much longer.

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-from dsource.durations import format_ms
 from dsource.profiling.reports.record import Finding
+from dsource.units import format_ms
 
 # A short last batch costs one retrace in any run, so one is not worth a warning.
 _RETRACES_WORTH_TELLING = 2

@@ -7,10 +7,10 @@ from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from dsource.durations import format_ms
 from dsource.profiling.render.text import Row, counted, labelled_rows, location, plain
 from dsource.profiling.reports.audit import AuditRecord, Reading
 from dsource.profiling.reports.record import Finding
+from dsource.units import format_ms
 
 _LIMITS = {
     "examples": "stopped at --max-examples",

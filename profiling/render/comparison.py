@@ -4,9 +4,9 @@ from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from dsource.durations import format_ms
 from dsource.profiling.render.text import call_name, location, plain
 from dsource.profiling.reports.comparison import ComparisonRecord, StageChange
+from dsource.units import format_ms
 
 _NOTABLE_SHARE = 0.05
 

@@ -5,11 +5,11 @@ import functools
 import jinja2
 from markupsafe import Markup
 
-from dsource.durations import format_ms
 from dsource.explain import printable
 from dsource.profiling.render import audit, charts, comparison, profile, tuning
 from dsource.profiling.render.text import counted, location
 from dsource.profiling.reports.record import Record
+from dsource.units import format_ms
 
 
 def render_page(report: Record) -> str:

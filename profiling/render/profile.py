@@ -7,9 +7,9 @@ from rich import filesize
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 
-from dsource.durations import format_ms
 from dsource.profiling.render.text import Row, call_name, counted, labelled_rows, location, plain, styled_headline
 from dsource.profiling.reports.profile import Choke, Machine, ProfileRecord, StageReport
+from dsource.units import format_ms
 
 CAUSES = {
     "cpu": "computing",

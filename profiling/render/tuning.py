@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from dsource.durations import format_ms
 from dsource.profiling.render.text import Row, labelled_rows, location, plain, styled_headline
 from dsource.profiling.reports.tuning import Change, TuningRecord
+from dsource.units import format_ms
 
 # An end-to-end gain below this is within the noise of its measurement.
 _NOTICEABLE = 1.05

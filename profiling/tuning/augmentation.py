@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from dsource.pipeline.tfdata.components import as_callable
 from dsource.profiling.reports.tuning import Edit
-from dsource.profiling.tfdata.components import as_callable
 from dsource.profiling.tfdata.randomness import draws_values, runs_python
 from dsource.profiling.tuning import facts
 from dsource.profiling.tuning.edits import edit_at, named

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dsource.profiling.tfdata.rebuild import can_rebuild, rebuild, restarted
+from dsource.pipeline.tfdata.rebuild import can_rebuild, rebuild, restarted
 from dsource.profiling.tfdata.state import is_seeded_shuffle
 from dsource.profiling.tuning.facts import is_finished_file_cache, is_sealed, skips_errors_after
 from dsource.profiling.tuning.plan import Step

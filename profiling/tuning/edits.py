@@ -10,7 +10,7 @@ from dsource.profiling.reports.tuning import Edit
 from dsource.profiling.tfdata.randomness import runs_python
 
 if TYPE_CHECKING:
-    from dsource.profiling.tfdata.stage import Stage
+    from dsource.pipeline.tfdata.stage import Stage
     from dsource.profiling.tuning.plan import Step
 
 THREAD_SAFETY = (

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from dsource.profiling.tfdata.functions import StageFunction
+from dsource.pipeline.tfdata.functions import TracedFunction
+from dsource.pipeline.tfdata.rebuild import can_rebuild
+from dsource.pipeline.tfdata.stage import Stage
 from dsource.profiling.tfdata.randomness import (
     draws_from_seed,
     is_random,
@@ -16,8 +18,6 @@ from dsource.profiling.tfdata.randomness import (
     uses_state,
     writes_variables,
 )
-from dsource.profiling.tfdata.rebuild import can_rebuild
-from dsource.profiling.tfdata.stage import Stage
 from dsource.profiling.tfdata.state import has_seeded_draws, is_seeded_shuffle, resources
 from dsource.profiling.tuning.plan import Step
 from dsource.usercode import library_of
@@ -53,7 +53,7 @@ def _for_each_function(step: Stage) -> list[Stage]:
     others = [
         wrapper for wrapper in step.node._functions() if not step.function or wrapper is not step.function.wrapper
     ]
-    return [step, *(dataclasses.replace(step, function=StageFunction(wrapper)) for wrapper in others)]
+    return [step, *(dataclasses.replace(step, function=TracedFunction(wrapper)) for wrapper in others)]
 
 
 def yields_datasets(step: Stage) -> bool:

@@ -5,17 +5,17 @@ import time
 from typing import Any
 
 from dsource import elements
-from dsource.durations import to_seconds
 from dsource.errors import DsourceError
-from dsource.iterables import PyDatasetBatches, RegeneratedBatches
+from dsource.inputs import checked_batch_size
 from dsource.modes import Mode
-from dsource.profiling.measure.consumers.waiting import WaitingConsumer
+from dsource.pipeline.python.batches import PyDatasetBatches, RegeneratedBatches
+from dsource.profiling.consumers.waiting import WaitingConsumer
 from dsource.profiling.measure.pipeline import open_pipeline
 from dsource.profiling.tuning.reader import Reader
 from dsource.profiling.tuning.settings import DEFAULT_DURATION, DEFAULT_TIMEOUT, Settings, to_bytes
 from dsource.profiling.tuning.trainer import Trainer
 from dsource.profiling.tuning.workers import CAVEAT, Workers, best_workers
-from dsource.source import checked_batch_size
+from dsource.units import to_seconds
 
 _log = logging.getLogger("dsource")
 # Of the time allowed, what is kept for building the result and for a read that ends late.

@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from dsource.profiling.tfdata.construction import set_site
-from dsource.profiling.tfdata.functions import StageFunction
-from dsource.profiling.tfdata.rebuild import rebuild
-from dsource.profiling.tfdata.stage import Stage, read_pipeline
+from dsource.pipeline.tfdata.functions import TracedFunction
+from dsource.pipeline.tfdata.hooks import set_site
+from dsource.pipeline.tfdata.rebuild import rebuild
+from dsource.pipeline.tfdata.stage import Stage, read_pipeline
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class Step(Stage):
     function_name: str | None = None  # of the user's function, also once a rewrite has wrapped it
 
     @property
-    def traced(self) -> StageFunction:
+    def traced(self) -> TracedFunction:
         """The function of a step that is known to have one."""
         assert self.function is not None
         return self.function

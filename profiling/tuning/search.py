@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from dsource.explain import summary
-from dsource.profiling.cpu import usable_cores
+from dsource.machine import usable_cores
 from dsource.profiling.reports.tuning import Rejection
 from dsource.profiling.tuning.contest import Outcome, contest
 from dsource.profiling.tuning.plan import Step

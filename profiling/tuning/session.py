@@ -7,9 +7,9 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from dsource.profiling.tfdata.costs import costs_of
-from dsource.profiling.tfdata.rebuild import can_rebuild
-from dsource.profiling.tfdata.stage import read_pipeline
+from dsource.pipeline.tfdata.rebuild import can_rebuild
+from dsource.pipeline.tfdata.stage import read_pipeline
+from dsource.profiling.probes.costs import costs_of
 from dsource.profiling.tuning.copies import Copier, deliverable, hidden_store
 from dsource.profiling.tuning.edits import located
 from dsource.profiling.tuning.facts import holds_a_draw

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dsource.profiling.tfdata.rebuild import can_rebuild
+from dsource.pipeline.tfdata.rebuild import can_rebuild
 from dsource.profiling.tuning.copies import Copier
 from dsource.profiling.tuning.facts import TRANSPARENT, is_finished_file_cache
 from dsource.profiling.tuning.plan import Step

@@ -10,7 +10,7 @@ from typing import Any
 from dsource.elements import peek
 from dsource.errors import DsourceError
 from dsource.explain import summary
-from dsource.profiling.measure.consumers.base import Consumer
+from dsource.profiling.consumers.base import Consumer
 from dsource.profiling.watchdog import Pulse, supervised
 
 # From batches to an iterable that takes a step on each.
@@ -39,7 +39,7 @@ class Trainer:
 @contextlib.contextmanager
 def model_trainer(model: Any, batches: Iterable[Any], mode: Any, device: str, timeout: float) -> Iterator[Trainer]:
     """The model, with its step compiled. After the block it is as it was."""
-    from dsource.profiling.measure.consumers.keras_model import consumer_for, settings_of_this_thread
+    from dsource.profiling.consumers.keras_model import consumer_for, settings_of_this_thread
 
     consumer = consumer_for(model, mode, device)
 

@@ -11,11 +11,10 @@ from tqdm.auto import tqdm
 
 from dsource import DataSource, elements
 from dsource.adapt import BareSource
-from dsource.durations import format_ms
 from dsource.errors import DsourceError
 from dsource.fit_data import FitArrays
-from dsource.iterables import AdapterBatches, PyDatasetBatches
 from dsource.modes import Mode
+from dsource.pipeline.python.batches import AdapterBatches, PyDatasetBatches
 from dsource.profiling.measure import profiler
 from dsource.profiling.measure.devices import choose_device, on_device
 from dsource.profiling.measure.pipeline import Pipeline, open_pipeline
@@ -28,6 +27,7 @@ from dsource.profiling.tuning.settings import Settings
 from dsource.profiling.tuning.trainer import Trainer, model_trainer
 from dsource.profiling.tuning.workers import Workers, workers_results
 from dsource.profiling.watchdog import supervised
+from dsource.units import format_ms
 from dsource.usercode import library_of
 
 # The rest of the time is for measuring the gains afresh.
@@ -108,7 +108,7 @@ def _model(pipeline: Pipeline, spare: Callable[[], Any], request: Request) -> An
     if (make_model := request.make_model) is None:
         return None
 
-    from dsource.profiling.measure.consumers.keras_model import settings_of_this_thread
+    from dsource.profiling.consumers.keras_model import settings_of_this_thread
 
     is_bare = type(pipeline.source) is BareSource
     source, mode = (BareSource(spare()), Mode.TRAIN) if is_bare else (pipeline.source, pipeline.mode)

@@ -6,8 +6,8 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from dsource.iterables import PyDatasetBatches
-from dsource.profiling.cpu import usable_cores
+from dsource.machine import usable_cores
+from dsource.pipeline.python.batches import PyDatasetBatches
 from dsource.profiling.reports.tuning import Change, Edit
 from dsource.profiling.tuning.contest import Outcome, contest
 from dsource.profiling.tuning.edits import THREAD_SAFETY, edit_line, keywords

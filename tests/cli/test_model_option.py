@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 from dsource import DsourceError, Spec
-from dsource.adapt import as_source
 from dsource.cli.model_option import load_model
+from dsource.inputs import as_source
 from dsource.models import data_sample, networks
 from dsource.models.task import infer_task
 from dsource.sources import ArraySource

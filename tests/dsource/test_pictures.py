@@ -7,9 +7,11 @@ import tensorflow as tf
 from PIL import Image
 
 from dsource import DsourceError, Spec
-from dsource.adapt import as_source
+from dsource.elements import unpack
+from dsource.inputs import open_inputs
 from dsource.sources import ArraySource
 from dsource.vis import gallery
+from dsource.vis.examples import show_inputs
 from dsource.vis.panels import Drawing, Text, to_panel
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (5, 8, 8, 3), np.uint8)
@@ -59,9 +61,8 @@ def test_overrides_get_one_example_at_a_time_and_compose(tmp_path, batch_size):
 @pytest.mark.parametrize("batched", [False, True])
 def test_bare_datasets_are_shown_by_example(element, batched):
     dataset = tf.data.Dataset.from_tensor_slices(element)
-    source, seen = as_source(dataset.batch(2) if batched else dataset), []
-    source.vis_input_data = lambda features, labels: seen.append(features)
-    source.vis_inputs()
+    with open_inputs(dataset.batch(2) if batched else dataset) as inputs:
+        seen = [unpack(example)[0] for example in inputs.first_examples(16)]
     np.testing.assert_array_equal(seen, element[0] if isinstance(element, tuple) else element)
 
 
@@ -74,7 +75,9 @@ def test_awkward_values_are_drawn(tmp_path):
         "video": np.ones((2, 2, 5, 5, 3)),
         "complex": np.ones((2, 99), complex),
     }
-    with Image.open(as_source([batch]).vis_inputs(path=tmp_path / "grid.png")) as picture:
+    with open_inputs([batch]) as inputs:
+        path = show_inputs(inputs, count=16, path=tmp_path / "grid.png")
+    with Image.open(path) as picture:
         assert len(picture.getcolors(10_000)) > 2
 
 
@@ -89,7 +92,7 @@ def test_window(monkeypatch):
     from matplotlib import pyplot
 
     shown = []
-    monkeypatch.setattr(gallery, "_has_display", lambda: True)
+    monkeypatch.setattr(gallery, "opens_windows", lambda: True)
     monkeypatch.setattr(pyplot, "show", lambda: shown.append(len(pyplot.gcf().axes)))
     assert ArraySource(IMAGES).vis_inputs(count=2) is None
     pyplot.close()

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 from dsource import DataSource, DsourceError, MissingModeError, Mode, Spec
-from dsource.adapt import as_source
-from dsource.source import declared_spec
+from dsource.inputs import as_source, open_inputs
+from dsource.inputs.sources import declared_spec
 
 X = np.random.default_rng(0).random((10, 3), np.float32)
 Y = np.eye(4, dtype=np.float32)[np.arange(10) % 4]
@@ -92,13 +92,14 @@ def test_batches_are_never_counted_as_examples():
             return super().get_inputs(mode, 4)
 
     assert Stubborn().get_epoch_length("train") is None
-    assert as_source(Minimal().get_inputs("train", 4)).get_epoch_length("train") is None
-    assert as_source(Plain().get_inputs("train", 4)).get_epoch_length("train") == 10
+    for source in Minimal(), Plain():
+        with open_inputs(source.get_inputs("train", 4)) as inputs:
+            assert inputs.counted_length() == 10
 
 
 def test_empty_data():
-    with pytest.raises(DsourceError, match="empty"):
-        as_source(tf.data.Dataset.range(0)).get_dummy_inputs("train")
+    with pytest.raises(DsourceError, match="empty"), open_inputs(tf.data.Dataset.range(0)) as inputs:
+        inputs.dummy_element()
 
 
 def test_create_profile_of_a_short_data_set(tmp_path):
@@ -122,7 +123,7 @@ def test_bare_data_is_the_train_mode_as_it_is():
             as_source(data).get_inputs("eval")
 
 
-def test_functions_are_called_anew_with_what_they_take():
+def test_functions_are_called_once_with_what_they_take():
     calls = []
 
     def build(mode, batch_size=7):
@@ -132,8 +133,9 @@ def test_functions_are_called_anew_with_what_they_take():
     source = as_source(build)
     for arguments in ("train",), ("train",), ("eval", 2):
         source.get_inputs(*arguments)
-    assert calls == [("train", 7), ("train", 7), ("eval", 2)]
-    assert as_source(lambda: Minimal()).get_epoch_length("eval") == 10
+    assert calls == [("train", 7), ("eval", 2)]
+    with open_inputs(lambda: Minimal(), "eval") as inputs:
+        assert inputs.counted_length() == 10
 
 
 def test_generators():
@@ -141,8 +143,9 @@ def test_generators():
         yield from ([np.full(2, number), [0, 1]] for number in range(30))
 
     once = as_source(generate())
-    once.get_input_spec("train")
-    once.get_dummy_inputs("train")
+    with open_inputs(once) as inputs:
+        inputs.inferred_spec()
+        inputs.dummy_element()
     next(iter(once.get_inputs("train")))
     assert [x[0] for x, _ in once.get_inputs("train")] == list(range(30))
     again = as_source(generate).get_inputs("train")
@@ -170,11 +173,12 @@ def test_numpy_data_needs_no_tensorflow():
 import sys
 sys.modules["tensorflow"] = sys.modules["keras"] = None
 import numpy as np
-from dsource.adapt import as_source
+from dsource.inputs import open_inputs
 x, y = np.zeros((6, 2)), np.arange(6)
-for source in as_source([(x[:3], y[:3]), (x[3:], y[3:])]), as_source((x, y)):
-    print(source.get_input_spec("train", 3)[0].shape, source.get_dummy_inputs("train", 3)[1].shape)
-    print(sorted(int(label) for _, labels in source.get_inputs("train", 3) for label in labels))
+for data in [(x[:3], y[:3]), (x[3:], y[3:])], (x, y):
+    with open_inputs(data, "train", 3, timeout=60) as inputs:
+        print(inputs.inferred_spec(batched=True)[0].shape, inputs.dummy_element()[1].shape)
+        print(sorted(int(label) for _, labels in inputs.batches for label in labels))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "(None, 2) (3,)\n[0, 1, 2, 3, 4, 5]\n" * 2, done.stderr

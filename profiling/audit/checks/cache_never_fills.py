@@ -11,8 +11,8 @@ from dsource.profiling.audit.forecast import Forecaster
 from dsource.profiling.audit.registry import Fault, Outcomes, check, located, named, tree_check
 
 if TYPE_CHECKING:
+    from dsource.pipeline.tfdata.stage import Stage
     from dsource.profiling.audit.evidence import Evidence
-    from dsource.profiling.tfdata.stage import Stage
 
 
 @tree_check("cache-never-fills")

@@ -12,10 +12,10 @@ from dsource.profiling.audit.checks.split_leak import moving_split
 from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, named, out_of, tree_check
 
 if TYPE_CHECKING:
+    from dsource.pipeline.tfdata.stage import Stage
     from dsource.profiling.audit.epoch import Epoch
     from dsource.profiling.audit.evidence import Evidence
     from dsource.profiling.audit.mode_data import ModeData
-    from dsource.profiling.tfdata.stage import Stage
 
 _TRAIN_ONLY = "Augment only the train mode; call Keras' random layers with training=False elsewhere."
 _KEEP_ALL = "Keep the last, short batch in eval: drop_remainder=False."

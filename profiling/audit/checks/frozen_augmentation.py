@@ -14,11 +14,11 @@ from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check,
 from dsource.profiling.tfdata import randomness
 
 if TYPE_CHECKING:
+    from dsource.pipeline.tfdata.retrace import BakedDraws
+    from dsource.pipeline.tfdata.stage import Stage
     from dsource.profiling.audit.epoch import Epoch
     from dsource.profiling.audit.evidence import Evidence
     from dsource.profiling.audit.pipeline import Pipeline
-    from dsource.profiling.tfdata.retrace import BakedDraws
-    from dsource.profiling.tfdata.stage import Stage
 
 _AFTER_THE_CACHE = "Cache what is the same in every epoch, and augment after the cache: `ds.cache().map(augment)`."
 _FRESH_SEEDS = (
@@ -100,7 +100,7 @@ def _baked(stage: Stage, draws: BakedDraws) -> Fault:
 
 def _is_fixed_transform(stage: Stage, evidence: Evidence) -> bool:
     """A seeded projection or permutation is preprocessing, which eval applies too."""
-    from dsource.profiling.tfdata.retrace import fingerprint
+    from dsource.pipeline.tfdata.retrace import fingerprint
 
     assert stage.function
     if evidence.eval and evidence.eval.root:

@@ -14,9 +14,9 @@ from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check,
 from dsource.profiling.audit.two_epochs import Pass, kept_together, same_order, two_passes
 
 if TYPE_CHECKING:
+    from dsource.pipeline.tfdata.stage import Stage
     from dsource.profiling.audit.evidence import Evidence
     from dsource.profiling.audit.mode_data import ModeData
-    from dsource.profiling.tfdata.stage import Stage
 
 _FROZEN = 0.9
 _MORE_EPOCHS = 6

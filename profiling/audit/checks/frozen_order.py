@@ -14,9 +14,9 @@ from dsource.profiling.audit.two_epochs import same_order, two_passes
 from dsource.profiling.tfdata import randomness
 
 if TYPE_CHECKING:
+    from dsource.pipeline.tfdata.stage import Stage
     from dsource.profiling.audit.evidence import Evidence
     from dsource.profiling.audit.mode_data import ModeData
-    from dsource.profiling.tfdata.stage import Stage
 
 
 @tree_check("frozen-order")

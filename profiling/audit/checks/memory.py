@@ -12,8 +12,8 @@ from dsource.profiling.audit.machine import format_bytes
 from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, located, named, tree_check
 
 if TYPE_CHECKING:
+    from dsource.pipeline.tfdata.stage import Stage
     from dsource.profiling.audit.evidence import Evidence
-    from dsource.profiling.tfdata.stage import Stage
 
 _FIXES = {
     "cache": "Cache earlier, where the elements are smaller (before decoding, resizing or casting), or to a file: "

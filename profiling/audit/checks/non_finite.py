@@ -10,11 +10,11 @@ from dsource.profiling.audit import ordering, tree
 from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, named, out_of
 
 if TYPE_CHECKING:
+    from dsource.pipeline.tfdata.stage import Stage
     from dsource.profiling.audit.epoch import Column, Epoch
     from dsource.profiling.audit.evidence import Evidence
     from dsource.profiling.audit.mode_data import ModeData
     from dsource.profiling.audit.pipeline import Pipeline
-    from dsource.profiling.tfdata.stage import Stage
 
 
 @check("non-finite")

@@ -12,10 +12,10 @@ from dsource.profiling.audit.checks.spec_mismatch import outside_range
 from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, named
 
 if TYPE_CHECKING:
+    from dsource.pipeline.tfdata.stage import Stage
     from dsource.profiling.audit.epoch import Column, Epoch, Path
     from dsource.profiling.audit.evidence import Evidence
     from dsource.profiling.audit.mode_data import ModeData
-    from dsource.profiling.tfdata.stage import Stage
 
 # 0 to 1 against −1 to 1 is a factor of 2; strong noise, or another mix of classes, stays under about 1.6.
 _CLEAR, _GROSS = 1.8, 8.0

@@ -14,9 +14,9 @@ from dsource.profiling.audit import ordering, tree
 from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Remark, check, located, named, out_of
 
 if TYPE_CHECKING:
+    from dsource.pipeline.tfdata.stage import Stage
     from dsource.profiling.audit.evidence import Evidence
     from dsource.profiling.audit.mode_data import ModeData
-    from dsource.profiling.tfdata.stage import Stage
 
 # Public data sets have up to a few percent of near duplicates across their splits, and far fewer exact ones.
 _NATURAL_SHARE, _NATURAL_COUNT = 0.025, 3

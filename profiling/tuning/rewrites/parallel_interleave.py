@@ -7,13 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from dsource.profiling.cpu import usable_cores
+from dsource.machine import usable_cores
+from dsource.pipeline.tfdata.functions import PYTHON_OPS
+from dsource.pipeline.tfdata.rebuild import rebuild, transform
+from dsource.pipeline.tfdata.stage import Stage, read_pipeline
 from dsource.profiling.reports.tuning import Edit
 from dsource.profiling.tfdata import components
-from dsource.profiling.tfdata.functions import PYTHON_OPS
 from dsource.profiling.tfdata.randomness import runs_python, shuffles_inside
-from dsource.profiling.tfdata.rebuild import rebuild, transform
-from dsource.profiling.tfdata.stage import Stage, read_pipeline
 from dsource.profiling.tfdata.state import cycle_length
 from dsource.profiling.tuning import facts
 from dsource.profiling.tuning.edits import edit_at, function_name, keywords, named, thread_safety

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dsource.profiling.cpu import usable_cores
+from dsource.machine import usable_cores
 from dsource.profiling.tfdata.randomness import draws_values, runs_python
 from dsource.profiling.tfdata.state import has_stateful_ops
 from dsource.profiling.tuning import facts

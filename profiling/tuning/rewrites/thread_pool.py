@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from dsource.profiling.cpu import usable_cores
+from dsource.machine import usable_cores
 from dsource.profiling.reports.tuning import Edit
 from dsource.profiling.tuning.edits import add_after, edit_at
 from dsource.profiling.tuning.plan import Step

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 
-from dsource.profiling.tfdata.stage import Stage
+from dsource.pipeline.tfdata.stage import Stage
 from dsource.profiling.tfdata.state import cycle_length
 from dsource.profiling.tuning.edits import edit_at, keywords, named, thread_safety
 from dsource.profiling.tuning.plan import Step

@@ -5,8 +5,8 @@ import pytest
 
 from dsource import DataSource
 from dsource.errors import MissingModeError
+from dsource.pipeline.tfdata.hooks import watch_call_sites
 from dsource.profiling import check
-from dsource.profiling.callsites import watch_call_sites
 
 
 class Kit:

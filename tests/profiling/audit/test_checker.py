@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from dsource import DataSource
 from dsource.errors import DsourceError
+from dsource.pipeline.tfdata.stage import read_pipeline
 from dsource.profiling import Audit, assert_sound, check
 from dsource.profiling.audit.epoch import Epoch
 from dsource.profiling.audit.structural import structural_findings
 from dsource.profiling.render.audit import audit_text
-from dsource.profiling.tfdata.stage import read_pipeline
 
 WITHOUT_TENSORFLOW = """
 import sys

@@ -6,9 +6,9 @@ import random
 import numpy as np
 import pytest
 
+from dsource.profiling.consumers.base import Consumer
 from dsource.profiling.measure import analysis
 from dsource.profiling.measure.assemble import assemble
-from dsource.profiling.measure.consumers.base import Consumer
 from dsource.profiling.measure.dummies import Dummies
 from dsource.profiling.measure.feed import Feed
 from dsource.profiling.measure.pipeline import Blame

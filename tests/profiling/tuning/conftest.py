@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from dsource.profiling.callsites import watch_call_sites
+from dsource.pipeline.tfdata.hooks import watch_call_sites
 from dsource.profiling.tuning.copies import deliverable
 from dsource.profiling.tuning.reader import Reader
 from dsource.profiling.tuning.rewrites import REWRITES

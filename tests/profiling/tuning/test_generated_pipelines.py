@@ -7,8 +7,8 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dsource.pipeline.tfdata.stage import read_pipeline
 from dsource.profiling.audit.structural import structural_findings
-from dsource.profiling.tfdata.stage import read_pipeline
 from dsource.profiling.tuning.copies import deliverable
 from dsource.profiling.tuning.rewrites import REWRITES
 from dsource.profiling.tuning.verify import structural_fault

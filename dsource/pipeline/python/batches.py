@@ -1,0 +1,126 @@
+"""Any Python data as something that yields NumPy elements, and can be iterated once for each epoch."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any
+
+from dsource import keras_compat
+from dsource.elements import is_py_dataset, to_numpy
+from dsource.errors import DsourceError
+from dsource.nest import Element
+from dsource.reading import pulse
+
+
+class Batches:
+    """A list, a PyTorch DataLoader or anything else that can be iterated again. `original` is the user's object."""
+
+    def __init__(self, original: Any) -> None:
+        self.original = original
+
+    @property
+    def num_batches(self) -> int | None:
+        """The number of elements in an epoch, or None if it is endless or unknown."""
+        if not isinstance(self.original, Sized):
+            return None
+        try:
+            return len(self.original)
+        except TypeError:  # A DataLoader has `__len__` even if its data set does not.
+            return None
+
+    def __iter__(self) -> Iterator[Element]:
+        return map(to_numpy, self.original)
+
+
+class RegeneratedBatches(Batches):
+    """A function that is called for each epoch's iterator. `first` is one that it has already returned."""
+
+    def __init__(self, function: Callable[[], Iterable[Element]], first: Iterable[Element] | None = None) -> None:
+        super().__init__(function)
+        self._unused = first
+
+    def __iter__(self) -> Iterator[Element]:
+        epoch, self._unused = self._unused, None
+        if epoch is None:
+            epoch = self.original()
+        return map(to_numpy, epoch)
+
+
+class OneShotBatches(Batches):
+    """An iterator that cannot start again, so each pass goes on from the last.
+
+    A pass that stops after one element was only a peek, and the next pass starts with that element.
+    """
+
+    def __init__(self, original: Iterator[Element]) -> None:
+        super().__init__(original)
+        self._ahead: collections.deque[Element] = collections.deque()
+
+    def look_ahead(self, count: int) -> list[Element]:
+        """Return the next elements, which stay unread."""
+        for element in itertools.islice(self.original, max(0, count - len(self._ahead))):
+            pulse()
+            self._ahead.append(to_numpy(element))
+        return list(itertools.islice(self._ahead, count))
+
+    def __iter__(self) -> Iterator[Element]:
+        if not self.look_ahead(1):
+            return
+        first = self._ahead[0]
+        yield first
+        if self._ahead and self._ahead[0] is first:
+            self._ahead.popleft()
+        while self.look_ahead(1):
+            yield self._ahead.popleft()
+
+
+class PyDatasetBatches(Batches):
+    """A Keras PyDataset as `fit` reads it: with its workers, in shuffled order, and with its epoch hooks."""
+
+    def __init__(self, original: Any, *, shuffle: bool) -> None:
+        super().__init__(original)
+        self._shuffle = shuffle
+        self._epochs = itertools.count()
+
+    @property
+    def num_batches(self) -> int | None:
+        return self.original.num_batches
+
+    def __iter__(self) -> Iterator[Element]:
+        if self.num_batches == 0:
+            return iter(())
+        epoch = keras_compat.py_dataset_epoch(self.original, epoch=next(self._epochs), shuffle=self._shuffle)
+        return map(to_numpy, epoch)
+
+
+class ArrayBatches(Batches):
+    """Arrays as Keras batches them."""
+
+    original: keras_compat.ArrayBatcher
+
+    @property
+    def num_batches(self) -> int | None:
+        return self.original.num_batches
+
+    def __iter__(self) -> Iterator[Element]:
+        try:
+            yield from map(to_numpy, self.original.get_numpy_iterator())
+        finally:
+            self.original.on_epoch_end()
+
+
+def as_batches(data: object, *, shuffle: bool, make_again: Callable[[], Iterable[Element]] | None = None) -> Batches:
+    """Wrap `data` in the class that suits it. `make_again` gives a new iterator when `data` is used up."""
+    if isinstance(data, Batches):
+        return data
+    if is_py_dataset(data):
+        return PyDatasetBatches(data, shuffle=shuffle)
+    if isinstance(data, Iterator):
+        if make_again is None:
+            return OneShotBatches(data)
+        return RegeneratedBatches(make_again, first=data)
+    if isinstance(data, Iterable):
+        return Batches(data)
+    raise DsourceError(
+        f"get_inputs returned {type(data).__name__}. Return a tf.data.Dataset or an iterable of batches."
+    )

@@ -1,0 +1,117 @@
+"""Finding the line of the user's code that is building a stage."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+from dsource.usercode import is_framework, library_of
+
+_PACKAGE = Path(__file__).parent.parent
+_READY_MADE = (str(_PACKAGE / "sources"), str(_PACKAGE / "inputs" / "arrays.py"))
+_DECORATORS = {"wrapper", "wrapped", "new_func", "error_handler", "decorator", "inner", "op_dispatch_handler"}
+_call_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class CallSite:
+    """One call by the user. Stages that the same call built share one."""
+
+    file: str
+    line: int
+    called: str  # such as `map` or `image_dataset_from_directory`
+    library: str  # the package that holds `called`
+    number: int = 0
+
+
+class SiteFinder:
+    """Names the call that is running now, looking no further up the stack than the frames that `below` was given."""
+
+    def __init__(self) -> None:
+        self._boundaries: list[FrameType] = []
+        self._calls: dict[FrameType, CallSite] = {}
+
+    @contextlib.contextmanager
+    def below(self, boundary: FrameType) -> Iterator[None]:
+        self._boundaries.append(boundary)
+        try:
+            yield
+        finally:
+            self._boundaries.remove(boundary)
+            if not self._boundaries:
+                self._calls.clear()
+
+    def current_site(self) -> CallSite | None:
+        """Return the innermost call from the user's files, or failing that from an installed package's."""
+        callee = None  # the function that the frame in hand has called
+        ready_made_call = None
+        package_call = None
+        frame: FrameType | None = sys._getframe(2)
+        while frame and frame not in self._boundaries:
+            file, line = _position_as_written(frame)
+            library = library_of(file)
+            if callee and library is None:
+                return self._site(file, line, ready_made_call or callee)
+            if _is_ready_made_source(frame):
+                ready_made_call = frame
+            uses_frameworks = not is_framework(file) and (library != "dsource" or file.startswith(_READY_MADE))
+            if callee and uses_frameworks and not package_call:
+                package_call = (file, line, callee)
+            if not _is_plumbing(frame):
+                callee = frame
+            frame = frame.f_back
+        if ready_made_call:
+            return self._site(ready_made_call.f_code.co_filename, ready_made_call.f_lineno, ready_made_call)
+        if package_call:
+            return self._site(*package_call)
+        return None
+
+    def _site(self, file: str, line: int, callee: FrameType) -> CallSite:
+        if callee not in self._calls:
+            library = library_of(callee.f_code.co_filename) or ""
+            number = next(_call_numbers)
+            self._calls[callee] = CallSite(str(Path(file).absolute()), line, _name_of(callee), library, number)
+        return self._calls[callee]
+
+
+def _name_of(callee: FrameType) -> str:
+    if _is_ready_made_source(callee):
+        return type(callee.f_locals["self"]).__name__
+    if callee.f_code.co_name == "__init__":
+        return callee.f_code.co_qualname.split(".")[0].removesuffix("V2")
+    return callee.f_code.co_name
+
+
+def _position_as_written(frame: FrameType) -> tuple[str, int]:
+    """Return the frame's file and line, also where AutoGraph has rewritten the function."""
+    position = (frame.f_code.co_filename, frame.f_lineno)
+    if "__autograph_generated_" not in position[0]:
+        return position
+    outer = frame.f_back
+    while outer:
+        source_map = getattr(outer.f_locals.get("converted_f"), "ag_source_map", {})
+        if origin := source_map.get(position):
+            return origin.loc.filename, origin.loc.lineno
+        outer = outer.f_back
+    return position
+
+
+def _is_ready_made_source(frame: FrameType) -> bool:
+    """A ready-made source's stages count as one call. The demo's do not, as it stands for a user's own code."""
+    if frame.f_code.co_name != "get_inputs" or not frame.f_code.co_filename.startswith(_READY_MADE):
+        return False
+    return not any(kind.__name__ == "DemoSource" for kind in type(frame.f_locals["self"]).__mro__)
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return (
+        frame.f_code.co_name in _DECORATORS
+        or "autograph" in file
+        or library_of(file) in ("python", "wrapt")
+        or Path(file).stem in ("logging", "lazy_imports_utils")
+        or Path(file).parent.name == "logging"
+    )
