@@ -26,6 +26,7 @@ MODEL_MODULE = "keras.src.models.model"
 
 # What `compile` takes as `loss`: a name, a function or a `keras.Loss`, or a nest of them.
 LossArgument: TypeAlias = Any
+Config: TypeAlias = dict[str, Any]
 Logs: TypeAlias = dict[str, Element]
 StepFunction: TypeAlias = Callable[[Element], Logs]
 # For each step: the numbers of its first and last batch, and the iterator that it reads.
@@ -124,7 +125,7 @@ def compiled_loss(model: keras.Model) -> CompiledLoss | None:
     return CompiledLoss(loss._user_loss, loss._user_loss_weights, loss.output_names)
 
 
-def compile_arguments(model: keras.Model) -> dict[str, Any]:
+def compile_arguments(model: keras.Model) -> Config:
     """Return the arguments of the last `compile` as objects. `get_compile_config` would lose unregistered ones."""
     return {**model._compile_config.config, "optimizer": model.optimizer}
 
@@ -141,7 +142,7 @@ def track_losses(model: keras.Model, total: Element, of_outputs: Sequence[Elemen
             metric.update_state(values)
 
 
-def builtin_loss_function(loss: keras.Loss) -> tuple[object, Mapping[str, Any]]:
+def builtin_loss_function(loss: keras.Loss) -> tuple[object, Config]:
     """Return the function that one of Keras' own loss classes calls, and its options. Other losses give None."""
     from keras.src.losses.losses import LossFunctionWrapper
 

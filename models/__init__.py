@@ -1,4 +1,8 @@
-"""Per-example gradients, private training and losses written in Python."""
+"""Per-example gradients, private training and losses written in Python.
+
+`step` says what a train step on per-example gradients is, and `privacy` adds sampling, noise and a ledger. Neither
+names a backend: `backend` hands out the parts in `tensorflow`. `training` and `scoring` do the commands' work.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -6,13 +10,12 @@ from dsource.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from dsource.models.forward_backward import ForwardBackward
-    from dsource.models.gradient_check import check_gradient
     from dsource.models.gradients import per_example_gradients, per_example_norms
     from dsource.models.hinge import HingeLoss
     from dsource.models.per_example_model import PerExampleModel
     from dsource.models.privacy.accounting import epsilon
     from dsource.models.privacy.model import PrivateModel
-    from dsource.models.python_loss import PythonLoss
+    from dsource.models.python_loss import PythonLoss, check_gradient
 
 __all__ = [
     "ForwardBackward",
@@ -33,7 +36,7 @@ __getattr__ = lazy_exports(
         "PerExampleModel": "per_example_model",
         "PrivateModel": "privacy.model",
         "PythonLoss": "python_loss",
-        "check_gradient": "gradient_check",
+        "check_gradient": "python_loss",
         "epsilon": "privacy.accounting",
         "per_example_gradients": "gradients",
         "per_example_norms": "gradients",

@@ -1,8 +1,9 @@
 """A function as two graphs: one that computes and saves, and one that turns what was saved into gradients."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -10,12 +11,13 @@ from tensorflow.python.eager import record
 from tensorflow.python.ops import resource_variable_ops
 
 from dsource.errors import DsourceError
+from dsource.nest import Element, KeyPath
 
 
 class Gradients(NamedTuple):
-    inputs: tuple[Any, ...]
+    inputs: tuple[Element, ...]
     """Nested like the positional arguments, with None for what is left out or not a float tensor."""
-    variables: list[tuple[Any, Any]]
+    variables: list[tuple[tf.Tensor, keras.Variable]]
     """(gradient, variable) pairs, as `optimizer.apply_gradients` takes them."""
 
 
@@ -23,14 +25,14 @@ class Gradients(NamedTuple):
 class _Trace:
     """The backward graph that belongs to one trace of the forward graph."""
 
-    backward: Any
-    captures: list[Any]
+    backward: tf.types.experimental.ConcreteFunction
+    captures: list[tf.Tensor | None]
     """What `backward` closes over: variables and constants, or None for a value that forward saves."""
-    output_paths: list[tuple[Any, ...]]
+    output_paths: list[KeyPath]
     differentiable: list[int]
-    arguments: tuple[Any, ...]
+    arguments: tuple[Element, ...]
     """Nested like the arguments: True where a gradient is computed, otherwise None."""
-    variables: list[Any]
+    variables: list[keras.Variable]
 
 
 class ForwardBackward:
@@ -43,10 +45,10 @@ class ForwardBackward:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., Element],
         *,
         input_gradients: bool | Collection[int] = True,
-        variables: Sequence[Any] | None = None,
+        variables: Sequence[keras.Variable | tf.Variable] | None = None,
         jit_compile: bool = False,
     ) -> None:
         self._layer = function if isinstance(function, keras.Layer) else None
@@ -60,12 +62,12 @@ class ForwardBackward:
         self._forward = tf.function(self._trace_forward, autograph=False, jit_compile=jit_compile)
         self._backward = tf.function(self._trace_backward, autograph=False, jit_compile=jit_compile)
 
-    def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        """The function's outputs, and an opaque nest of tensors for `backward`."""
+    def forward(self, *args: Element, **kwargs: Element) -> tuple[Element, Element]:
+        """Return the function's outputs, and an opaque nest of tensors for `backward`."""
         return _unrecorded(self._forward, *_as_tensors(args), **kwargs)
 
-    def backward(self, saved: Any, output_gradients: Any) -> Gradients:
-        """Gradients for the call that returned `saved`, without running the function again.
+    def backward(self, saved: Element, output_gradients: Element) -> Gradients:
+        """Return the gradients for the call that returned `saved`, without running the function again.
 
         `output_gradients` is nested like the outputs. None, or an entry that is left out, counts as zeros.
         """
@@ -75,8 +77,8 @@ class ForwardBackward:
         nested = tf.nest.map_structure(lambda wanted: next(remaining) if wanted else None, trace.arguments)
         return Gradients(nested, list(zip(variables, trace.variables, strict=True)))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The function's outputs. A gradient tape records the call as one operation."""
+    def __call__(self, *args: Element, **kwargs: Element) -> Element:
+        """Return the function's outputs. A gradient tape records the call as one operation."""
         if any(map(_is_differentiable, tf.nest.flatten(kwargs))):
             raise DsourceError("A float tensor passed by keyword would get no gradient. Pass it by position.")
         args = _as_tensors(args)
@@ -85,11 +87,10 @@ class ForwardBackward:
         variables = list(map(_backend_variable, trace.variables))
         for variable in variables:
             resource_variable_ops.variable_accessed(variable)
-        inputs = [x for x, wanted in zip(*map(tf.nest.flatten, (args, trace.arguments)), strict=True) if wanted]
-        sources = inputs + [variable.handle for variable in variables]
+        sources = _wanted_inputs(args, trace.arguments) + [variable.handle for variable in variables]
         flat = tf.nest.flatten(outputs)
 
-        def gradients(*given: Any) -> list[Any]:
+        def gradients(*given: tf.Tensor | None) -> list[tf.Tensor]:
             found = dict(zip(trace.differentiable, given, strict=True))
             nested = tf.nest.pack_sequence_as(outputs, [found.get(index) for index in range(len(flat))])
             for_inputs, for_variables = _unrecorded(self._backward, saved, nested)
@@ -102,12 +103,9 @@ class ForwardBackward:
         record.record_operation("ForwardBackward", [flat[index] for index in trace.differentiable], sources, gradients)
         return outputs
 
-    def _trace_forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        arguments = tuple(
-            tf.nest.map_structure(lambda x, at=at: (self._wants(at) and _is_differentiable(x)) or None, argument)
-            for at, argument in enumerate(args)
-        )
-        inputs = [x for x, wanted in zip(tf.nest.flatten(args), tf.nest.flatten(arguments), strict=True) if wanted]
+    def _trace_forward(self, /, *args: Element, **kwargs: Element) -> tuple[Element, Element]:
+        arguments = tuple(self._mark_wanted(position, argument) for position, argument in enumerate(args))
+        inputs = _wanted_inputs(args, arguments)
         with tf.GradientTape() as tape:
             tape.watch(inputs + [_backend_variable(variable) for variable in self._variables or ()])
             outputs = _as_tensors(self._function(*args, **kwargs))
@@ -120,7 +118,7 @@ class ForwardBackward:
         differentiable = [index for index, output in enumerate(flat) if _is_differentiable(output)]
         targets = [flat[index] for index in differentiable]
 
-        def backward(*output_gradients: tf.Tensor) -> Any:
+        def backward(*output_gradients: tf.Tensor) -> Element:
             sources = (inputs, list(map(_backend_variable, variables)))
             return tape.gradient(targets, sources, list(output_gradients), unconnected_gradients="zero")
 
@@ -142,11 +140,12 @@ class ForwardBackward:
         # A dict's keys are part of a signature, so backward is traced anew for each trace of forward.
         return outputs, {(id(self), len(self._traces) - 1): (values, [tf.shape(target) for target in targets])}
 
-    def _trace_backward(self, saved: Any, output_gradients: Any) -> Any:
+    def _trace_backward(self, saved: Element, output_gradients: Element) -> Element:
         trace = self._trace_of(saved)
         ((values, shapes),) = saved.values()
         given = {path: value for path, value in keras.tree.flatten_with_path(output_gradients) if value is not None}
-        if unknown := [path for path in given if path not in trace.output_paths]:
+        unknown = [path for path in given if path not in trace.output_paths]
+        if unknown:
             raise DsourceError(
                 f"The output gradients are not nested like the outputs: they have an entry at {list(unknown[0])}, "
                 f"and the outputs at {', '.join(str(list(path)) for path in trace.output_paths)}."
@@ -160,7 +159,7 @@ class ForwardBackward:
         captured = [next(remaining) if capture is None else capture for capture in trace.captures]
         return trace.backward._call_flat(gradients, captured)
 
-    def _trace_of(self, saved: Any) -> _Trace:
+    def _trace_of(self, saved: Element) -> _Trace:
         match list(saved) if isinstance(saved, dict) else None:
             case [(owner, index)] if owner == id(self):
                 return self._traces[index]
@@ -168,12 +167,19 @@ class ForwardBackward:
             "backward takes the saved values that this object's forward returned, as its first argument."
         )
 
-    def _wants(self, position: int) -> bool:
+    def _mark_wanted(self, position: int, argument: Element) -> Element:
+        """Return a nest like the argument: True where a gradient is computed, otherwise None."""
         wanted = self._input_gradients
-        return wanted if isinstance(wanted, bool) else position in wanted
+        if not isinstance(wanted, bool):
+            wanted = position in wanted
+        return tf.nest.map_structure(lambda leaf: (wanted and _is_differentiable(leaf)) or None, argument)
 
 
-def _unrecorded(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _wanted_inputs(args: Element, marks: Element) -> list[tf.Tensor]:
+    return list(itertools.compress(tf.nest.flatten(args), tf.nest.flatten(marks)))
+
+
+def _unrecorded(function: tf.types.experimental.PolymorphicFunction, /, *args: Element, **kwargs: Element) -> Element:
     """Call a `tf.function` out of sight of any tape, which would make TensorFlow derive its own backward graph."""
     if not record.could_possibly_record():
         return function(*args, **kwargs)
@@ -183,29 +189,31 @@ def _unrecorded(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return concrete(*args, **kwargs)
 
 
-def _output_gradient(given: Any, spec: tf.TensorSpec, shape: tf.Tensor) -> tf.Tensor:
-    gradient = tf.zeros(shape, spec.dtype) if given is None else tf.cast(tf.convert_to_tensor(given), spec.dtype)
+def _output_gradient(given: Element, spec: tf.TensorSpec, shape: tf.Tensor) -> tf.Tensor:
+    if given is None:
+        return tf.zeros(shape, spec.dtype)
+    gradient = tf.cast(tf.convert_to_tensor(given), spec.dtype)
     if not spec.shape.is_compatible_with(gradient.shape):
         raise DsourceError(f"An output has the shape {spec.shape}, but its gradient has the shape {gradient.shape}.")
     return gradient
 
 
-def _refuse_second_derivative(*gradients: Any) -> None:
+def _refuse_second_derivative(*gradients: object) -> None:
     raise DsourceError("ForwardBackward gives first derivatives only. Call the function itself for higher ones.")
 
 
-def _as_tensors(nest: Any) -> Any:
-    return tf.nest.map_structure(
-        lambda x: tf.convert_to_tensor(x) if hasattr(x, "__array__") and not isinstance(x, _COMPOSITE) else x, nest
-    )
+def _as_tensors(nest: Element) -> Element:
+    def convert(leaf: object) -> object:
+        if hasattr(leaf, "__array__") and not isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
+            return tf.convert_to_tensor(leaf)
+        return leaf
+
+    return tf.nest.map_structure(convert, nest)
 
 
-def _is_differentiable(value: Any) -> bool:
+def _is_differentiable(value: object) -> bool:
     return isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_complex)
 
 
-def _backend_variable(variable: Any) -> tf.Variable:
+def _backend_variable(variable: keras.Variable | tf.Variable) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
-
-
-_COMPOSITE = (tf.RaggedTensor, tf.SparseTensor)

@@ -2,40 +2,40 @@
 
 import contextlib
 import json
-import warnings
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 
 import keras
 import tensorflow as tf
 
+from dsource import keras_compat
 from dsource.errors import DsourceError
-from dsource.models.engine.batches import Batch, as_batch, each, leaves, specs, trace, with_leaves
-from dsource.models.engine.core import Engine
-from dsource.models.engine.isolation import build_if_needed
-from dsource.models.engine.network import Network
-from dsource.models.engine.objective import keras_objective, runs_in_python
-from dsource.models.engine.planning import fallback_warning
-from dsource.models.methods import MEMORY_LIMIT, check_options, require_tensorflow
+from dsource.keras_compat import CompiledLoss, LossArgument, all_layers
+from dsource.models.methods import MEMORY_LIMIT, check_options, require_tensorflow, warn_of_fallback
+from dsource.models.tensorflow.batches import Batch, as_batch, leaves, map_leaves, specs_of, with_leaves
+from dsource.models.tensorflow.engine import Engine
+from dsource.models.tensorflow.graphs import Traced, build_scope, trace
+from dsource.models.tensorflow.network import Network
+from dsource.nest import Element
 
-PLANS_PER_MODEL = 8
-_plans: "weakref.WeakKeyDictionary[keras.Model, dict[Hashable, _Planned]]" = weakref.WeakKeyDictionary()
+_ENGINES_PER_MODEL = 8
+# By model and settings: an engine, and the graph of each of its methods that has been called eagerly.
+_engines: MutableMapping[keras.Model, dict[Hashable, tuple[Engine, dict[object, Traced]]]] = weakref.WeakKeyDictionary()
 
 
 def per_example_gradients(
     model: keras.Model,
-    loss: Any,
-    x: Any,
-    y: Any,
+    loss: LossArgument,
+    x: Element,
+    y: Element,
     *,
     method: str = "auto",
     variables: Sequence[keras.Variable] | None = None,
-    sample_weight: Any = None,
+    sample_weight: Element = None,
     training: bool = True,
     memory_limit: int = MEMORY_LIMIT,
 ) -> list[tf.Tensor]:
-    """One tensor of shape (batch, *variable.shape) for each of `variables`, by default the trainable ones.
+    """Return a tensor of shape (batch, *variable.shape) for each of `variables`, by default the trainable ones.
 
     Row i is the gradient of the loss on example i alone, with its weight and its activity penalties but without
     weight penalties. `loss` is anything that `compile` takes. `method` is `auto`, `rules`, `vectorized` or `loop`;
@@ -47,83 +47,68 @@ def per_example_gradients(
 
 def per_example_norms(
     model: keras.Model,
-    loss: Any,
-    x: Any,
-    y: Any,
+    loss: LossArgument,
+    x: Element,
+    y: Element,
     *,
     method: str = "auto",
     variables: Sequence[keras.Variable] | None = None,
-    sample_weight: Any = None,
+    sample_weight: Element = None,
     training: bool = True,
     memory_limit: int = MEMORY_LIMIT,
 ) -> tf.Tensor:
-    """The L2 norm of each example's gradient over all of `variables`: shape (batch,).
+    """Return the L2 norm of each example's gradient over all of `variables`: shape (batch,).
 
     Takes the arguments of `per_example_gradients`, and avoids building the gradients where a rule can.
     """
     return _compute(Engine.norms, model, loss, (x, y, sample_weight), method, variables, training, memory_limit)
 
 
-class _Planned:
-    """An engine, and the graphs that eager calls run."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self._graphs: dict[Callable[..., Any], Any] = {}
-
-    def run(self, quantity: Callable[[Engine, Batch], Any], batch: Batch) -> Any:
-        batch = self.engine.seeded(batch)
-        if not tf.executing_eagerly():
-            return quantity(self.engine, batch)
-        if quantity not in self._graphs:
-            self._graphs[quantity] = trace(lambda batch: quantity(self.engine, batch), self.engine.spec)
-        return self._graphs[quantity](batch)
-
-
 @tf.autograph.experimental.do_not_convert
 def _compute(
-    quantity: Callable[[Engine, Batch], Any],
+    quantity: Callable[[Engine, Batch], Element],
     model: keras.Model,
-    loss: Any,
-    data: tuple[Any, Any, Any],
+    loss: LossArgument,
+    data: Element,
     method: str,
     variables: Sequence[keras.Variable] | None,
     training: bool,
     memory_limit: int,
-) -> Any:
+) -> Element:
     require_tensorflow("Per-example gradients")
     check_options(method, memory_limit)
     if not isinstance(model, keras.Layer):
         raise DsourceError(f"The model must be a keras.Model, not a {type(model).__name__}.")
-    batch = as_batch(*data)
-    if model not in _plans:
-        build_if_needed(model, batch, training=training)
-    plans = _plans.setdefault(model, {})
-    chosen = _chosen(model, variables)
-    spec = _signature(model, batch)
+    batch = as_batch(data)
+    if model not in _engines and not all(layer.built for layer in all_layers(model)):
+        x = map_leaves(lambda tensor: keras.KerasTensor((1, *tensor.shape[1:]), tensor.dtype.name), batch.x)
+        with build_scope():
+            keras_compat.build_layers(model, x, training=training)
+    engines = _engines.setdefault(model, {})
+    chosen, spec = _chosen_variables(model, variables), _signature(model, batch)
     key = (  # `rules` has the plan of `auto`, and differs only by its warning.
-        ("auto" if method == "rules" else method, training, memory_limit, repr(spec)),
-        (repr(tf.nest.map_structure(lambda _: None, loss)), *map(_identity, tf.nest.flatten(loss))),
+        (method.replace("rules", "auto"), training, memory_limit, repr(spec)),
+        (repr(tf.nest.map_structure(lambda _: None, loss)), *map(_loss_identity, tf.nest.flatten(loss))),
         tuple(map(id, chosen)),
-        tuple((id(layer), layer.trainable, layer.dtype_policy.name) for layer in model._flatten_layers()),
+        tuple((id(layer), layer.trainable, layer.dtype_policy.name) for layer in all_layers(model)),
     )
-    if key not in plans:
-        # The plan must not keep the model alive.
-        network = Network(weakref.proxy(model), chosen, training)
-        objective = keras_objective(loss, None, getattr(model, "output_names", None))
-        shapes = each(lambda tensor: tensor.shape, batch.x)
-        python_loss = runs_in_python(loss)
-        plans[key] = _Planned(
-            Engine(network, objective, spec, shapes, method=method, memory_limit=memory_limit, python_loss=python_loss)
-        )
-        if len(plans) > PLANS_PER_MODEL:
-            del plans[next(iter(plans))]
-    if warning := fallback_warning(plans[key].engine.plan, method):
-        warnings.warn(warning, stacklevel=4)
-    return plans[key].run(quantity, batch)
+    if key not in engines:
+        network = Network(weakref.proxy(model), chosen, training)  # The engine must not keep the model alive.
+        compiled = CompiledLoss(loss, output_names=getattr(model, "output_names", None))
+        engines[key] = Engine(network, compiled, spec, batch, method=method, memory_limit=memory_limit), {}
+        if len(engines) > _ENGINES_PER_MODEL:
+            del engines[next(iter(engines))]
+    engine, graphs = engines[key]
+    warn_of_fallback(engine.plan.choices, method, stacklevel=4)
+    batch = engine.seeded(batch)
+    if not tf.executing_eagerly():
+        return quantity(engine, batch)
+    if quantity not in graphs:
+        graphs[quantity] = trace(lambda batch: quantity(engine, batch), engine.spec)
+    return graphs[quantity](batch)
 
 
-def _chosen(model: keras.Model, variables: Sequence[Any] | None) -> list[keras.Variable]:
+def _chosen_variables(model: keras.Model, variables: Sequence[keras.Variable] | None) -> list[keras.Variable]:
     if variables is None:
         return model.trainable_variables
     known = {id(alias): own for own in model.weights for alias in (own, own.value)}
@@ -135,27 +120,27 @@ def _chosen(model: keras.Model, variables: Sequence[Any] | None) -> list[keras.V
 
 
 def _signature(model: keras.Model, batch: Batch) -> Batch:
-    """Leaves open the axes that the model declares as open, so that batches of other lengths share a plan."""
-    spec = specs(batch)
-    functional = getattr(model, "_functional", None) or model
-    if not isinstance(functional, keras.Function) or not any(None in t.shape[1:] for t in functional.inputs):
+    """Return the batch's spec, open on the axes that the model declares open, so that other lengths share a plan."""
+    spec, functional = specs_of(batch), keras_compat.functional_graph(model)
+    if functional is None or not any(None in tensor.shape[1:] for tensor in functional.inputs):
         return spec
 
-    def opened(given: Any, declared: Any) -> Any:
+    def opened(given: Element, declared: Element) -> Element:
         def one(tensor: tf.TensorSpec, wanted: keras.KerasTensor) -> tf.TensorSpec:
             sizes = [size if known else None for size, known in zip(tensor.shape, wanted.shape, strict=False)]
             return tf.TensorSpec([*sizes, *tensor.shape[len(sizes) :]], tensor.dtype)
 
         tensors, wanted = leaves(given), tf.nest.flatten(declared)
-        paired = len(tensors) == len(wanted) and isinstance(given, dict) == isinstance(declared, dict)
-        return with_leaves(given, map(one, tensors, wanted)) if paired else given
+        if len(tensors) != len(wanted) or isinstance(given, dict) != isinstance(declared, dict):
+            return given
+        return with_leaves(given, map(one, tensors, wanted))
 
     outputs = functional.output
     return Batch(opened(spec.x, functional.input), opened(spec.y, outputs), opened(spec.weight, outputs))
 
 
-def _identity(loss: Any) -> Hashable:
-    """Two of Keras' own losses with the same settings are the same loss, so one made for each call costs nothing."""
+def _loss_identity(loss: LossArgument) -> Hashable:
+    """Return a key that Keras' own losses with equal settings share, so that one made for each call costs nothing."""
     parts = (type(loss), getattr(loss, "fn", None))
     if isinstance(loss, keras.Loss) and all(getattr(part, "__module__", "").startswith("keras.") for part in parts):
         with contextlib.suppress(TypeError):  # A setting is an array or a tensor.

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
 
 from dsource.errors import DsourceError
+from dsource.keras_compat import Config
 from dsource.models.python_loss import PythonLoss
 
 
@@ -24,7 +24,7 @@ class HingeLoss(PythonLoss):
         margin: float = 1.0,
         reduction: str | None = "sum_over_batch_size",
         name: str | None = "hinge",
-        dtype: Any = None,
+        dtype: str | keras.DTypePolicy | None = None,
     ) -> None:
         self._kernel = _compiled_kernel()
         self.margin = float(margin)
@@ -32,15 +32,15 @@ class HingeLoss(PythonLoss):
 
     def _value(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
         rows, classes = np.arange(len(scores)), _class_numbers(scores, labels)
-        scores = _at_least_single(scores)
+        scores = _at_least_float32(scores)
         shortfalls = np.maximum(0, self.margin + scores - scores[rows, classes, None])
         shortfalls[rows, classes] = 0
         return shortfalls.sum(axis=1)
 
     def _gradient(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return self._kernel(_at_least_single(scores), _class_numbers(scores, labels), self.margin)
+        return self._kernel(_at_least_float32(scores), _class_numbers(scores, labels), self.margin)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**keras.losses.Loss.get_config(self), "margin": self.margin}
 
 
@@ -64,7 +64,7 @@ def _compiled_kernel() -> Callable[..., np.ndarray]:
 
 
 def _class_numbers(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Labels as checked indices, since numba does not check bounds."""
+    """Return the labels as checked indices, since numba does not check bounds."""
     if scores.ndim != 2 or scores.shape[1] < 2:
         raise DsourceError(
             f"The hinge loss needs a score for each of two or more classes, not the shape {scores.shape}."
@@ -84,5 +84,5 @@ def _class_numbers(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return labels.ravel().astype(np.int64)
 
 
-def _at_least_single(scores: np.ndarray) -> np.ndarray:
+def _at_least_float32(scores: np.ndarray) -> np.ndarray:
     return scores if scores.dtype == np.float64 else scores.astype(np.float32, copy=False)

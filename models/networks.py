@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from dsource import DsourceError, Spec, nest
+from dsource.nest import Element, KeyPath
 
 if TYPE_CHECKING:
     import keras
@@ -22,9 +23,9 @@ _MAX_PARAMETERS = 250_000_000
 
 
 def mlp(
-    features: Any, outputs: int, *, widths: Sequence[int] = DEFAULT_WIDTHS, activation: str = DEFAULT_ACTIVATION
+    features: Element, outputs: int, *, widths: Sequence[int] = DEFAULT_WIDTHS, activation: str = DEFAULT_ACTIVATION
 ) -> "keras.Model":
-    """Dense layers on all numeric features, flattened and joined. Returns logits of shape (batch, outputs).
+    """Return dense layers on all numeric features, flattened and joined, with logits of shape (batch, outputs).
 
     `features` is a nest of `Spec` for one example. Entries of a dict that are not numbers are left out.
     """
@@ -55,15 +56,21 @@ def mlp(
         )
 
     inputs = _inputs(specs)
-    rows = [_flat(_scaled(x, spec)) for x, spec in zip(nest.flatten(inputs), leaves, strict=True)]
-    x = rows[0] if len(rows) == 1 else keras.layers.Concatenate()(rows)
+    rows = []
+    for x, spec in zip(nest.flatten(inputs), leaves, strict=True):
+        x = _scaled(x, spec)
+        if len(x.shape) != 2:
+            x = keras.layers.Flatten(data_format="channels_last")(x)
+        rows.append(x)
+    if len(rows) > 1:
+        x = keras.layers.Concatenate()(rows)
     for width in widths:
         x = keras.layers.Dense(width, activation)(x)
     return keras.Model(inputs, keras.layers.Dense(outputs)(x), name="mlp")
 
 
-def lenet5(features: Any, outputs: int, *, any_size: bool = False) -> "keras.Model":
-    """LeNet-5 on one image, resized to 32×32. Returns logits of shape (batch, outputs).
+def lenet5(features: Element, outputs: int, *, any_size: bool = False) -> "keras.Model":
+    """Return LeNet-5 on one image, resized to 32×32, with logits of shape (batch, outputs).
 
     The image may be grey or in colour, with channels last, first or absent, or a flattened square.
     Entries of a dict that are not images are left out. `any_size` accepts other heights and widths than the spec's.
@@ -91,12 +98,14 @@ def lenet5(features: Any, outputs: int, *, any_size: bool = False) -> "keras.Mod
     return keras.Model(inputs, keras.layers.Dense(outputs)(x), name="lenet5")
 
 
-def _keep(features: Any, wanted: Any) -> Any:
-    """The nest without the dict entries that hold nothing wanted, which Keras ignores when it is called."""
+def _keep(features: Element, wanted: Callable[[Spec], bool]) -> Element:
+    """Return the nest without the dict entries that hold nothing wanted, which Keras ignores when it is called."""
     if isinstance(features, dict):
         kept = {key: _keep(value, wanted) for key, value in features.items()}
         return {key: value for key, value in kept.items() if value is not None} or None
-    return features if isinstance(features, (tuple, list)) or wanted(features) else None
+    if nest.is_nested(features) or wanted(features):
+        return features
+    return None
 
 
 def _is_numeric(spec: Spec) -> bool:
@@ -119,8 +128,11 @@ def _is_channels(size: int | None) -> bool:
 
 
 def _with_open_sides(spec: Spec) -> Spec:
-    sides = {1: (), 2: (0, 1), 3: (0, 1) if _is_channels(spec.shape[-1]) else (1, 2)}[len(spec.shape)]
-    return dataclasses.replace(spec, shape=tuple(None if i in sides else size for i, size in enumerate(spec.shape)))
+    if len(spec.shape) == 1:
+        return spec
+    if len(spec.shape) == 3 and not _is_channels(spec.shape[2]):
+        return dataclasses.replace(spec, shape=(spec.shape[0], None, None))
+    return dataclasses.replace(spec, shape=(None, None, *spec.shape[2:]))
 
 
 def _unflattened(size: int | None) -> tuple[int, int, int] | None:
@@ -131,7 +143,7 @@ def _unflattened(size: int | None) -> tuple[int, int, int] | None:
     return None
 
 
-def _channels_last(x: Any) -> Any:
+def _channels_last(x: "keras.KerasTensor") -> "keras.KerasTensor":
     import keras
 
     shape = x.shape[1:]
@@ -142,10 +154,10 @@ def _channels_last(x: Any) -> Any:
     return x if _is_channels(shape[2]) else keras.layers.Permute((2, 3, 1))(x)
 
 
-def _inputs(specs: Any) -> Any:
+def _inputs(specs: Element) -> Element:
     import keras
 
-    def name(path: tuple[Any, ...]) -> str | None:
+    def name(path: KeyPath) -> str | None:
         # Keras warns unless a dict's inputs are named after their keys.
         return path[0] if len(path) == 1 and isinstance(path[0], str) and "/" not in path[0] else None
 
@@ -153,8 +165,8 @@ def _inputs(specs: Any) -> Any:
     return nest.pack_as(specs, (keras.Input(s.shape, dtype=s.dtype.name, name=name(path)) for path, s in leaves))
 
 
-def _scaled(x: Any, spec: Spec) -> Any:
-    """Floats no larger than 1 where the range is known, since raw pixels make SGD diverge."""
+def _scaled(x: "keras.KerasTensor", spec: Spec) -> "keras.KerasTensor":
+    """Return floats no larger than 1 where the range is known, since raw pixels make SGD diverge."""
     import keras
 
     low, high = spec.value_range or (0, {"uint8": 255, "uint16": 65535}.get(spec.dtype.name, 1))
@@ -164,13 +176,7 @@ def _scaled(x: Any, spec: Spec) -> Any:
     return x if spec.dtype.kind == "f" else keras.ops.cast(x, keras.config.floatx())
 
 
-def _flat(x: Any) -> Any:
-    import keras
-
-    return x if len(x.shape) == 2 else keras.layers.Flatten(data_format="channels_last")(x)
-
-
-def _describe(features: Any) -> str:
+def _describe(features: Element) -> str:
     if isinstance(features, dict):
         return "{" + ", ".join(f"{key}: {_describe(value)}" for key, value in features.items()) + "}"
     if isinstance(features, (tuple, list)):

@@ -1,16 +1,20 @@
-"""A Keras loss whose gradient is computed by NumPy or numba."""
+"""A Keras loss whose gradient is computed by NumPy or numba, and a check of that gradient."""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from dsource.errors import DsourceError
 from dsource.explain import explain
+from dsource.keras_compat import Config, get_mask, set_mask
+from dsource.nest import Element
 
-LossFunction = Callable[[np.ndarray, np.ndarray], Any]
+LossFunction = Callable[[np.ndarray, np.ndarray], ArrayLike]
+# In a check, each score costs two calls of the value function.
+_MAX_SCORES = 20_000
 
 
 @keras.saving.register_keras_serializable("dsource")
@@ -34,7 +38,7 @@ class PythonLoss(keras.losses.Loss):
         per_position: bool = False,
         reduction: str | None = "sum_over_batch_size",
         name: str | None = None,
-        dtype: Any = None,
+        dtype: str | keras.DTypePolicy | None = None,
     ) -> None:
         if keras.config.backend() != "tensorflow":
             raise DsourceError("PythonLoss needs Keras' TensorFlow backend. Set KERAS_BACKEND=tensorflow.")
@@ -47,14 +51,13 @@ class PythonLoss(keras.losses.Loss):
         self.value = value
         self.per_position = per_position
 
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+    def __call__(self, y_true: Element, y_pred: Element, sample_weight: Element = None) -> tf.Tensor:
         # Keras would cast the labels to float, and NumPy code indexes with them.
         values = self.call(y_true, y_pred)
-        if (mask := getattr(y_pred, "_keras_mask", None)) is not None:
-            values._keras_mask = mask
+        set_mask(values, get_mask(y_pred))
         return _Reduction(self.name, self.reduction, self.dtype)(values, values, sample_weight)
 
-    def call(self, y_true: Any, y_pred: Any) -> tf.Tensor:
+    def call(self, y_true: Element, y_pred: Element) -> tf.Tensor:
         if keras.tree.is_nested(y_pred) or isinstance(y_true, dict):
             raise DsourceError("PythonLoss takes one array of scores and one of labels. Give each output its own loss.")
         if tf.__internal__.get_enclosing_xla_context() is not None:
@@ -62,13 +65,13 @@ class PythonLoss(keras.losses.Loss):
                 "XLA cannot compile a loss that runs in Python. Compile with jit_compile=False, "
                 "or wrap the network in PerExampleModel or ForwardBackward, which compile around the loss."
             )
-        mask = getattr(y_pred, "_keras_mask", None)
+        mask = get_mask(y_pred)
         if mask is not None and len(mask.shape) > 1 and not self.per_position:
             raise DsourceError("The scores have a mask for each position. Give the loss per_position=True.")
         labels = tf.convert_to_tensor(y_true)
 
         @tf.custom_gradient
-        def losses(scores: tf.Tensor) -> Any:
+        def losses(scores: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
             axes = slice(-1) if self.per_position else slice(1)
             if self.value is None:
                 values = tf.zeros(tf.shape(scores)[axes], scores.dtype)
@@ -94,12 +97,12 @@ class PythonLoss(keras.losses.Loss):
     def checked_gradient(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return _checked_call(self.gradient, "gradient", scores.shape, scores, labels)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         functions = {"gradient": _saved_name(self.gradient), "value": self.value and _saved_name(self.value)}
         return {**super().get_config(), **functions, "per_position": self.per_position}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "PythonLoss":
+    def from_config(cls, config: Config) -> "PythonLoss":
         functions = {key: _registered(config[key]) for key in ("gradient", "value") if config.get(key)}
         return cls(**{**config, **functions})
 
@@ -107,7 +110,7 @@ class PythonLoss(keras.losses.Loss):
 class _Reduction(keras.losses.Loss):
     """Keras' own masking, weighting and reduction, for values that are already computed."""
 
-    def call(self, y_true: Any, y_pred: Any) -> Any:
+    def call(self, y_true: Element, y_pred: Element) -> Element:
         return y_pred
 
 
@@ -141,8 +144,10 @@ def _checked_call(
     return result
 
 
-def _saved_name(function: Any) -> str:
-    return keras.saving.get_registered_name(function) if hasattr(function, "__name__") else type(function).__name__
+def _saved_name(function: LossFunction) -> str:
+    if hasattr(function, "__name__"):
+        return keras.saving.get_registered_name(function)
+    return type(function).__name__
 
 
 def _registered(name: str) -> LossFunction:
@@ -153,3 +158,57 @@ def _registered(name: str) -> LossFunction:
             "keras.saving.register_keras_serializable, pass it in custom_objects, or load with compile=False."
         )
     return function
+
+
+def check_gradient(
+    loss: PythonLoss, scores: ArrayLike, labels: ArrayLike, *, step: float = 1e-6, tolerance: float = 1e-4
+) -> float:
+    """Raise `DsourceError` unless the loss's gradient matches its value at `scores`; return the largest error.
+
+    Both functions are called in float64. An error is relative to the example's largest slope. At a kink,
+    anything between the slopes on its two sides is right.
+    """
+    if loss.value is None:
+        raise DsourceError("A gradient can only be checked against a value. Give the loss a value function too.")
+    scores, labels = np.array(scores, np.float64, ndmin=1), np.asarray(labels)
+    if not 0 < scores.size <= _MAX_SCORES or not np.isfinite(scores).all():
+        raise DsourceError(f"Check with 1 to {_MAX_SCORES:,} finite scores. A few examples are enough.")
+    gradient = loss.checked_gradient(scores, labels)
+    values = loss.checked_value(scores, labels)
+
+    slopes = np.empty((2, *scores.shape))
+    for index in np.ndindex(scores.shape):
+        own = index[: values.ndim]
+        for side, direction in enumerate((-1, 1)):
+            moved = scores.copy()
+            moved[index] += direction * step * max(1, abs(float(scores[index])))
+            changes = (loss.checked_value(moved, labels) - values) / (moved[index] - scores[index])
+            slopes[side][index], changes[own] = changes[own], 0
+            if np.abs(changes).max() > tolerance * max(1, abs(slopes[side][index])):
+                raise DsourceError(
+                    f"Changing scores{list(index)} changes another example's value. "
+                    "Each value must depend on its own scores alone."
+                )
+
+    errors = np.abs(gradient - np.clip(gradient, slopes.min(axis=0), slopes.max(axis=0)))
+    within_example = tuple(range(1, scores.ndim))
+    largest = np.maximum(np.abs(slopes).max(axis=0), np.abs(gradient)).max(axis=within_example, keepdims=True)
+    # Subtracting two nearly equal values leaves this much rounding in a slope.
+    rounding = 8 * np.finfo(np.float64).eps * max(1, np.abs(values).max()) / step
+    errors = np.divide(errors, largest, out=np.zeros_like(errors), where=errors > rounding)
+    worst = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+    if errors[worst] > tolerance:
+        expected = slopes.mean(axis=0)
+        raise DsourceError(
+            f"The gradient at scores{list(worst)} is {gradient[worst]:.6g}, but the value's slope there is "
+            f"{expected[worst]:.6g}.{_hint(gradient, expected)}"
+        )
+    return float(errors[worst])
+
+
+def _hint(gradient: np.ndarray, expected: np.ndarray) -> str:
+    hints = {-1: " The sign is reversed.", 1 / len(gradient): " Do not divide by the batch size: Keras does."}
+    for factor, hint in hints.items():
+        if np.allclose(gradient, factor * expected, rtol=1e-3, atol=1e-4 * np.abs(gradient).max()):
+            return hint
+    return ""

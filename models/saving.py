@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def load_saved(path: str | os.PathLike[str], *, compile: bool = True) -> "keras.Model":
+    """Return the model in a .keras file, or raise a `DsourceError` that says why it cannot be loaded."""
     import keras
 
     if not Path(path).is_file():

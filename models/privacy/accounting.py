@@ -1,16 +1,19 @@
-"""What steps of DP-SGD cost in epsilon, according to dp-accounting."""
+"""What steps of DP-SGD cost in epsilon, according to dp-accounting, and keeping them within a target."""
 
+import bisect
 import collections
 import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import dp_accounting
-from dp_accounting.pld import privacy_loss_distribution
+import numpy as np
+from dp_accounting.pld import privacy_loss_distribution as pld
+from scipy import optimize
 
+from dsource.errors import DsourceError
 from dsource.models.privacy import settings
 
 # dp-accounting's default spacing of privacy losses. Any spacing gives an upper bound.
@@ -23,6 +26,9 @@ _LARGEST_PLD_EPSILON = 500.0
 _ROUNDING_PER_STEP = 1e-15
 # Less noise overflows inside the accountants, and protects nothing.
 _LEAST_NOISE = 1e-6
+_LEAST_CHOSEN_NOISE, _MOST_CHOSEN_NOISE = 2.0**-6, 2.0**12
+_NOISE_TOLERANCE = 1e-3
+_NEARLY_ALL = 0.99
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +50,7 @@ def epsilon(
     microbatched: bool = False,
     accountant: str = "pld",
 ) -> float:
-    """An upper bound on the epsilon of DP-SGD, for adding or removing one example.
+    """Return an upper bound on the epsilon of DP-SGD, for adding or removing one example.
 
     Args:
         sampling_rate: The chance of each example to be in each batch, independently (Poisson sampling).
@@ -67,7 +73,8 @@ def total_epsilon(entries: Iterable[LedgerEntry], delta: float, accountant: str)
     steps: collections.Counter[tuple[float, float]] = collections.Counter()
     for entry in entries:
         if entry.steps and entry.sampling_rate:
-            steps[entry.sampling_rate, entry.noise_multiplier / (2 if entry.microbatched else 1)] += entry.steps
+            sensitivity = 2 if entry.microbatched else 1
+            steps[entry.sampling_rate, entry.noise_multiplier / sensitivity] += entry.steps
     return _composed(tuple((*key, count) for key, count in sorted(steps.items())), delta, accountant)
 
 
@@ -90,7 +97,7 @@ def _composed(runs: tuple[tuple[float, float, int], ...], delta: float, accounta
 
 
 @functools.lru_cache(maxsize=1024)
-def _rdp_of_step(rate: float, noise: float) -> Any:
+def _rdp_of_step(rate: float, noise: float) -> np.ndarray:
     step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
     logger = logging.getLogger("absl")
     logger.addFilter(_is_worth_reading)
@@ -101,12 +108,70 @@ def _rdp_of_step(rate: float, noise: float) -> Any:
 
 
 def _is_worth_reading(record: logging.LogRecord) -> bool:
-    """At high sampling rates a few Rényi orders do not converge. They are left out, which keeps the bound valid."""
+    # At high sampling rates a few Rényi orders do not converge. They are left out, which keeps the bound valid.
     return "failed to converge" not in str(record.msg)
 
 
 @functools.lru_cache(maxsize=64)
-def _pld_of_step(rate: float, noise: float, grid: float) -> Any:
-    return privacy_loss_distribution.from_gaussian_mechanism(
-        noise, sampling_prob=rate, value_discretization_interval=grid
-    )
+def _pld_of_step(rate: float, noise: float, grid: float) -> pld.PrivacyLossDistribution:
+    return pld.from_gaussian_mechanism(noise, sampling_prob=rate, value_discretization_interval=grid)
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """A target, and the steps that have already been charged to it."""
+
+    epsilon: float
+    delta: float
+    accountant: str
+    spent: Sequence[LedgerEntry] = ()
+
+    def steps_allowed(self, planned: LedgerEntry) -> int:
+        """Return how many of the planned steps stay within the target."""
+
+        def overspends(steps: int) -> bool:
+            return self._epsilon_after(dataclasses.replace(planned, steps=steps)) > self.epsilon
+
+        if not overspends(planned.steps):
+            return planned.steps
+        # Doubling first, since a far too long plan is slow to account for.
+        enough = 1
+        while enough < planned.steps and not overspends(enough):
+            enough *= 2
+        return bisect.bisect_left(range(1, min(enough, planned.steps)), True, lo=enough // 2, key=overspends)
+
+    def least_noise(self, *, sampling_rate: float, steps: int, microbatched: bool) -> float:
+        """Return the least noise multiplier, to about 0.1%, with which these steps stay within the target."""
+
+        def excess(noise: float) -> float:
+            return self._epsilon_after(LedgerEntry(sampling_rate, noise, steps, microbatched)) - self.epsilon
+
+        spent, most = total_epsilon(self.spent, self.delta, self.accountant), _MOST_CHOSEN_NOISE
+        if spent > _NEARLY_ALL * self.epsilon:
+            # A finished run leaves a crumb of its budget, and noise that fits into it would wreck the weights.
+            most = min(2 * self.spent[-1].noise_multiplier, most)
+        if excess(most) > 0:
+            raise DsourceError(
+                f"No useful amount of noise keeps {steps:,} more steps within epsilon {self.epsilon:g}, of which "
+                f"{spent:.4g} is spent. Raise the target."
+            )
+        high = min(2.0, most)
+        while excess(high) > 0:
+            high = min(2 * high, most)
+        while excess(high / 2) <= 0:
+            high /= 2
+            if high <= _LEAST_CHOSEN_NOISE:
+                return high
+        noise = _rounded_up(optimize.brentq(excess, high / 2, high, rtol=_NOISE_TOLERANCE / 4))
+        while excess(noise) > 0:
+            noise = _rounded_up(noise * (1 + _NOISE_TOLERANCE / 4))
+        return noise
+
+    def _epsilon_after(self, entry: LedgerEntry) -> float:
+        return total_epsilon([*self.spent, entry], self.delta, self.accountant)
+
+
+def _rounded_up(value: float) -> float:
+    """Round up to four digits, so that the printed number is the one in use."""
+    scale = 10 ** (3 - math.floor(math.log10(value)))
+    return math.ceil(value * scale) / scale

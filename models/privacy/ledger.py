@@ -5,9 +5,11 @@ import itertools
 import json
 import uuid
 import weakref
-from typing import Any
+
+import keras
 
 from dsource.errors import DsourceError
+from dsource.keras_compat import all_layers
 from dsource.models.privacy import settings
 from dsource.models.privacy.accounting import LedgerEntry
 
@@ -34,7 +36,7 @@ class Record:
 
 
 # Kept by layer and not by model, so that wrapping a trained network, or a part of it, again does not wipe the slate.
-_RECORDS: "weakref.WeakKeyDictionary[Any, dict[str, Record]]" = weakref.WeakKeyDictionary()
+_RECORDS: "weakref.WeakKeyDictionary[keras.Layer, dict[str, Record]]" = weakref.WeakKeyDictionary()
 
 
 class Ledger:
@@ -43,13 +45,13 @@ class Ledger:
     revision = 0
     """Grows whenever any ledger gains or loads a record, so that a running `fit` can tell cheaply."""
 
-    def __init__(self, network: Any) -> None:
-        self._layers = [layer for layer in network._flatten_layers() if layer is network or layer.weights]
+    def __init__(self, network: keras.Model) -> None:
+        self._layers = [layer for layer in all_layers(network) if layer is network or layer.weights]
         # A frozen layer that two networks share learns nothing from either.
         self._learning = [layer for layer in self._layers if layer is network or layer.trainable_weights]
 
     def entries(self) -> tuple[LedgerEntry, ...]:
-        """The sampled steps, oldest first. Neighbours with equal settings are joined."""
+        """Return the sampled steps, oldest first. Neighbours with equal settings are joined."""
         stretches = itertools.groupby(
             (record for record in self._records() if record.steps),
             key=lambda record: (record.sampling_rate, record.noise_multiplier, record.microbatched),
@@ -63,7 +65,7 @@ class Ledger:
         return list(dict.fromkeys(record.no_guarantee for record in self._records() if record.no_guarantee))
 
     def add(self, record: Record) -> None:
-        """The record stays live: whoever takes the steps counts them in it."""
+        """Enter a record. It stays live: whoever takes the steps counts them in it."""
         _enter(record, self._learning)
 
     def end_guarantee(self, reason: str) -> None:
@@ -97,11 +99,11 @@ class Ledger:
         return list(found.values())
 
 
-def _history(layer: Any) -> dict[str, Record]:
+def _history(layer: keras.Layer) -> dict[str, Record]:
     return _RECORDS.setdefault(layer, {})
 
 
-def _enter(record: Record, layers: list[Any]) -> None:
+def _enter(record: Record, layers: list[keras.Layer]) -> None:
     Ledger.revision += 1
     for layer in layers:
         _history(layer)[record.id] = record

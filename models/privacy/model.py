@@ -3,31 +3,28 @@
 import contextlib
 import copy
 import math
+import os
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, MutableMapping
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
-import tensorflow as tf
-from keras.src.backend.common import global_state
-from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
 
-from dsource import DataSource, DsourceError, Mode
-from dsource.models.engine import sums
-from dsource.models.engine.batches import Batch, as_batch, count, each, take
-from dsource.models.engine.clipping import Report
-from dsource.models.engine.network import Prediction
+from dsource import DataSource, DsourceError, Mode, keras_compat, nest
+from dsource.keras_compat import Config, Logs
+from dsource.models.backend import CheckpointText, SampledStep, check_private_devices, epoch_for_keras
 from dsource.models.per_example_model import PerExampleModel
-from dsource.models.privacy import draws, padding, refusals, settings
+from dsource.models.privacy import settings
 from dsource.models.privacy.accounting import LedgerEntry, total_epsilon
 from dsource.models.privacy.ledger import REASONS, Ledger
 from dsource.models.privacy.randomness import Randomness
 from dsource.models.privacy.sampled_fit import SampledFit
-from dsource.models.privacy.sampling import PoissonSampler, examples_of_arrays, examples_of_source
-from dsource.models.privacy.step import SampledStep
-from dsource.models.rules.forms import dims
+from dsource.models.privacy.sampling import ClassWeight, PoissonSampler, examples_of_arrays, examples_of_source
+from dsource.models.step.recipe import PrivateRecipe
+from dsource.nest import Element
 
+Callbacks: TypeAlias = list[keras.callbacks.Callback] | keras.callbacks.CallbackList | None
 _KERAS_BATCH_SIZE = 32
 _LEDGER_KEY = "privacy_ledger"
 
@@ -53,14 +50,9 @@ class PrivateModel(PerExampleModel):
         **kwargs: `method`, `memory_limit` and `name`, as for `PerExampleModel`.
     """
 
-    clip_norm: Any
-    microbatches: Any
-    train_function: Any
-
-    _drops_non_finite = True
-    _weighs_microbatches_by_size = False
+    clip_norm: float
+    train_function: object
     _is_rehearsing = False
-    _before_padding: Callable[[], Batch] | None = None
 
     def __init__(
         self,
@@ -79,10 +71,11 @@ class PrivateModel(PerExampleModel):
         super().__init__(network, clip_norm=clip_norm, microbatches=microbatches, **kwargs)
         self.noise_multiplier, self.target_epsilon = noise_multiplier, target_epsilon
         self.delta, self.accountant = delta, accountant
-        self._seed = None if seed is None else settings.checked_count("seed", seed)
-        self._randomness = Randomness(self._seed)
+        self._randomness = Randomness(None if seed is None else settings.checked_count("seed", seed))
         self._sampled_step: SampledStep | None = None
-        self._ledger_in_tf_checkpoints = _LedgerState(network)
+        self._ledger_in_tf_checkpoints = CheckpointText(
+            lambda: Ledger(network).to_json(), lambda text: Ledger(network).merge_json(text)
+        )
         self._check_settings()
 
     @property
@@ -97,55 +90,57 @@ class PrivateModel(PerExampleModel):
         return "; ".join(REASONS.get(reason, reason) for reason in reasons) or None
 
     def epsilon(self, *, delta: float | None = None) -> float:
-        """What all steps so far have spent, by default at the model's `delta`. Infinite without a guarantee."""
+        """Return what all steps so far have spent, by default at the model's `delta`. Infinite without a guarantee."""
         delta = settings.checked_delta(self.delta if delta is None else delta)
         accountant = settings.checked_accountant(self.accountant)
-        return math.inf if self.no_guarantee else total_epsilon(self.ledger, delta, accountant)
+        if self.no_guarantee:
+            return math.inf
+        return total_epsilon(self.ledger, delta, accountant)
 
-    def compile(self, *args: Any, jit_compile: bool | str = "auto", **kwargs: Any) -> None:
-        """As in Keras, but without XLA and without dynamic loss scaling."""
+    def compile(self, *args: object, jit_compile: bool | str = "auto", **kwargs: object) -> None:
+        """Compile as Keras does, but without XLA and without dynamic loss scaling."""
         if jit_compile is True:
             warnings.warn("PrivateModel runs without XLA, which would compile anew for each batch size.", stacklevel=2)
         super().compile(*args, **{**kwargs, "jit_compile": False, "auto_scale_loss": False})
-        refusals.check_optimizer(self.optimizer)
+        _check_optimizer(self.optimizer)
 
     def fit(
         self,
-        x: Any = None,
-        y: Any = None,
+        x: Element = None,
+        y: Element = None,
         batch_size: int | None = None,
         epochs: int = 1,
-        verbose: Any = "auto",
-        callbacks: Any = None,
+        verbose: int | str = "auto",
+        callbacks: Callbacks = None,
         validation_split: float = 0.0,
-        validation_data: Any = None,
-        shuffle: Any = True,
-        class_weight: Any = None,
-        sample_weight: Any = None,
+        validation_data: Element = None,
+        shuffle: bool | str = True,
+        class_weight: ClassWeight = None,
+        sample_weight: Element = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
         **options: Any,
     ) -> keras.callbacks.History:
-        """As in Keras, but `batch_size` is the expected size, and `x` and `validation_data` may be a `DataSource`.
+        """Fit as Keras does, but `batch_size` is the expected size, and `x` and `validation_data` may be sources.
 
         Arrays and sources with `get_examples` are sampled, whatever `shuffle` says. Anything else is trained on in
         the batches that it comes in, and ends the guarantee. Each epoch's logs gain `epsilon`.
         """
-        self._assert_compile_called("fit")
+        keras_compat.require_compiled(self, "fit")
         self._check_settings()
         size = _KERAS_BATCH_SIZE if batch_size is None else settings.checked_count("batch_size", batch_size, least=1)
         if isinstance(validation_data, DataSource):
             validation_data = validation_data.get_inputs(Mode.EVAL, options.get("validation_batch_size") or size)
-        examples = None
+        examples, arrays = None, (x, y, sample_weight)
         if isinstance(x, DataSource):
             if y is not None or sample_weight is not None or validation_split:
                 raise DsourceError("A source brings its own labels, weights and eval mode. Pass only the source.")
             examples = examples_of_source(x, class_weight)
             if examples is None:
                 x, shuffle = x.get_inputs(Mode.TRAIN, size), False
-        elif x is not None and array_data_adapter.can_convert_arrays(arrays := (x, y, sample_weight)):
+        elif x is not None and keras_compat.are_arrays(arrays):
             if validation_split and validation_data is None:
-                arrays, validation_data = array_slicing.train_validation_split(arrays, validation_split)
+                arrays, validation_data = keras_compat.split_for_validation(arrays, validation_split)
             examples = examples_of_arrays(arrays, class_weight)
         elif x is None or y is not None or sample_weight is not None:
             raise DsourceError("Give fit a source, a data set, or only arrays. Convert lists with np.asarray.")
@@ -154,7 +149,7 @@ class PrivateModel(PerExampleModel):
         options["validation_data"] = validation_data
         log_epsilon = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(epsilon=self.epsilon()))
         if examples is None:
-            refusals.check_stream(self)
+            self._check_no_target()
             warnings.warn(
                 "These batches are not Poisson samples, so the model will have no privacy guarantee. "
                 "Pass arrays, or a DataSource with get_examples.",
@@ -171,82 +166,61 @@ class PrivateModel(PerExampleModel):
                 f"Choose one well below {1 / examples.length:.1g}.",
                 stacklevel=2,
             )
-        with SampledFit(self, sampler, epochs=epochs, steps_per_epoch=steps_per_epoch) as steps:
-            dataset = sampler.as_dataset(steps.steps_before(1))
+        if type(self).train_step is not PrivateModel.train_step:
+            raise DsourceError(
+                f"{type(self).__name__} overrides train_step, so its steps cannot be accounted for. "
+                "Put what it does to each example into the network or the loss."
+            )
+        with SampledFit(self, sampler, self._current_step, epochs, steps_per_epoch) as steps:
+            length = steps.steps_before(1)
+            dataset = epoch_for_keras(lambda: sampler.preview(length), examples.first, length)
             callbacks = _ahead_of(callbacks, steps, log_epsilon)
             return super().fit(dataset, batch_size=size, shuffle=False, callbacks=callbacks, **options)
 
-    def train_step(self, data: Any) -> dict[str, Any]:
-        """A clipped, noisy step on the caller's batch, which ends the guarantee. `fit` samples its own."""
+    def _current_step(self, sampler: PoissonSampler, keras_function: object) -> SampledStep:
+        """Return the last fit's step, unless what its graph holds has changed. Compiling renews Keras' function."""
         self._check_settings()
-        refusals.check_layers(self._engine(data))
+        options = self.clip_norm, self.microbatches, self.method, self.run_eagerly, sampler.batch_size
+        shapes = nest.map_structure(lambda part: f"{part.dtype}{part.shape}", sampler.examples.first)
+        key = keras_function, options, tuple(map(id, self.trainable_variables)), shapes
+        if self._sampled_step is None or self._sampled_step.key != key:
+            self._sampled_step = SampledStep(self, self._recipe(sampler.batch_size), sampler.examples.first, key)
+        return self._sampled_step
+
+    def train_step(self, data: Element) -> Logs:
+        """Take a clipped, noisy step on the caller's batch, which ends the guarantee. `fit` samples its own."""
+        self._check_settings()
+        recipe = self._recipe(None)
+        self._plan_step(data, recipe)  # A network that is refused keeps its guarantee.
         if not self._is_rehearsing:
-            refusals.check_stream(self)
+            self._check_no_target()
             Ledger(self.network).end_guarantee("stream")
-        # The graph holds this clipping norm, so the noise must go by it even if the attribute changes.
-        clip_norm = self.clip_norm
+        return self._take_step(data, recipe)
 
-        def noise(shapes: draws.Shapes) -> list[tf.Tensor]:
-            return draws.noise_like(self._randomness, shapes, lambda: clip_norm * (self.noise_multiplier or 0))
-
-        return self._noisy_step(data, noise, None)
-
-    def _noisy_step(self, data: Any, noise: Callable[[draws.Shapes], list[Any]], expected_size: int | None) -> Any:
-        self._noise = noise
-        self._fixed_denominator = self.microbatches or expected_size
-        batch = as_batch(*keras.utils.unpack_x_y_sample_weight(data))
-        is_simple = not self.microbatches and self.distribute_strategy.num_replicas_in_sync == 1
-        if expected_size and is_simple and padding.obeys_weights(self.loss, batch):
-            longer = padding.padded(batch, expected_size)
-            # Activity penalties take no weights.
-            if not self._engine(longer).facts.penalized:
-                data, self._before_padding = longer, lambda: batch
-        try:
-            refusals.check_layers(self._engine(data))
-            return super().train_step(data)
-        finally:
-            self._before_padding = None
-
-    def _track(self, report: Report, penalty: tf.Tensor | None) -> None:
-        super()._track(take(report, 0, count(self._before_padding())) if self._before_padding else report, penalty)
-
-    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> dict[str, Any]:
-        if self._before_padding:
-            x, y, sample_weight, _ = self._before_padding()
-            y_pred = take(Prediction.of(y_pred), 0, count(x)).outputs()
-        return super().compute_metrics(x, y, y_pred, sample_weight=sample_weight)
+    def _recipe(self, expected_size: int | None) -> PrivateRecipe:
+        return PrivateRecipe(
+            self.clip_norm, self.microbatches, self._randomness, lambda: self.noise_multiplier or 0, expected_size
+        )
 
     @contextlib.contextmanager
     def _rehearsal(self) -> Iterator[None]:
-        """Steps stay out of the ledger, for a profiler that puts the weights and the optimizer back afterwards."""
+        """Keep steps out of the ledger, for a profiler that puts the weights and the optimizer back afterwards."""
         function, self._is_rehearsing = self.train_function, True
         try:
             yield
         finally:
             self.train_function, self._is_rehearsing = function, False
 
-    def _add_noise(self, totals: list[sums.Sum]) -> list[sums.Sum]:
-        dense = [sums.dense(*pair) for pair in zip(totals, self.trainable_variables, strict=True)]
-        if tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group):
-            return dense  # Only the first replica's noise counts.
-        noise = self._noise([variable.shape for variable in self.trainable_variables])
-        return [total + tf.cast(part, total.dtype) for total, part in zip(dense, noise, strict=True)]
-
-    def _denominator(self, total: Any) -> Any:
-        return self._fixed_denominator or super()._denominator(total)
-
-    def _microbatch_ids(self, positions: tf.Tensor, total: Any) -> tf.Tensor:
-        return draws.microbatch_ids(self._randomness, tf.size(positions), self.microbatches)
-
-    def _example_seeds(self, examples: Any) -> tf.Tensor:
-        return draws.example_seeds(self._randomness, examples)
-
-    def _update_state(self, x: Any) -> None:
-        """From one blank example, so that not even the batch's size can reach the state."""
-        super()._update_state(each(lambda part: tf.zeros([1, *dims(part)[1:]], part.dtype), x))
+    def _check_no_target(self) -> None:
+        if self.target_epsilon is not None:
+            raise DsourceError(
+                "A target epsilon cannot be kept on ready-made batches, which are not Poisson samples. Call fit with "
+                "arrays or a DataSource with get_examples, or give only a noise multiplier to train without a "
+                "guarantee."
+            )
 
     def _check_settings(self) -> None:
-        """They are plain attributes, which may be changed between steps."""
+        """Check the settings again: they are plain attributes, which may be changed between steps."""
         if self.noise_multiplier is None and self.target_epsilon is None:
             raise DsourceError("Give noise_multiplier, or target_epsilon to have the noise chosen, or both.")
         if self.noise_multiplier is not None:
@@ -258,50 +232,52 @@ class PrivateModel(PerExampleModel):
         self.clip_norm = settings.checked_positive("clip_norm", self.clip_norm)
         self.delta = settings.checked_delta(self.delta)
         settings.checked_accountant(self.accountant)
-        refusals.check_strategy(self.distribute_strategy)
-        refusals.check_optimizer(getattr(self, "optimizer", None))
+        check_private_devices(self)
+        _check_optimizer(getattr(self, "optimizer", None))
 
-    def get_config(self) -> dict[str, Any]:
-        """Holds no seed, and no ledger: that belongs to the weights."""
-        if global_state.get_global_attribute("use_legacy_config"):
+    def get_config(self) -> Config:
+        """Return the settings, without the seed or the ledger: that belongs to the weights."""
+        if keras_compat.is_saving_legacy_h5():
             raise DsourceError("The legacy .h5 format would lose the privacy ledger. Save to .keras or .weights.h5.")
         options = ("noise_multiplier", "target_epsilon", "delta", "accountant")
         return {**super().get_config(), **{name: getattr(self, name) for name in options}}
 
-    def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+    def load_weights(self, filepath: str | os.PathLike[str], *args: object, **kwargs: object) -> None:
         super().load_weights(filepath, *args, **kwargs)
         # Keras reads other formats without calling `load_own_variables`.
         if not str(filepath).endswith((".keras", ".weights.h5", ".weights.json")):
             Ledger(self.network).end_guarantee("no-ledger")
 
-    def set_state_tree(self, state_tree: dict[str, Any]) -> None:
-        """A state tree, such as an Orbax checkpoint holds, has no ledger, so its weights end the guarantee."""
+    def set_state_tree(self, state_tree: Config) -> None:
+        """Set the state, as from an Orbax checkpoint. It has no ledger, so its weights end the guarantee."""
         if state_tree.get("trainable_variables"):
             Ledger(self.network).end_guarantee("no-ledger")
         super().set_state_tree(state_tree)
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
         store[_LEDGER_KEY] = np.frombuffer(Ledger(self.network).to_json().encode(), np.uint8)
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
         if _LEDGER_KEY in store.keys():  # noqa: SIM118 (Keras' stores have no `in`)
             Ledger(self.network).merge_json(np.asarray(store[_LEDGER_KEY]).tobytes())
         else:
             Ledger(self.network).end_guarantee("no-ledger")
 
 
-class _LedgerState(tf.train.experimental.PythonState):
-    def __init__(self, network: keras.Model) -> None:
-        self._network = network
+def _check_optimizer(optimizer: keras.Optimizer | None) -> None:
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        raise DsourceError(
+            "PrivateModel cannot use a LossScaleOptimizer, whose scale would follow the data without noise. "
+            "Pass the optimizer inside it, with a fixed loss_scale_factor if gradients underflow."
+        )
+    if getattr(optimizer, "gradient_accumulation_steps", None):
+        raise DsourceError(
+            "PrivateModel makes one update from each Poisson batch, so it refuses gradient_accumulation_steps. "
+            "Raise batch_size instead: a large batch is processed in chunks of memory_limit bytes."
+        )
 
-    def serialize(self) -> str:
-        return Ledger(self._network).to_json()
 
-    def deserialize(self, string_value: str | bytes) -> None:
-        Ledger(self._network).merge_json(string_value)
-
-
-def _ahead_of(callbacks: Any, *own: keras.callbacks.Callback) -> Any:
+def _ahead_of(callbacks: Callbacks, *own: keras.callbacks.Callback) -> Callbacks:
     if not isinstance(callbacks, keras.callbacks.CallbackList):
         return [*own, *keras.tree.flatten(callbacks or [])]
     joined = copy.copy(callbacks)

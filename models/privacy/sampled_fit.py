@@ -2,65 +2,64 @@
 
 import contextlib
 import warnings
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Generator, Iterator
+from typing import Self
 
 import keras
 
 from dsource.errors import DsourceError
-from dsource.models.privacy.accounting import LedgerEntry
-from dsource.models.privacy.budget import Budget
+from dsource.keras_compat import Logs
+from dsource.models.backend import SampledStep
+from dsource.models.privacy.accounting import Budget, LedgerEntry
 from dsource.models.privacy.ledger import Ledger, Record
-from dsource.models.privacy.refusals import check_budget_applies
-from dsource.models.privacy.sampling import PoissonSampler, batch_spec
+from dsource.models.privacy.sampling import PoissonSampler
 from dsource.models.privacy.settings import checked_count
-from dsource.models.privacy.step import SampledStep
-
-if TYPE_CHECKING:
-    from dsource.models.privacy.model import PrivateModel
+from dsource.nest import Element
 
 
 class SampledFit(keras.callbacks.Callback):
-    """Stands in for the model's `train_function` while Keras runs its usual loop of epochs and callbacks."""
+    """Stands in for a PrivateModel's `train_function` while Keras runs its usual loop of epochs and callbacks.
+
+    `current_step` checks the model's settings and returns the step for them, given the function that it replaces.
+    """
 
     def __init__(
-        self, private: "PrivateModel", sampler: PoissonSampler, *, epochs: int, steps_per_epoch: int | None
+        self,
+        private: keras.Model,
+        sampler: PoissonSampler,
+        current_step: Callable[[PoissonSampler, object], SampledStep],
+        epochs: int,
+        steps_per_epoch: int | None,
     ) -> None:
         super().__init__()
-        if type(private).train_step.__module__ != "dsource.models.privacy.model":
-            raise DsourceError(
-                f"{type(private).__name__} overrides train_step, so its steps cannot be accounted for. "
-                "Put what it does to each example into the network or the loss."
-            )
-        self._private, self._sampler, self._epochs = private, sampler, epochs
-        self._steps_per_epoch = (
-            None if steps_per_epoch is None else checked_count("steps_per_epoch", steps_per_epoch, least=1)
-        )
+        if steps_per_epoch is not None:
+            steps_per_epoch = checked_count("steps_per_epoch", steps_per_epoch, least=1)
+        self._private, self._sampler, self._current_step = private, sampler, current_step
+        self._epochs, self._steps_per_epoch = epochs, steps_per_epoch
         self._clean_up = contextlib.ExitStack()
-        self._keras_function: Any = None
-        self._planned_for: tuple[Any, ...] | None = None
+        self._planned_for: tuple[object, ...] | None = None
         self._left_in_epoch = self._left_in_fit = self._left_in_budget = 0
 
     def __enter__(self) -> Self:
         self._next_batch = self._clean_up.enter_context(self._sampler.batches())
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         if self._private.train_function == self._take_steps:
             self._private.train_function = self._keras_function
         self._clean_up.close()
 
     def steps_before(self, epoch: int) -> int:
-        """Epochs differ by a step, so that n of them sample each example n times on average."""
+        """Return the steps in that many epochs, which differ by a step to sample each example once on average."""
         if self._steps_per_epoch:
             return epoch * self._steps_per_epoch
         return -(-epoch * self._sampler.examples.length // self._sampler.batch_size)
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         self._keras_function = self._private.train_function
         self._private.train_function = self._take_steps
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         # Not earlier, since a callback may restore a checkpoint, with its ledger and epoch, when training begins.
         self._left_in_epoch = self.steps_before(epoch + 1) - self.steps_before(epoch)
         self._left_in_fit = self.steps_before(self._epochs) - self.steps_before(epoch)
@@ -69,7 +68,7 @@ class SampledFit(keras.callbacks.Callback):
             if not self._left_in_budget:
                 raise DsourceError(f"Not one step fits in the budget: {self._spent()}. Raise the target or the noise.")
 
-    def _take_steps(self, batches: Any) -> dict[str, Any]:
+    def _take_steps(self, batches: Iterator[Element]) -> Logs:
         if isinstance(batches, Generator):
             # A callback has called train_on_batch.
             return self._keras_function(batches)
@@ -86,7 +85,7 @@ class SampledFit(keras.callbacks.Callback):
             raise StopIteration
         return logs
 
-    def _take_step(self) -> dict[str, Any]:
+    def _take_step(self) -> Logs:
         batch = self._next_batch()
         # Counted first: an interruption may come after the weights have changed.
         self._record.steps += 1
@@ -95,20 +94,23 @@ class SampledFit(keras.callbacks.Callback):
         self._left_in_budget -= 1
         return self._step(batch, self._record.noise_multiplier)
 
-    def _circumstances(self) -> tuple[Any, ...]:
-        """What a callback may change between two steps."""
+    def _circumstances(self) -> tuple[object, ...]:
+        """Return what a callback may change between two steps."""
         model = self._private
         budget = model.target_epsilon, model.delta, model.accountant
         return Ledger.revision, model.noise_multiplier, budget, model.clip_norm, model.microbatches, model.method
 
     def _plan(self) -> None:
         model, rate = self._private, self._sampler.rate
-        model._check_settings()
-        self._step = self._traced_step()
+        self._step = self._current_step(self._sampler, self._keras_function)
         microbatched = model.microbatches is not None
         self._left_in_budget = self._left_in_fit
         if model.target_epsilon is not None:
-            check_budget_applies(model)
+            # With a fixed seed, a test may still see the budget at work.
+            if set(Ledger(model.network).reasons_for_no_guarantee()) - {"seed"}:
+                raise DsourceError(
+                    f"The model cannot keep a target epsilon, since {model.no_guarantee}. Start from new weights."
+                )
             budget = Budget(model.target_epsilon, model.delta, model.accountant, model.ledger)
             if model.noise_multiplier is None:
                 model.noise_multiplier = budget.least_noise(
@@ -117,21 +119,13 @@ class SampledFit(keras.callbacks.Callback):
             planned = LedgerEntry(rate, model.noise_multiplier, self._left_in_fit, microbatched)
             self._left_in_budget = budget.steps_allowed(planned)
         if self._left_in_budget:
-            noise = float(model.noise_multiplier or 0)
-            reason = "seed" if model._seed is not None else None if noise else "no-noise"
-            self._record = Record(rate, noise, microbatched=microbatched, no_guarantee=reason)
+            self._record = Record(rate, float(model.noise_multiplier or 0), microbatched=microbatched)
+            if self._sampler.randomness.seed is not None:
+                self._record.no_guarantee = "seed"
+            elif not self._record.noise_multiplier:
+                self._record.no_guarantee = "no-noise"
             Ledger(model.network).add(self._record)
         self._planned_for = self._circumstances()
-
-    def _traced_step(self) -> SampledStep:
-        """The last fit's, unless something that its graph holds has changed. Compiling renews Keras' function."""
-        model, sampler = self._private, self._sampler
-        settings = model.clip_norm, model.microbatches, model.method, model.run_eagerly, sampler.batch_size
-        variables = tuple(map(id, model.trainable_variables))
-        key = self._keras_function, settings, variables, repr(batch_spec(sampler.examples.first))
-        if model._sampled_step is None or model._sampled_step.key != key:
-            model._sampled_step = SampledStep(model, sampler, key)
-        return model._sampled_step
 
     def _stop(self) -> None:
         self._private.stop_training = True

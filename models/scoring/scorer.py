@@ -8,15 +8,15 @@ import numpy as np
 import tensorflow as tf
 
 from dsource import DsourceError, elements, nest
-from dsource.models.engine.batches import Batch, as_batch, each, specs, trace
-from dsource.models.engine.clipping import Clipping
-from dsource.models.engine.core import Engine
-from dsource.models.engine.network import Network
-from dsource.models.engine.objective import keras_objective, runs_in_python
-from dsource.models.methods import MEMORY_LIMIT
+from dsource.keras_compat import CompiledLoss, compiled_loss
 from dsource.models.scoring.checkpoints import Weights
 from dsource.models.scoring.reading import in_chunks
 from dsource.models.scoring.table import Scores, highest_first
+from dsource.models.step.recipe import Clipping
+from dsource.models.tensorflow.batches import Batch, as_batch, map_leaves, specs_of
+from dsource.models.tensorflow.engine import Engine
+from dsource.models.tensorflow.graphs import trace
+from dsource.models.tensorflow.network import Network
 
 
 def score(
@@ -73,8 +73,8 @@ class _Measure:
         self._function: Any = None
 
     def __call__(self, element: Any) -> tuple[np.ndarray, np.ndarray, Any]:
-        batch = as_batch(*elements.unpack(element))
-        spec = specs(batch) if self._spec is None else each(_covering, self._spec, specs(batch))
+        batch = as_batch(elements.unpack(element))
+        spec = specs_of(batch) if self._spec is None else map_leaves(_covering, self._spec, specs_of(batch))
         if spec != self._spec:
             self._spec, self._function = spec, self._traced(spec, batch)
         losses, norms, outputs = self._function(batch)
@@ -82,17 +82,8 @@ class _Measure:
 
     def _traced(self, spec: Batch, sample: Batch) -> Any:
         network = self._network
-        engine = Engine(
-            Network(network, network.trainable_variables, training=False),
-            keras_objective(
-                network.loss, network._compile_loss._user_loss_weights, getattr(network, "output_names", None)
-            ),
-            spec,
-            each(lambda tensor: tensor.shape, sample.x),
-            method="auto",
-            memory_limit=MEMORY_LIMIT,
-            python_loss=runs_in_python(network.loss),
-        )
+        loss = compiled_loss(network) or CompiledLoss(None)
+        engine = Engine(Network(network, network.trainable_variables, training=False), loss, spec, sample)
 
         def measure(batch: Batch) -> Any:
             report = engine.clipped_sum(engine.seeded(batch), Clipping(None)).rows

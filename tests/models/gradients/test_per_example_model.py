@@ -8,7 +8,7 @@ from keras import layers
 
 from dsource import DsourceError
 from dsource.models import PerExampleModel
-from dsource.models.engine.sums import dense
+from dsource.models.step.recipe import PrivateRecipe
 
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 X = np.random.default_rng(0).normal(size=(11, 4)).astype("float32")
@@ -169,22 +169,21 @@ def test_a_python_loss_is_called_once_with_the_draws_of_the_backward_pass(option
     assert logs["loss"] == pytest.approx((outputs**2).mean(), rel=1e-4)
 
 
+class KnownDraws:
+    def noise(self, size, stddev):
+        return np.ones(size, "float32")
+
+    def microbatch_ids(self, examples, microbatches):
+        return np.arange(examples, dtype="int32") % 2 * 2
+
+
 class Guarded(PerExampleModel):
-    _drops_non_finite = True
-    _weighs_microbatches_by_size = False
-
-    def _microbatch_ids(self, positions, total):
-        return positions % 2 * 2
-
-    def _add_noise(self, totals):
-        return [dense(total, v) + 1 for total, v in zip(totals, self.trainable_variables, strict=True)]
-
-    def _denominator(self, total):
-        return 5
+    def train_step(self, data):
+        return self._take_step(data, PrivateRecipe(self.clip_norm, self.microbatches, KnownDraws(), lambda: 1, 5))
 
 
 @pytest.mark.parametrize(("microbatches", "memory_limit"), [(None, 2**30), (3, 2**30), (3, 1000)])
-def test_a_subclass_can_drop_nan_add_noise_and_take_empty_batches(
+def test_a_private_recipe_drops_nan_adds_noise_and_takes_empty_batches(
     microbatches, memory_limit, one_at_a_time, norms_of, assert_close
 ):
     network, x = small(), X.copy()
@@ -199,7 +198,7 @@ def test_a_subclass_can_drop_nan_add_noise_and_take_empty_batches(
     before = model.get_weights()
     step((x, Y))
     step((x[:0], Y[:0]))
-    found = [5 * (old - new) - 2 for old, new in zip(before, model.get_weights(), strict=True)]
+    found = [(microbatches or 5) * (old - new) - 2 for old, new in zip(before, model.get_weights(), strict=True)]
     assert_close(found, [np.tensordot(factors, g, 1) for g in gradients], 1e-3)
 
 

@@ -6,9 +6,9 @@ import tensorflow as tf
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from dsource.models.engine.batches import trace
-from dsource.models.engine.sites import SiteFinder, ends, form_of
-from dsource.models.rules.outer import Outer
+from dsource.models.tensorflow.graphs import trace
+from dsource.models.tensorflow.rules.forms import Outer
+from dsource.models.tensorflow.sites import SiteFinder, ends, form_of
 
 EXAMPLES = 3
 size = st.integers(1, 4)

@@ -6,8 +6,7 @@ from scipy import optimize, stats
 
 from dsource import DsourceError
 from dsource.models import epsilon
-from dsource.models.privacy.accounting import LedgerEntry, total_epsilon
-from dsource.models.privacy.budget import Budget
+from dsource.models.privacy.accounting import Budget, LedgerEntry, total_epsilon
 
 PUBLISHED = {"sampling_rate": 0.01, "noise_multiplier": 0.7, "steps": 120, "delta": 1e-5}
 

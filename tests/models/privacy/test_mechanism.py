@@ -1,5 +1,7 @@
 """Each step is the sampled Gaussian mechanism that the ledger says it is."""
 
+import types
+
 import keras
 import numpy as np
 import pytest
@@ -8,8 +10,8 @@ from scipy import stats
 
 from dsource import DsourceError
 from dsource.models import PrivateModel
-from dsource.models.privacy import draws
-from dsource.models.privacy.refusals import check_strategy
+from dsource.models.backend import check_private_devices
+from dsource.models.tensorflow import draws
 
 
 def clipped(gradients, bound):
@@ -80,7 +82,7 @@ class WithSpare(keras.Model):
 
 @pytest.mark.parametrize("most_drawn_ahead", [0, 10**6])
 def test_noise_has_the_stated_deviation_on_every_weight_and_is_never_repeated(updates, monkeypatch, most_drawn_ahead):
-    monkeypatch.setattr("dsource.models.privacy.step._MOST_DRAWN_AHEAD", most_drawn_ahead)
+    monkeypatch.setattr("dsource.models.tensorflow.sampled_step._MOST_DRAWN_AHEAD", most_drawn_ahead)
     network = WithSpare()
     ids, labels = np.zeros(10, "int32"), np.zeros((10, 5), "float32")
     network(ids)
@@ -199,7 +201,8 @@ def test_other_strategies_are_refused(linear):
         linear()
     # A real one would change this process's collective ops for later tests.
     with pytest.raises(DsourceError, match="MultiWorkerMirroredStrategy"):
-        check_strategy(object.__new__(tf.distribute.MultiWorkerMirroredStrategy))
+        strategy = object.__new__(tf.distribute.MultiWorkerMirroredStrategy)
+        check_private_devices(types.SimpleNamespace(distribute_strategy=strategy))
 
 
 def test_optimizers_that_change_what_a_step_is_are_refused(linear):

@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 from scipy import stats
 
-from dsource.models.privacy import draws
 from dsource.models.privacy.randomness import Randomness, gaussian, poisson_sample
+from dsource.models.tensorflow import draws
 
 
 def test_each_example_is_sampled_independently_at_the_rate():

@@ -1,0 +1,84 @@
+"""Which layers and losses treat each example apart from the rest of its batch."""
+
+from collections.abc import Collection, Sequence
+
+import keras
+from keras import losses
+
+from dsource import keras_compat, nest
+from dsource.errors import DsourceError
+from dsource.keras_compat import LossArgument
+from dsource.nest import Element
+
+_NORMALIZE_ALONE = "GroupNormalization or LayerNormalization"
+# Keras' losses that treat each row on its own, unless their `axis` is the batch's.
+_ROW_WISE = (
+    losses.binary_crossentropy,
+    losses.binary_focal_crossentropy,
+    losses.categorical_crossentropy,
+    losses.categorical_focal_crossentropy,
+    losses.categorical_hinge,
+    losses.cosine_similarity,
+    losses.huber,
+    losses.kl_divergence,
+    losses.log_cosh,
+    losses.mean_absolute_error,
+    losses.mean_absolute_percentage_error,
+    losses.mean_squared_error,
+    losses.mean_squared_logarithmic_error,
+    losses.poisson,
+    losses.sparse_categorical_crossentropy,
+)
+
+
+def runs_in_python(loss: LossArgument) -> bool:
+    return any(getattr(part, "runs_in_python", False) for part in nest.flatten(loss))
+
+
+def is_row_wise(loss: keras.Loss, output_rank: int) -> bool:
+    """Return whether one call of the loss on a batch is known to give each example's own values."""
+    if runs_in_python(loss):
+        return True
+    function, options = keras_compat.builtin_loss_function(loss)
+    is_known = any(function is known for known in _ROW_WISE)
+    return is_known and output_rank > 1 and options.get("axis", -1) % output_rank != 0
+
+
+def obeys_weights(loss: LossArgument, labels: Element, weights: Element) -> bool:
+    """Return whether a weight of zero surely makes an example's loss zero, and a weight of one changes nothing."""
+    if any(map(nest.is_nested, (loss, labels, weights))) or labels is None or runs_in_python(loss):
+        return False
+    if isinstance(loss, keras.Loss):
+        return type(loss).__call__ is keras.Loss.__call__ and loss.reduction != "mean_with_sample_weight"
+    return loss is not None  # Keras wraps a name or a function in a Loss of its own.
+
+
+def refuse_stateful(model: keras.Model) -> None:
+    recurrent = [layer for layer in keras_compat.all_layers(model) if isinstance(layer, keras.layers.RNN)]
+    _refuse(
+        [layer for layer in recurrent if layer.stateful],
+        "carries each row's state from batch to batch. Set stateful=False and pass initial_state.",
+    )
+
+
+def refuse_batch_statistics(model: keras.Model, data_updated_layers: Collection[str]) -> None:
+    updated = [layer for layer in keras_compat.all_layers(model) if layer.name in data_updated_layers]
+    _refuse(
+        [layer for layer in updated if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable],
+        f"normalizes by the whole batch in training. Replace it with {_NORMALIZE_ALONE}, or freeze it with "
+        "trainable=False.",
+    )
+
+
+def refuse_mixing_layer(layer: keras.Layer) -> None:
+    _refuse(
+        [layer],
+        "makes an example's output depend on the rest of its batch. "
+        f"Leave axis 0 out of what it reduces; to normalize, use {_NORMALIZE_ALONE}.",
+    )
+
+
+def _refuse(layers: Sequence[keras.Layer], problem: str) -> None:
+    if layers:
+        lines = "".join(f"\n- {layer.name!r} ({type(layer).__name__}) {problem}" for layer in layers)
+        raise DsourceError(f"Per-example gradients are undefined where examples affect each other:{lines}")

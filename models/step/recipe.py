@@ -1,0 +1,120 @@
+"""How one step turns per-example gradients into an update. A backend follows the recipe and decides nothing."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import keras
+import numpy as np
+
+from dsource.errors import DsourceError
+from dsource.nest import Element
+
+
+@dataclass(frozen=True)
+class Clipping:
+    norm: float | None
+    drop_non_finite: bool = False
+    """Whether an example whose gradient is not finite contributes zero."""
+    weigh_by_size: bool = True
+    """Whether a microbatch's clipped mean counts once for each of its examples, or once in all."""
+
+    def factors(self, norms: Element) -> Element:
+        """Return what multiplies each gradient, given its norm."""
+        if self.norm is None:
+            return keras.ops.ones_like(norms)
+        return self.norm / keras.ops.maximum(norms, self.norm)
+
+    def microbatch_factors(self, norms: Element, sizes: Element) -> Element:
+        """Return what multiplies each microbatch's sum, given the norm of its mean."""
+        factors = self.factors(norms)
+        if not self.weigh_by_size:
+            factors /= sizes
+        if self.drop_non_finite:
+            factors = keras.ops.where(keras.ops.isfinite(norms), factors, keras.ops.zeros_like(factors))
+        return factors
+
+
+class SecretDraws(Protocol):
+    """The random numbers of a private step. A backend asks anew at every step, and keeps none."""
+
+    def noise(self, size: int, stddev: float) -> np.ndarray: ...
+
+    def noise_key(self) -> np.ndarray: ...
+
+    def microbatch_ids(self, examples: int, microbatches: int) -> np.ndarray: ...
+
+    def example_seeds(self, examples: int) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Clip the gradient of each example, or of each run of neighbours, and average over the examples."""
+
+    clip_norm: float | None
+    microbatches: int | None
+
+    @property
+    def denominator(self) -> int | None:
+        """What the sum is divided by. None stands for the number of examples."""
+        return None
+
+    @property
+    def size_multiple(self) -> int | None:
+        """A batch may be padded, with examples of weight zero, to a multiple of this."""
+        return None
+
+    @property
+    def clipping(self) -> Clipping:
+        return Clipping(self.clip_norm)
+
+
+@dataclass(frozen=True)
+class PrivateRecipe(Recipe):
+    """Clip, sum, add noise, and divide by a number that does not depend on the sample.
+
+    Microbatches and the layers' seeds come from `draws`. Layers update their state from a blank example.
+    """
+
+    clip_norm: float
+    draws: SecretDraws
+    noise_multiplier: Callable[[], float]
+    """Read at every step, so that changing it compiles nothing."""
+    expected_size: int | None = None
+    """Of a Poisson batch. None for a batch that the caller made."""
+
+    @property
+    def clipping(self) -> Clipping:
+        return Clipping(self.clip_norm, drop_non_finite=True, weigh_by_size=False)
+
+    @property
+    def denominator(self) -> int | None:
+        return self.microbatches or self.expected_size
+
+    @property
+    def size_multiple(self) -> int | None:
+        """Padding to a multiple of about sqrt(expected_size) leaves only a few batch sizes to compile for."""
+        if self.microbatches or not self.expected_size:
+            return None
+        return 2 ** int(math.log2(self.expected_size) / 2)
+
+    def noise_stddev(self) -> float:
+        return self.clip_norm * self.noise_multiplier()
+
+    def check_network(self, variables: Sequence[keras.Variable], data_updated_layers: Sequence[str]) -> None:
+        """Refuse a network through which an example could get past the clipping or the noise."""
+        if not variables:
+            raise DsourceError("The network has no trainable weights.")
+        for variable in variables:
+            if variable.dtype in ("float16", "bfloat16"):
+                raise DsourceError(
+                    f"{variable.path!r} is {variable.dtype}, in which rounding the sum lets one example move it by "
+                    f"more than clip_norm. Use the dtype policy mixed_{variable.dtype}, which keeps the weights in "
+                    "float32."
+                )
+        if data_updated_layers:
+            raise DsourceError(
+                f"{', '.join(map(repr, data_updated_layers))} updates its state from the data, without clipping or "
+                "noise. Remove it, or freeze it with trainable=False if that stops the updates."
+            )

@@ -1,0 +1,108 @@
+"""Sums of gradients that are clipped per example or per microbatch."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import keras
+import tensorflow as tf
+
+from dsource.models.step.recipe import Clipping
+from dsource.models.tensorflow.batches import Batch, Size, gather_rows, leaves, map_leaves, row_count
+from dsource.models.tensorflow.chunks import Result, cond, dense_sum, fold, scale_sums
+from dsource.models.tensorflow.network import Prediction
+from dsource.models.tensorflow.passes import PassResult
+from dsource.models.tensorflow.rules.forms import Forms, cheapest, tensors_of, with_tensors
+
+
+class Report(NamedTuple):
+    """A row per example."""
+
+    norms: tf.Tensor
+    """Before clipping. With microbatches, the norm of the mean gradient of the example's microbatch."""
+    prediction: Prediction
+    losses: list[tf.Tensor]
+
+
+class Microbatches(NamedTuple):
+    ids: tf.Tensor
+    members: tf.Tensor
+    """The examples of each microbatch that has any, padded to the largest."""
+    present: tf.Tensor
+    """Which entries of `members` are no padding."""
+
+    @classmethod
+    def of(cls, ids: tf.Tensor) -> "Microbatches":
+        _, ids, sizes = tf.unique_with_counts(ids)
+        places = tf.range(tf.maximum(tf.reduce_max(sizes), 0))
+        sorted_places = tf.minimum(tf.cumsum(sizes, exclusive=True)[:, None] + places, tf.size(ids) - 1)
+        return cls(ids, tf.gather(tf.argsort(ids, stable=True), sorted_places), places < sizes[:, None])
+
+
+def squared_norms(forms: Forms, examples: Size, *, at_least: bool = False) -> tf.Tensor:
+    """Return each example's squared norm. With `at_least`, no underflow makes it too small, but zero is not exact."""
+    parts = [form.squared_norms() for form in leaves(forms)]
+    if at_least:
+        parts += leaves([form.lost_to_underflow() for form in leaves(forms)])
+    if not parts:
+        return tf.zeros([examples])
+    widest = max((part.dtype for part in parts), key=lambda dtype: dtype.size)
+    return tf.add_n([tf.cast(part, widest) for part in parts])
+
+
+def clip_and_sum(
+    result: PassResult, clipping: Clipping, scale: tf.Tensor, factor: tf.Tensor, groups: Microbatches | None
+) -> Result:
+    """Return `factor` × the sum of the clipped gradients, from a pass whose loss was multiplied by `scale`."""
+    forms = cheapest(result.forms)
+    squares = squared_norms(forms, row_count(result.losses), at_least=clipping.drop_non_finite)
+    if clipping.drop_non_finite:
+        finite = tf.math.is_finite(squares)
+        forms, squares = _keep_only(finite, forms), tf.where(finite, squares, 0)
+    scale = tf.cast(scale, squares.dtype)
+    if groups is None:
+        norms = tf.sqrt(squares) / scale
+        weights = clipping.factors(norms)
+    else:
+        pooled = [form and form.pooled(groups.members, groups.present) for form in forms]
+        sizes = tf.reduce_sum(tf.cast(groups.present, squares.dtype), 1)
+        norms = tf.sqrt(squared_norms(pooled, row_count(sizes), at_least=clipping.drop_non_finite)) / (scale * sizes)
+        norms, weights = gather_rows((norms, clipping.microbatch_factors(norms, sizes)), groups.ids)
+    weights *= tf.cast(factor, scale.dtype) / scale
+    totals = map_leaves(lambda form: form.weighted_sum(weights), forms)
+    return Result(totals, Report(norms, result.prediction, result.losses))
+
+
+def _keep_only(keep: tf.Tensor, forms: Forms) -> Forms:
+    """Zero the other examples' gradients. A weight of zero would not do: 0 × NaN would spread to the whole sum."""
+
+    def zeroed() -> list[tuple[tf.Tensor, ...] | None]:
+        return tensors_of(map_leaves(lambda form: form.zeroed(keep), forms))
+
+    return with_tensors(forms, cond(tf.reduce_all(keep), lambda: tensors_of(forms), zeroed))
+
+
+def clip_in_turn(
+    plain_sum: Callable[[Batch], Result],
+    like: Result,
+    batch: Batch,
+    ids: tf.Tensor,
+    clipping: Clipping,
+    factor: tf.Tensor,
+    variables: list[keras.Variable],
+) -> Result:
+    """Clip one microbatch after another, for a batch too large to hold. It needs room for one more gradient."""
+    distinct, ids = tf.unique(ids)
+
+    def one(index: tf.Tensor) -> Result:
+        members = tf.where(ids == index)[:, 0]
+        totals, report = plain_sum(gather_rows(batch, members))
+        size = tf.cast(tf.size(members), report.norms.dtype)
+        square = tf.zeros_like(size)
+        for total in leaves(map_leaves(dense_sum, totals, variables)):
+            square += tf.cast(tf.reduce_sum(tf.square(total)), size.dtype)
+        norm = tf.sqrt(square) / size
+        weight = clipping.microbatch_factors(norm, size) * tf.cast(factor, size.dtype)
+        return Result(scale_sums(totals, weight), report._replace(norms=tf.fill([tf.size(members)], norm)))
+
+    totals, report = fold(one, tf.size(distinct), like)
+    return Result(totals, gather_rows(report, tf.math.invert_permutation(tf.argsort(ids, stable=True))))

@@ -1,0 +1,146 @@
+"""Checks a pass on the probe, against plain gradients of one example at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from dsource.models.tensorflow import batches
+from dsource.models.tensorflow.batches import Batch, leaves, map_leaves, slice_rows
+from dsource.models.tensorflow.graphs import SHAPE_ONLY, downstream, is_random, trace, upstream
+from dsource.models.tensorflow.network import given_gradients
+from dsource.models.tensorflow.passes import OUTPUT, BatchedPass, Layout, MappedPass, Recording, outline
+from dsource.models.tensorflow.probe import Probe
+from dsource.models.tensorflow.rules.forms import Forms, cheapest
+from dsource.models.tensorflow.sites import Site, all_sites
+from dsource.models.tensorflow.traits import Traits
+
+
+class Unconfirmed(Exception):
+    """The probe contradicts a pass, or cannot tell. The message says which."""
+
+
+class _SiteValues(NamedTuple):
+    """The tensors of one batched pass: operands and gradients by site number, and the variables' plain gradients."""
+
+    operands: list[dict[int, tf.Tensor]]
+    gradients: list[tf.Tensor | None]
+    of_variables: list[tf.Tensor | None]
+
+
+def confirm_mapped(candidate: MappedPass, probe: Probe, traits: Traits) -> Forms:
+    """Return the forms that the pass gives on the probe, once they are checked."""
+    forms = candidate.build(probe.network, given_gradients, probe.spec)(probe.batch, tf.constant(1.0)).forms
+    if traits.replayable:
+        spec = batches.specs_of(probe.spec, 1)
+        plain = trace(lambda example: Recording(probe.network, given_gradients, example).backward()[1], spec)
+        _compare(probe, forms, lambda example: plain(slice_rows(probe.batch, example, example + 1)))
+    return forms
+
+
+def confirm_batched(probe: Probe, traits: Traits) -> tuple[BatchedPass, Forms]:
+    """Find where the examples lie at every site. Return that pass and its forms, once they are checked."""
+    roots: list[tuple[Site, ...]] = []
+
+    def site_values(batch: Batch) -> _SiteValues:
+        recording = Recording(probe.network, given_gradients, batch)
+        roots[:] = [recording.finder.find(source) for source in recording.sources]
+        gradients, of_variables = recording.backward(*roots)
+        # Gradients too, since a custom gradient can mix examples that the forward pass keeps apart.
+        _refuse_batch_wide_values(leaves([recording.run.prediction, list(gradients.values())]), batch)
+        sites = list(all_sites(*roots))
+        return _SiteValues([site.operands() for site in sites], [gradients.get(site) for site in sites], of_variables)
+
+    run, batch = trace(site_values, probe.spec), probe.batch
+    sites = list(all_sites(*roots))
+
+    def run_for(example: int) -> _SiteValues:
+        """Run the whole batch forward, with the same draws, but only one example's gradient back."""
+        is_mine = tf.one_hot(example, probe.size)
+        return run(batch._replace(y=[gradient * batches.along_examples(is_mine, gradient) for gradient in batch.y]))
+
+    def plain_gradients(example: int) -> list[tf.Tensor | None]:
+        if traits.random:
+            return run_for(example).of_variables
+        return run(slice_rows(batch, example, example + 1)).of_variables
+
+    whole, single = run(batch), run(slice_rows(batch, 0, 1))
+    reached = [map_leaves(lambda gradient: gradient != 0, run_for(example).gradients) for example in range(probe.size)]
+    layouts = {}
+    for number, site in enumerate(sites):
+        if whole.gradients[number] is None:
+            continue
+        for interleaved in (False, True):
+            layout = _layout(probe, whole.gradients[number], single.gradients[number], interleaved)
+            if layout and _separates(layout, [nonzero[number] for nonzero in reached]):
+                break
+        else:
+            raise Unconfirmed(f"the rows of {site.op.name} could not be matched to the examples")
+        layouts[number, OUTPUT] = layout
+        for slot, operand in whole.operands[number].items():
+            layout = _layout(probe, operand, single.operands[number][slot], interleaved)
+            if layout:
+                layouts[number, slot] = layout
+    batched = BatchedPass(layouts, outline(roots))
+    gradients = dict(zip(sites, whole.gradients, strict=True))
+    forms = batched.forms(probe.network, roots, gradients, whole.operands, probe.size)
+    _compare(probe, forms, plain_gradients)
+    return batched, forms
+
+
+def _refuse_batch_wide_values(results: Sequence[tf.Tensor], batch: Batch) -> None:
+    """Refuse draws and data of fixed size: the batch's size is open here, so they have no row for each example."""
+    from_data = downstream(leaves((batch.x, batch.y)), stop_at=SHAPE_ONLY)
+    for op in upstream(results):
+        if op.outputs[0].shape.is_fully_defined():
+            if is_random(op) and not op.type.startswith("StatelessRandomGet"):
+                raise Unconfirmed("the whole batch would share a random draw")
+            if op in from_data:
+                raise Unconfirmed(f"{op.name} is computed from the whole batch")
+
+
+def _layout(probe: Probe, of_all: tf.Tensor, of_one: tf.Tensor, interleaved: bool) -> Layout | None:
+    """Return the layout along the axis that grows with the batch, or None if no axis does."""
+    grown = [axis for axis, size in enumerate(of_one.shape) if of_all.shape[axis] != size]
+    if not grown:
+        return None
+    axis, rows = grown[0], of_one.shape[grown[0]]
+    if len(grown) > 1 or of_all.shape[axis] != probe.size * rows:
+        raise Unconfirmed("a tensor does not grow in step with the batch")
+    if rows != 1 and not batches.has_fixed_examples(probe.spec.x):
+        rows = None
+    return Layout(axis, rows, interleaved)
+
+
+def _separates(layout: Layout, reached: list[tf.Tensor]) -> bool:
+    """Return whether each example's gradient reaches its own rows only. Dead units prove nothing, so most must live."""
+    examples = len(reached)
+    hits = np.array([layout.stack(nonzero, examples).numpy().reshape(examples, -1).any(1) for nonzero in reached])
+    return hits.sum() == hits.trace() > examples // 2
+
+
+def _compare(probe: Probe, forms: Forms, plain_gradients: Callable[[int], list[tf.Tensor | None]]) -> None:
+    """Compare each variable's norms, and its sum under weights that tell the examples apart."""
+    weights = np.linspace(1, 2, probe.size, dtype=np.float32) * (-1) ** np.arange(probe.size, dtype=np.float32)
+    norms, expected = np.zeros((2, len(forms), probe.size))
+    sum_errors = [0.0] * len(forms)
+    for number, form in enumerate(cheapest(forms)):
+        if form is not None:
+            norms[number] = np.sqrt(form.squared_norms())
+            sum_errors[number] = _float32(form.weighted_sum(tf.constant(weights)))
+    for example, weight in enumerate(weights):
+        for number, gradient in enumerate(map_leaves(_float32, plain_gradients(example))):
+            if gradient is not None:
+                expected[number, example] = np.sqrt(batches.sum_of_squares(gradient[None])[0])
+                sum_errors[number] -= weight * gradient
+    # A gradient that cancels to zero, as that of an attention key's bias does, leaves only rounding to compare.
+    floor = probe.tolerance * 1e-3 * expected.max(initial=0)
+    for number, variable in enumerate(probe.network.variables):
+        worst = np.max([np.abs(norms[number] - expected[number]).max(), tf.norm(tf.reshape(sum_errors[number], [-1]))])
+        if not worst <= probe.tolerance * expected[number].sum() + floor:
+            raise Unconfirmed(f"the probe found another gradient for {variable.path} than the loop does")
+
+
+def _float32(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
+    return tf.cast(tf.convert_to_tensor(gradient), tf.float32)

@@ -1,0 +1,248 @@
+"""Gradients, norms and clipped sums for one network, loss and input signature."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import TypeAlias, TypeVar
+
+import tensorflow as tf
+
+from dsource.keras_compat import CompiledLoss
+from dsource.models.methods import MEMORY_LIMIT
+from dsource.models.step import independence
+from dsource.models.step.recipe import Clipping
+from dsource.models.tensorflow import batches
+from dsource.models.tensorflow.batches import Batch, Size, leaves, map_leaves, row_count
+from dsource.models.tensorflow.chunks import Result, in_chunks, whole_or_in_pieces
+from dsource.models.tensorflow.clipping import Microbatches, Report, clip_and_sum, clip_in_turn, squared_norms
+from dsource.models.tensorflow.confirm import Unconfirmed
+from dsource.models.tensorflow.graphs import SCALAR, Traced, in_isolation, trace
+from dsource.models.tensorflow.network import Network, given_gradients, keras_objective
+from dsource.models.tensorflow.passes import MappedPass, PassResult, TracedPass
+from dsource.models.tensorflow.planning import Pass, make_plan
+from dsource.models.tensorflow.probe import make_probes
+from dsource.models.tensorflow.rules.forms import cheapest
+from dsource.models.tensorflow.traits import read_traits
+from dsource.nest import Element
+
+_MICROBATCHES_SPEC = Microbatches(
+    tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None, None], tf.bool)
+)
+_LARGEST_CHUNK = 2**24
+Scale: TypeAlias = tf.Tensor | float
+_Graph = TypeVar("_Graph", Traced, TracedPass)
+
+
+class Engine:
+    """Plans when it is made. Its methods add ops to the graph being traced, and take `seeded` batches of any size.
+
+    Where `loss_first` is true, a Python loss has already run on the whole batch, and `y` holds the outputs' gradients.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        loss: CompiledLoss,
+        spec: Batch,
+        sample: Batch,
+        *,
+        method: str = "auto",
+        memory_limit: int = MEMORY_LIMIT,
+        jit_compile: bool = False,
+    ) -> None:
+        self.network, self._memory_limit, self._jit_compile = network, memory_limit, jit_compile
+        self._objective = keras_objective(loss)
+        self._has_python_loss = independence.runs_in_python(loss.loss)
+        self._graphs: dict[Hashable, Traced] = {}
+        in_isolation(lambda: self._plan(spec, batches.specs_of(sample.x), method))
+
+    def _plan(self, spec: Batch, sample_x: Element, method: str) -> None:
+        independence.refuse_stateful(self.network.model)
+        self.spec = spec._replace(seeds=tf.TensorSpec([None, 2], tf.int64))
+        self.traits = read_traits(self.network, self._objective, self.spec)
+        independence.refuse_batch_statistics(self.network.model, self.traits.data_updated_layers)
+        if not self.traits.random:
+            self.spec = spec
+        probes = make_probes(self.network, self.spec, sample_x)
+        self.plan = make_plan(self.network, self.traits, method, probes, self._adopt)
+
+    def _adopt(self, backward: Pass) -> None:
+        """Take on a pass, and trace it with the real loss, which the probe leaves out."""
+        loss_is_compiled = self._jit_compile and not self._has_python_loss
+        if loss_is_compiled and self.traits.loss_has_custom_gradient and not isinstance(backward, MappedPass):
+            raise Unconfirmed("XLA cannot compile the loop that the loss's custom gradient needs")
+        self._graphs.clear()
+        self._backward = backward
+        self._pass(self._runs_loss_first(chunked=False))
+
+    def seeded(self, batch: Batch, draw_seeds: Callable[[Size], tf.Tensor] | None = None) -> Batch:
+        """Return the batch with a seed for each example, if the network draws random numbers."""
+        if not self.traits.random:
+            return batch
+        return batch._replace(seeds=(draw_seeds or self.network.draw_seeds)(row_count(batch)))
+
+    def gradients(self, batch: Batch) -> list[tf.Tensor]:
+        def dense(result: PassResult) -> list[tf.Tensor]:
+            gradients = []
+            for form, variable in zip(result.forms, self.network.variables, strict=True):
+                if form is None:
+                    gradients.append(tf.zeros([row_count(result.losses), *variable.shape], variable.dtype))
+                else:
+                    gradients.append(tf.cast(form.dense(), variable.dtype))
+            return gradients
+
+        return self._rows("gradients", dense, batch)
+
+    def norms(self, batch: Batch) -> tf.Tensor:
+        def norms(result: PassResult) -> tf.Tensor:
+            return tf.sqrt(squared_norms(cheapest(result.forms), row_count(result.losses)))
+
+        return self._rows("norms", norms, batch)
+
+    def clipped_sum(
+        self, batch: Batch, clipping: Clipping, ids: tf.Tensor | None = None, scale: Scale = 1.0, factor: Scale = 1.0
+    ) -> Result:
+        """Return `factor` × the sum of clipped gradients, and a `Report`.
+
+        Examples with the same entry in `ids` form a microbatch. `scale` is the loss scale; it is divided out again.
+        """
+        scale, factor, size = tf.cast(scale, tf.float32), tf.cast(factor, tf.float32), self._chunk_size(batch)
+        groups = map_leaves(Microbatches.of, ids)
+
+        def whole(batch: Batch, loss_first: bool) -> Result:
+            return self._summing(clipping, loss_first, grouped=groups is not None)(batch, scale, factor, groups)
+
+        def by_chunk(batch: Batch, loss_first: bool) -> Result:
+            return in_chunks(self._summing(clipping, loss_first), size, batch, scale, factor, None)
+
+        def by_microbatch(batch: Batch, loss_first: bool) -> Result:
+            unclipped = self._summing(replace(clipping, norm=None), loss_first)
+            return clip_in_turn(
+                lambda members: in_chunks(unclipped, size, members, scale, tf.constant(1.0), None),
+                unclipped.structured_outputs,
+                batch,
+                tf.pad(ids, [[0, row_count(batch) - tf.size(ids)]]),  # For the blank in place of an empty batch.
+                clipping,
+                factor,
+                self.network.variables,
+            )
+
+        if groups is None:
+            return self._within_memory(batch, row_count(batch) <= size, whole, by_chunk)
+        return self._within_memory(batch, tf.size(groups.members) <= size, whole, by_microbatch, regroups=True)
+
+    def _summing(self, clipping: Clipping, loss_first: bool, *, grouped: bool = False) -> Traced:
+        def clipped_sum(chunk: Batch, scale: tf.Tensor, factor: tf.Tensor, groups: Microbatches | None) -> Result:
+            totals, report = clip_and_sum(self._pass(loss_first)(chunk, scale), clipping, scale, factor, groups)
+            totals = map_leaves(lambda total, variable: tf.cast(total, variable.dtype), totals, self.network.variables)
+            return Result(totals, report)
+
+        groups_spec = _MICROBATCHES_SPEC if grouped else None
+        return self._compiled((clipping, grouped), loss_first, clipped_sum, SCALAR, SCALAR, groups_spec)
+
+    def _rows(self, name: str, rows_of: Callable[[PassResult], Element], batch: Batch) -> Element:
+        size = self._chunk_size(batch)
+
+        def graph(loss_first: bool) -> Traced:
+            def rows(chunk: Batch) -> Result:
+                return Result([], rows_of(self._pass(loss_first)(chunk, tf.constant(1.0))))
+
+            return self._compiled(name, loss_first, rows)
+
+        return self._within_memory(
+            batch,
+            row_count(batch) <= size,
+            lambda batch, loss_first: graph(loss_first)(batch),
+            lambda batch, loss_first: in_chunks(graph(loss_first), size, batch),
+        ).rows
+
+    def _within_memory(
+        self,
+        batch: Batch,
+        fits: bool | tf.Tensor,
+        whole: Callable[[Batch, bool], Result],
+        in_pieces: Callable[[Batch, bool], Result],
+        *,
+        regroups: bool = False,
+    ) -> Result:
+        """Call one of the two functions with a batch and `loss_first`. With `regroups`, pieces are microbatches."""
+
+        def run(compute: Callable[[Batch, bool], Result], batch: Batch, chunked: bool) -> Result:
+            if not self._runs_loss_first(chunked=chunked, regroups=chunked and regroups):
+                return compute(batch, False)
+            losses, gradients = self._losses_and_output_gradients(batch, chunked)
+            totals, rows = compute(Batch(batch.x, gradients, None, batch.seeds), True)
+            if isinstance(rows, Report):
+                penalties = tf.cast(rows.losses[0], losses[0].dtype)
+                rows = rows._replace(losses=[losses[0] + penalties, *losses[1:]])
+            return Result(totals, rows)
+
+        if tf.is_tensor(fits) and isinstance(self._backward, MappedPass) and not regroups:
+            fits = False  # Skipping the loop would gain little here, and doubles a graph that is slow to optimize.
+        return whole_or_in_pieces(batch, fits, lambda: run(whole, batch, False), lambda b: run(in_pieces, b, True))
+
+    def _runs_loss_first(self, *, chunked: bool, regroups: bool = False) -> bool:
+        """Return whether a Python loss gets a forward pass of its own, and so one call a batch."""
+        if not self._has_python_loss or not self.traits.replayable or self.traits.writes_directly:
+            return False
+        if self.traits.loss_reads_weights or self.traits.calls_eager_python:
+            return False  # The outputs' gradients would not tell the whole story, or could not be had for a batch.
+        if isinstance(self._backward, MappedPass):
+            return True
+        # In a batched pass, an example's draws depend on its place in its chunk.
+        return (chunked or self._jit_compile) and not (regroups and self.traits.random)
+
+    def _losses_and_output_gradients(self, batch: Batch, chunked: bool) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+        forward = self._forward()
+        result = in_chunks(forward, self._chunk_size(batch), batch) if chunked else forward(batch)
+        prediction = map_leaves(lambda tensor: tf.cast(tensor, _at_least_32_bits(tensor.dtype)), result.rows)
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(prediction.floats())
+            losses = self._objective(batch, prediction)
+        gradients = tape.gradient(losses[0], prediction.floats(), unconnected_gradients="zero")
+        return losses, map_leaves(tf.convert_to_tensor, gradients)
+
+    def _forward(self) -> Traced:
+        def make() -> Traced:
+            forward = self._backward.build_forward(self.network, self.spec)
+            return trace(lambda batch: Result([], forward(batch)), self.spec, jit_compile=self._jit_compile)
+
+        return self._cached("forward", make)
+
+    def _spec(self, loss_first: bool) -> Batch:
+        if not loss_first:
+            return self.spec
+        outputs = self._forward().structured_outputs.rows.floats()
+        gradients = [tf.TensorSpec([None, *output.shape[1:]], _at_least_32_bits(output.dtype)) for output in outputs]
+        return Batch(self.spec.x, gradients, None, self.spec.seeds)
+
+    def _pass(self, loss_first: bool) -> TracedPass:
+        objective = given_gradients if loss_first else self._objective
+        key = "pass", loss_first
+        return self._cached(key, lambda: self._backward.build(self.network, objective, self._spec(loss_first)))
+
+    def _compiled(self, key: Hashable, loss_first: bool, function: Callable[..., Result], *more: Element) -> Traced:
+        xla = self._jit_compile and (loss_first or not self._has_python_loss)
+        return self._cached((key, loss_first), lambda: trace(function, self._spec(loss_first), *more, jit_compile=xla))
+
+    def _cached(self, key: Hashable, make: Callable[[], _Graph]) -> _Graph:
+        # Each replica has variables, and so graphs, of its own.
+        key = (key, *(id(self.network.source(variable)) for variable in self.network.variables[:1]))
+        if key not in self._graphs:
+            self._graphs[key] = make()
+        return self._graphs[key]
+
+    def _chunk_size(self, batch: Batch) -> Size:
+        # Twice each: activations and their gradients; the forms, and the copies made to square and to scale them.
+        activations, forms = 2 * self.traits.activation_bytes, 2 * self.plan.gradient_bytes
+        if batches.has_fixed_examples(self.spec.x):
+            return min(max(1, int(self._memory_limit // max(1, activations + forms))), _LARGEST_CHUNK)
+        # Activations were counted with each open axis as 1.
+        counted = sum(math.prod(size or 1 for size in spec.shape[1:]) for spec in leaves(self.spec.x))
+        actual = sum(math.prod(batches.dims(tensor)[1:]) for tensor in leaves(batch.x))
+        examples = self._memory_limit / (activations * (tf.cast(actual, tf.float32) / counted) + forms)
+        return tf.cast(tf.clip_by_value(examples, 1, _LARGEST_CHUNK), tf.int32)
+
+
+def _at_least_32_bits(dtype: tf.DType) -> tf.DType:
+    return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype

@@ -1,0 +1,137 @@
+"""Tracing functions into graphs, running them on each example, and reading which ops depend on which."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
+
+import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+
+from dsource.errors import DsourceError
+from dsource.models.tensorflow.batches import leaves, with_leaves
+from dsource.nest import Element
+
+Traced: TypeAlias = tf.types.experimental.ConcreteFunction
+
+SCALAR = tf.TensorSpec([], tf.float32)
+SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "VariableShape", "ZerosLike", "OnesLike"})
+# What `tf.custom_gradient` leaves in a graph.
+CUSTOM_GRADIENT = "IdentityN"
+# `tf.py_function`, which can give a gradient for its latest call only.
+EAGER_PYTHON = "EagerPyFunc"
+
+
+def trace(function: Callable[..., Element], *signature: Element, jit_compile: bool = False) -> Traced:
+    """Return a graph of its own for `function`."""
+    traced = tf.function(lambda *nests: function(*nests), autograph=False, jit_compile=jit_compile or None)
+    return traced.get_concrete_function(*signature)
+
+
+def in_isolation(function: Callable[[], None]) -> None:
+    """Run eagerly and unobserved, even in mid-trace: graphs, tapes, strategies and scopes all belong to a thread."""
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(function).result()
+    except tf.errors.OperatorNotAllowedInGraphError as error:
+        raise DsourceError(
+            "Per-example gradients trace the model and the loss into a graph, but Python code in them branches on or "
+            f"iterates over a tensor. Use keras.ops.cond or keras.ops.where there.\n{error}"
+        ) from error
+
+
+@contextlib.contextmanager
+def build_scope() -> Iterator[None]:
+    """Enter `tf.init_scope`, except that tapes still record: a model's `call` may take a gradient of its own."""
+    with tf.init_scope():
+        pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+        try:
+            yield
+        finally:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
+def map_examples(traced: Traced, batch: Element, *more: tf.Tensor, vectorize: bool) -> Element:
+    """Call `traced` on a batch of each example alone, and on `more`. The joined results can be differentiated."""
+
+    @tf.autograph.experimental.do_not_convert
+    def one(example: list[tf.Tensor]) -> list[tf.Tensor]:
+        results = traced(with_leaves(batch, [tensor[None] for tensor in example]), *more)
+        return [tf.squeeze(tensor, 0) for tensor in leaves(results)]
+
+    results = leaves(traced.structured_outputs)
+    if vectorize:
+        with _without_logs():
+            joined = tf.vectorized_map(one, leaves(batch), warn=False)
+    else:
+        signature = [tf.TensorSpec(tensor.shape[1:], tensor.dtype) for tensor in results]
+        at_once = 1 if contains(traced.graph, EAGER_PYTHON) else None
+        joined = tf.map_fn(one, leaves(batch), fn_output_signature=signature, parallel_iterations=at_once)
+    for tensor, result in zip(joined, results, strict=True):
+        tensor.set_shape([None, *result.shape[1:]])
+    return with_leaves(traced.structured_outputs, joined)
+
+
+@contextlib.contextmanager
+def _without_logs() -> Iterator[None]:
+    """Silence vectorized_map, which logs pages about an op that it cannot convert. The plan reports that."""
+
+    def silent(record: object) -> bool:
+        return False
+
+    tf.get_logger().addFilter(silent)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(silent)
+
+
+def is_random(op: tf.Operation) -> bool:
+    return any(word in op.type for word in ("Random", "TruncatedNormal", "Multinomial", "StatefulUniform", "Rng"))
+
+
+def upstream(tensors: Iterable[tf.Tensor], *, stop_at: frozenset[str] = frozenset()) -> set[tf.Operation]:
+    """Return the ops that the tensors are computed from, going through no op of a type in `stop_at`."""
+    found: set[tf.Operation] = set()
+    pending = [tensor.op for tensor in tensors]
+    while pending:
+        op = pending.pop()
+        if op not in found and op.type not in stop_at:
+            found.add(op)
+            pending.extend(tensor.op for tensor in op.inputs)
+    return found
+
+
+def downstream(tensors: Iterable[tf.Tensor], *, stop_at: frozenset[str] = frozenset()) -> set[tf.Operation]:
+    """Return the tensors' ops and those computed from them, going through no op of a type in `stop_at`."""
+    found = {tensor.op for tensor in tensors}
+    pending = list(found)
+    while pending:
+        for output in pending.pop().outputs:
+            consumers = {op for op in output.consumers() if op not in found and op.type not in stop_at}
+            found |= consumers
+            pending.extend(consumers)
+    return found
+
+
+def with_nested(ops: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
+    """Yield the ops, and those of the functions, branches and loop bodies that they call."""
+    for op in ops:
+        yield op
+        yield from with_nested(called_ops(op))
+
+
+def contains(graph: tf.Graph, op_type: str) -> bool:
+    return any(op.type == op_type for op in with_nested(graph.get_operations()))
+
+
+def called_ops(op: tf.Operation) -> Iterator[tf.Operation]:
+    """Yield the ops in the functions, branches or loop body that `op` itself calls."""
+    if not op.type.endswith(("PartitionedCall", "While", "If", "Case")):
+        return
+    for attribute in op.node_def.attr.values():
+        for function in (attribute.func, *attribute.list.func):
+            called = function.name and op.graph._get_function(function.name)
+            # Functions of TensorFlow 1's kind, such as those in the CTC loss, keep no graph.
+            if hasattr(called, "graph"):
+                yield from called.graph.get_operations()

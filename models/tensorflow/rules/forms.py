@@ -1,0 +1,202 @@
+"""Per-example gradients of one weight, held in whatever form is cheapest."""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from dsource.models.tensorflow.batches import Size, along_examples, dims, map_leaves, merge_axes, sum_of_squares
+
+# The Gram form's rounding error is a few float epsilons of (Σ|left||right|)². A result below this share of that
+# bound could be off by more than about 1e-4 of itself, so it is computed again in float64.
+_CANCELLATION = 1e-3
+# Writing an explicit gradient's element and reading it twice takes about as long as this many multiply-adds.
+_ELEMENT_COST = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Form(abc.ABC):
+    """Each example's gradient as a sum of terms. Every tensor's shape starts with (examples, terms).
+
+    That shared layout makes adding two forms a concatenation, and pooling examples a gather.
+    """
+
+    tensors: tuple[tf.Tensor, ...]
+    settings: Any = None
+    rearrangements: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """Each ("reshape", shape) or ("transpose", order), leading from the tensors' gradient to the weight's layout."""
+
+    @abc.abstractmethod
+    def _dense(self) -> tf.Tensor: ...
+
+    def _weighted_sum(self, weights: tf.Tensor) -> tf.Tensor | tf.IndexedSlices:
+        dense = self._dense()
+        rows = merge_axes(dense, 1, dense.shape.rank - 1)
+        return tf.reshape(tf.matmul(weights[None], rows), dims(dense)[1:])
+
+    def squared_norms(self) -> tf.Tensor:
+        """Return shape (examples,)."""
+        return sum_of_squares(self._dense())
+
+    def lost_to_underflow(self) -> tf.Tensor | None:
+        """Return a bound on what `squared_norms` may be short by, beyond rounding, if it can be."""
+        return None
+
+    def cheapest(self) -> "Form":
+        """Return the same gradients in the form that gives norms and a weighted sum for the least work."""
+        return self
+
+    def dense(self) -> tf.Tensor:
+        """Return shape (examples, *weight's shape)."""
+        gradients = self._dense()
+        for kind, numbers in self.rearrangements:
+            if kind == "reshape":
+                gradients = tf.reshape(gradients, [-1, *numbers])
+            else:
+                gradients = tf.transpose(gradients, [0, *(axis + 1 for axis in numbers)])
+        return gradients
+
+    def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor | tf.IndexedSlices:
+        """Return the sum over examples of weight × gradient."""
+        total = self._weighted_sum(tf.cast(weights, self.tensors[-1].dtype))
+        for kind, numbers in self.rearrangements:
+            rearrange = tf.reshape if kind == "reshape" else tf.transpose
+            total = rearrange(tf.convert_to_tensor(total), numbers)
+        return total
+
+    def map(self, function: Callable[[tf.Tensor], tf.Tensor]) -> Self:
+        return replace(self, tensors=tuple(map(function, self.tensors)))
+
+    def reshaped(self, shape: Sequence[int]) -> Self:
+        return replace(self, rearrangements=(*self.rearrangements, ("reshape", tuple(shape))))
+
+    def transposed(self, order: Sequence[int]) -> Self:
+        if list(order) == sorted(order):
+            return self
+        return replace(self, rearrangements=(*self.rearrangements, ("transpose", tuple(order))))
+
+    def zeroed(self, keep: tf.Tensor) -> Self:
+        """Return exact zeros, even in place of NaN, for the examples where `keep` is false."""
+        return self.map(lambda tensor: tf.where(along_examples(keep, tensor), tensor, tf.zeros([], tensor.dtype)))
+
+    def pooled(self, members: tf.Tensor, present: tf.Tensor) -> Self:
+        """Return one gradient per row of `members`: the sum over the examples that it lists and that are `present`."""
+        picked = self.map(lambda tensor: tf.gather(tensor, tf.reshape(members, [-1]))).zeroed(tf.reshape(present, [-1]))
+        groups, width = dims(members)
+        return picked.map(lambda tensor: tf.reshape(tensor, [groups, width * dims(tensor)[1], *dims(tensor)[2:]]))
+
+    def explicit(self) -> "Dense":
+        return Dense((self._dense()[:, None],), None, self.rearrangements)
+
+
+class Dense(Form):
+    """The gradients themselves: one tensor of shape (examples, terms, *weight's shape)."""
+
+    @classmethod
+    def of(cls, gradients: tf.Tensor) -> "Dense":
+        return cls((tf.expand_dims(gradients, 1),))
+
+    def _dense(self) -> tf.Tensor:
+        (terms,) = self.tensors
+        return tf.squeeze(terms, 1) if terms.shape[1] == 1 else tf.reduce_sum(terms, 1)
+
+
+class Outer(Form):
+    """Σ left ⊗ right over the terms, from tensors of shape (examples, terms, rows) and (examples, terms, columns)."""
+
+    def _dense(self) -> tf.Tensor:
+        left, right = self.tensors
+        if left.shape[1] == 1:
+            return tf.linalg.matrix_transpose(left) * right
+        return tf.matmul(left, right, transpose_a=True)
+
+    def _weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
+        left, right = self.tensors
+        if left.shape[2] < right.shape[2]:
+            left = left * along_examples(weights, left)
+        else:
+            right = right * along_examples(weights, right)
+        return tf.matmul(merge_axes(left, 2, 1), merge_axes(right, 2, 1), transpose_a=True)
+
+    def cheapest(self) -> Form:
+        left, right = self.tensors
+        terms = left.shape[1]
+        if terms in (1, None) or gram_is_cheaper(terms, left.shape[2], right.shape[2]):
+            return self
+        return self.explicit()
+
+    def squared_norms(self) -> tf.Tensor:
+        left, right = self.tensors
+        terms = dims(left)[1]
+        if tf.is_tensor(terms):
+            cheaper = gram_is_cheaper(terms, left.shape[2], right.shape[2])
+            return tf.cond(cheaper, self._gram_norms, super().squared_norms)
+        if terms == 1:
+            return sum_of_squares(left) * sum_of_squares(right)
+        return self._gram_norms()
+
+    def lost_to_underflow(self) -> tf.Tensor:
+        # One factor's square can vanish while the other is large enough for their product to matter.
+        left, right = self.tensors
+        smallest = float(np.finfo(left.dtype.as_numpy_dtype).tiny) * max(left.shape[2], right.shape[2])
+        return (sum_of_squares(left) + sum_of_squares(right)) * (smallest * tf.cast(dims(left)[1], left.dtype))
+
+    def _gram_norms(self) -> tf.Tensor:
+        squares, bound = _gram_sums(*self.tensors)
+
+        def in_float64() -> tf.Tensor:
+            exact, bound = _gram_sums(*(tf.cast(tensor, tf.float64) for tensor in self.tensors))
+            # Adding what rounding can still lose keeps the result from falling below the truth.
+            return tf.cast(tf.abs(exact) + 1e-15 * bound, squares.dtype)
+
+        return tf.cond(tf.reduce_any(squares < _CANCELLATION * bound), in_float64, lambda: squares)
+
+
+def _gram_sums(left: tf.Tensor, right: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Return the squared norms, and what they would be if no term cancelled another."""
+    products = tf.matmul(left, left, transpose_b=True) * tf.matmul(right, right, transpose_b=True)
+    lengths = tf.sqrt(tf.linalg.diag_part(products))
+    return tf.reduce_sum(products, [1, 2]), tf.square(tf.reduce_sum(lengths, 1))
+
+
+def gram_is_cheaper(terms: Size, rows: int, columns: int) -> bool | tf.Tensor:
+    """Return whether norms from the terms' inner products cost less than building the gradients."""
+    return terms < int((_ELEMENT_COST * rows * columns / (rows + columns)) ** 0.5)
+
+
+def add_forms(forms: Sequence[Form]) -> Form | None:
+    """Return the gradient of a weight, given that of each of its uses."""
+    if len(forms) <= 1:
+        return next(iter(forms), None)
+    if not isinstance(forms[0], Dense) and all(_can_join(forms[0], form) for form in forms):
+        parts = zip(*(form.tensors for form in forms), strict=True)
+        return replace(forms[0], tensors=tuple(tf.concat(part, 1) for part in parts))
+    return Dense.of(functools.reduce(tf.add, (form.dense() for form in forms)))
+
+
+def _can_join(one: Form, other: Form) -> bool:
+    if (type(one), one.settings, one.rearrangements) != (type(other), other.settings, other.rearrangements):
+        return False
+    pairs = zip(one.tensors, other.tensors, strict=True)
+    return all(a.shape[2:].is_fully_defined() and a.shape[2:] == b.shape[2:] for a, b in pairs)
+
+
+Forms: TypeAlias = list[Form | None]
+"""One for each variable; None if the loss does not depend on it."""
+
+
+def cheapest(forms: Forms) -> Forms:
+    return map_leaves(lambda form: form.cheapest(), forms)
+
+
+def tensors_of(forms: Forms) -> list[tf.Tensor]:
+    """Return the forms' tensors as a nest that can leave a graph, for `with_tensors` to put back."""
+    return map_leaves(lambda form: form.tensors, forms)
+
+
+def with_tensors(forms: Forms, tensors: list[tf.Tensor]) -> Forms:
+    return [form and replace(form, tensors=own) for form, own in zip(forms, tensors, strict=True)]

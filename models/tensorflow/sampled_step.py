@@ -1,0 +1,99 @@
+"""What private training needs of TensorFlow: a step traced once for every batch size, and its ties to `fit`."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import tensorflow as tf
+
+from dsource import keras_compat, nest
+from dsource.errors import DsourceError
+from dsource.keras_compat import Logs
+from dsource.models.step.recipe import PrivateRecipe
+from dsource.models.tensorflow.batches import slice_rows, specs_of
+from dsource.models.tensorflow.trainer import Trainer
+from dsource.nest import Element
+
+# Calling back from the graph lets the draw overlap the backward pass, but costs as much as drawing this many values.
+_MOST_DRAWN_AHEAD = 2**18
+
+
+class SampledStep:
+    """One update from one Poisson batch. Whoever calls it enters the step in the ledger first."""
+
+    def __init__(self, model: Trainer, recipe: PrivateRecipe, first_batch: Element, key: object) -> None:
+        self.key = key  # What the graph was made for.
+        self._model, self._shapes, self._noise_multiplier = model, _example_shapes(first_batch), math.nan
+        self._recipe = replace(recipe, noise_multiplier=lambda: self._noise_multiplier)
+        self._drawn_ahead = sum(math.prod(variable.shape) for variable in model.trainable_variables)
+        # A network that is not built yet may have more weights to come.
+        is_built = all(layer.built for layer in keras_compat.all_layers(model.network))
+        if not is_built or self._drawn_ahead > _MOST_DRAWN_AHEAD:
+            self._drawn_ahead = 0
+        self._function = self._concrete = self._step
+        if not model.run_eagerly:
+            function = self._function = tf.function(self._step, autograph=False, reduce_retracing=True)
+            self._concrete = function.get_concrete_function(specs_of(first_batch), tf.TensorSpec([self._drawn_ahead]))
+
+    def __call__(self, batch: Element, noise_multiplier: float) -> Logs:
+        self._noise_multiplier = noise_multiplier
+        noise = self._recipe.draws.noise(self._drawn_ahead, self._recipe.noise_stddev())
+        # The concrete function saves a look-up. The other traces again if, say, sequences are of another length.
+        function = self._concrete if _example_shapes(batch) == self._shapes else self._function
+        return function(nest.map_structure(tf.constant, batch), tf.constant(noise))
+
+    def _step(self, batch: Element, noise: tf.Tensor | None) -> Logs:
+        strategy = self._model.distribute_strategy
+        if not self._drawn_ahead:
+            noise = None
+
+        def own_part(replica: tf.distribute.experimental.ValueContext) -> Element:
+            """Split the one sample among the replicas, whose parts may be empty."""
+            size = tf.shape(nest.flatten(batch)[0])[0]
+            place, replicas = replica.replica_id_in_sync_group, replica.num_replicas_in_sync
+            return slice_rows(batch, size * place // replicas, size * (place + 1) // replicas)
+
+        @tf.autograph.experimental.do_not_convert
+        def on_replica(part: Element) -> Logs:
+            return self._model._take_step(part, self._recipe, noise)
+
+        parts = batch
+        if strategy.num_replicas_in_sync > 1:
+            parts = strategy.experimental_distribute_values_from_function(own_part)
+        logs = strategy.run(on_replica, args=(parts,))
+        return {name: strategy.experimental_local_results(value)[0] for name, value in logs.items()}
+
+
+def _example_shapes(batch: Element) -> list[object]:
+    return [(part.shape[1:], part.dtype) for part in nest.flatten(batch)]
+
+
+def epoch_for_keras(batches: Callable[[], Iterator[Element]], first_batch: Element, steps: int) -> tf.data.Dataset:
+    """Return data from which Keras' `fit` learns an epoch's length and shapes. No step is taken on it."""
+    dataset = tf.data.Dataset.from_generator(batches, output_signature=specs_of(first_batch))
+    return dataset.apply(tf.data.experimental.assert_cardinality(steps))
+
+
+def check_private_devices(model: Trainer) -> None:
+    """Refuse a strategy under which the steps would not be the ones that the ledger describes."""
+    strategy = model.distribute_strategy
+    is_default = strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy()
+    if not is_default and type(strategy) not in (tf.distribute.MirroredStrategy, tf.distribute.OneDeviceStrategy):
+        name = type(strategy).__name__.replace("CollectiveAllReduce", "MultiWorkerMirrored")
+        raise DsourceError(
+            f"PrivateModel cannot keep its guarantee under {name}: it needs one process to draw "
+            "each batch, add the noise once and count the steps. Use MirroredStrategy, or no strategy."
+        )
+
+
+class CheckpointText(tf.train.experimental.PythonState):
+    """As an attribute of a model, it puts a text into TensorFlow's checkpoints, and takes it out again."""
+
+    def __init__(self, save: Callable[[], str], restore: Callable[[str | bytes], None]) -> None:
+        self._save, self._restore = save, restore
+
+    def serialize(self) -> str:
+        return self._save()
+
+    def deserialize(self, string_value: str | bytes) -> None:
+        self._restore(string_value)

@@ -1,0 +1,198 @@
+"""A train step that follows a recipe, with the same result on several replicas as on one."""
+
+import functools
+import warnings
+
+import keras
+import tensorflow as tf
+
+from dsource import keras_compat
+from dsource.errors import DsourceError
+from dsource.keras_compat import Logs, StepFunction
+from dsource.models.methods import warn_of_fallback
+from dsource.models.step.independence import obeys_weights, runs_in_python
+from dsource.models.step.recipe import PrivateRecipe, Recipe
+from dsource.models.step.wrapper import Wrapper
+from dsource.models.tensorflow import batches, draws
+from dsource.models.tensorflow.batches import Batch, Size, as_batch, map_leaves, row_count, specs_of
+from dsource.models.tensorflow.chunks import Sum, dense_sum, scale_sums
+from dsource.models.tensorflow.engine import Engine
+from dsource.models.tensorflow.graphs import build_scope
+from dsource.models.tensorflow.network import Network
+from dsource.nest import Element
+
+
+class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
+    @tf.autograph.experimental.do_not_convert
+    def _plan_step(self, data: Element, recipe: Recipe | None = None) -> Engine:
+        if not self.compiled:
+            raise DsourceError("Call compile first: the plan depends on the loss.")
+        batch = as_batch(data)
+        if not keras_compat.is_ready_to_train(self):
+            with build_scope():
+                keras_compat.build_for_training(self, specs_of(batch, 1)[:3])
+        spec, variables, engines = specs_of(batch), self.trainable_variables, self._untracked.engines
+        options = {"method": self.method, "memory_limit": self.memory_limit, "jit_compile": self.jit_compile}
+        key = (repr(spec), *options.values(), *map(id, variables))
+        if key not in engines:
+            loss = keras_compat.compiled_loss(self) or keras_compat.CompiledLoss(None)
+            engines[key] = Engine(Network(self.network, variables, training=True), loss, spec, batch, **options)
+            warn_of_fallback(engines[key].plan.choices, self.method, stacklevel=2)
+        self._untracked.latest_plan = engines[key].plan.choices
+        if isinstance(recipe, PrivateRecipe):
+            recipe.check_network(variables, engines[key].traits.data_updated_layers)
+        return engines[key]
+
+    @tf.autograph.experimental.do_not_convert
+    def _take_step(self, data: Element, recipe: Recipe, drawn_noise: tf.Tensor | None = None) -> Logs:
+        """Take a step. `drawn_noise` is a private step's noise as one vector, if the caller has drawn it."""
+        given = as_batch(data)
+        batch = self._padded(given, recipe)
+        is_padded = batch is not given
+        engine = self._plan_step(batch[:3], recipe)
+        first_position, examples = _place_in_global_batch(row_count(batch))
+        ids = None
+        if recipe.microbatches:
+            if isinstance(recipe, PrivateRecipe):
+                ids = draws.microbatch_ids(recipe.draws, row_count(batch), recipe.microbatches)
+            else:
+                positions = tf.cast(first_position + tf.range(row_count(batch)), tf.int64)
+                ids = tf.cast(positions * recipe.microbatches // tf.cast(examples, tf.int64), tf.int32)
+            batch, ids = _with_whole_microbatches(batch, ids)
+
+        variables = engine.network.variables
+        loss_scale = tf.cast(self.optimizer.scale_loss(tf.constant(1.0)), tf.float32)
+        factor = loss_scale / tf.cast(recipe.denominator or tf.maximum(examples, 1), tf.float32)
+        scale = 1.0
+        if isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer) or self.optimizer.loss_scale_factor:
+            scale = factor  # As in a plain step, so that 16-bit gradients overflow no sooner than they do there.
+        if isinstance(recipe, PrivateRecipe):
+            seeded = engine.seeded(batch, functools.partial(draws.example_seeds, recipe.draws))
+            totals, report = engine.clipped_sum(seeded, recipe.clipping, ids, scale)
+            gradients = scale_sums(_add_noise_once(totals, variables, recipe, drawn_noise), factor)
+            x_for_state = batches.blank_rows(batch.x, 1)  # Not even the batch's size may reach the state.
+        else:
+            gradients, report = engine.clipped_sum(engine.seeded(batch), recipe.clipping, ids, scale, factor)
+            x_for_state = batch.x
+        if engine.traits.updates_state:
+            # The engine's passes change no state, so layers such as SpectralNormalization get an ordinary call.
+            self.network(x_for_state, training=True)
+        gradients, penalty = _add_weight_penalties(gradients, variables, loss_scale / _replica_count())
+        self._apply(gradients, variables)
+
+        if is_padded:
+            batch, report = given, batches.slice_rows(report, 0, row_count(given))
+        loss, *losses_of_outputs = report.losses
+        if penalty is not None:
+            loss += tf.cast(penalty, loss.dtype)
+        keras_compat.track_losses(self, loss, losses_of_outputs)
+        self._track_norms(report.norms, recipe.clip_norm)
+        return self.compute_metrics(batch.x, batch.y, report.prediction.outputs(), sample_weight=batch.weight)
+
+    def _padded(self, batch: Batch, recipe: Recipe) -> Batch:
+        """Add fillers of weight zero where that is harmless, since CPU kernels are generated for each new shape."""
+        is_distributed = self.distribute_strategy.num_replicas_in_sync > 1
+        if not recipe.size_multiple or is_distributed or not obeys_weights(self.loss, batch.y, batch.weight):
+            return batch
+        size, weight = row_count(batch), batch.weight
+        fillers = -size % recipe.size_multiple
+        if weight is None:
+            weight = tf.ones([size], keras.config.floatx())
+        # Copies of the last example, since a vocabulary or a loss may refuse zeros. An empty batch gets none.
+        x, y = batches.gather_rows((batch.x, batch.y), tf.minimum(tf.range(size + fillers), size - 1))
+        padded = Batch(x, y, batches.append_blanks(weight, fillers))
+        if self._plan_step(padded[:3]).traits.penalized:
+            return batch  # Activity penalties take no weights.
+        return padded
+
+    def _apply(self, gradients: list[Sum], variables: list[keras.Variable]) -> None:
+        def update(gradients: list[Sum]) -> None:
+            self.optimizer.apply(gradients, variables)
+
+        if not variables:
+            warnings.warn("The model does not have any trainable weights.", stacklevel=2)
+        elif self.jit_compile:
+            tf.function(update, jit_compile=True, autograph=False)(gradients)
+        else:
+            update(gradients)
+
+    def _adapt_step(self, step: StepFunction) -> tuple[StepFunction, bool]:
+        def adapted(data: Element) -> Logs:
+            logs, strategy = step(data), self.distribute_strategy
+            is_multi_worker = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+            if is_multi_worker and strategy.extended._in_multi_worker_mode():
+                # Across workers Keras averages the logs along axis 0, which a scalar does not have.
+                return map_leaves(lambda value: value[None], logs)
+            return logs
+
+        # XLA compiles a train step's parts and not the whole, since chunks and Python losses lie between them.
+        return adapted, self.jit_compile and step != self.train_step and not runs_in_python(self.loss)
+
+    def _build_under_strategy(self, batch: Element) -> None:
+        keras_compat.build_for_training(self, specs_of(batch, 1))
+
+
+def _replica_count() -> int:
+    return tf.distribute.get_replica_context().num_replicas_in_sync
+
+
+def _replica_id() -> tf.Tensor:
+    return tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int32)
+
+
+def _place_in_global_batch(examples: Size) -> tuple[Size, Size]:
+    """Return how many examples the earlier replicas hold, and how many all of them do."""
+    if _replica_count() == 1:
+        return 0, examples
+    own = tf.one_hot(_replica_id(), _replica_count()) * tf.cast(examples, tf.float32)
+    counts = tf.cast(tf.distribute.get_replica_context().all_reduce("SUM", own), tf.int32)
+    return tf.reduce_sum(counts[: _replica_id()]), tf.reduce_sum(counts)
+
+
+def _with_whole_microbatches(batch: Batch, ids: tf.Tensor) -> tuple[Batch, tf.Tensor]:
+    """Exchange examples until each microbatch lies on one replica, where it can be clipped."""
+    if _replica_count() == 1:
+        return batch, ids
+    context = tf.distribute.get_replica_context()
+    # Gathering an empty tensor crashes TensorFlow, so each replica adds a blank example that no replica keeps.
+    batch, ids = batches.append_blanks(batch, 1), tf.concat([ids, [-1]], 0)
+    batch, ids = map_leaves(lambda tensor: context.all_gather(tensor, axis=0), (batch, ids))
+    mine = tf.where((ids >= 0) & (ids % _replica_count() == _replica_id()))[:, 0]
+    return batches.gather_rows((batch, ids), mine)
+
+
+def _add_noise_once(
+    totals: list[Sum], variables: list[keras.Variable], recipe: PrivateRecipe, drawn_noise: tf.Tensor | None
+) -> list[Sum]:
+    """Add noise on the first replica only, since the optimizer adds up the replicas' gradients."""
+    totals = [dense_sum(total, variable) for total, variable in zip(totals, variables, strict=True)]
+    if tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group):
+        return totals
+    shapes = [variable.shape for variable in variables]
+    if drawn_noise is None:
+        noise = draws.noise_like(recipe.draws, shapes, recipe.noise_stddev)
+    else:
+        noise = draws.split(drawn_noise, shapes)
+    noisy = map_leaves(lambda total, part: total + tf.cast(part, total.dtype), totals, noise)
+    if _replica_count() == 1:
+        return noisy
+    return map_leaves(functools.partial(tf.where, _replica_id() == 0), noisy, totals)
+
+
+def _add_weight_penalties(
+    gradients: list[Sum], variables: list[keras.Variable], scale: tf.Tensor
+) -> tuple[list[Sum], tf.Tensor | None]:
+    """Return the gradients with `scale` × the penalties' added, and the sum of the penalties if there are any."""
+    gradients, penalties = list(gradients), []
+    for number, variable in enumerate(variables):
+        if variable.regularizer is None:
+            continue
+        with tf.GradientTape() as tape:
+            penalty = tf.reduce_sum(variable.regularizer(variable))
+        penalties.append(tf.cast(penalty, tf.float32))
+        (gradient,) = scale_sums([tape.gradient(penalty, variable.value)], scale)
+        if gradient is not None:
+            gradients[number] = dense_sum(gradients[number], variable) + gradient
+    if not penalties:
+        return gradients, None
+    return gradients, tf.add_n(penalties)
