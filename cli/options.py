@@ -90,6 +90,9 @@ step_time_option = click.option(
 count_option = click.option(
     "-n", "--count", type=click.IntRange(1, 256), default=16, show_default=True, help="Examples to draw."
 )
+timeout_option = click.option(
+    "--timeout", type=Duration(), default="60s", show_default=True, help="The longest to wait for one batch."
+)
 json_option = click.option(
     "--json",
     "json_path",

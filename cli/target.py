@@ -18,7 +18,7 @@ from dsource.usercode import library_of
 if TYPE_CHECKING:
     import keras
 
-    from dsource import DataSource
+    from dsource.inputs import Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Target:
     """What a TARGET stands for. The fields after `source` describe a script's call to `fit`, and its place."""
 
     name: str
-    source: "DataSource"
+    source: "Source"
     model: "keras.Model | None" = None
     batch_size: int | None = None
     fit_options: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -82,11 +82,11 @@ def _ready_made_source(target: str, path: Path) -> Function | None:
     )
 
 
-def _from_object(target: str, data: object, settings: dict[str, object]) -> "DataSource":
+def _from_object(target: str, data: object, settings: dict[str, object]) -> "Source":
     from dsource import DataSource
     from dsource.inputs import as_source
 
-    def use_fit(fit: Stop) -> "DataSource":
+    def use_fit(fit: Stop) -> "Source":
         say(f"Note: {target} calls Model.fit. It was stopped there, and the data of that call is used.")
         return _from_fit(target, fit).source
 

@@ -158,7 +158,7 @@ def _caption(panel: Panel, characters: int) -> list[str]:
 
 def default_path(mode: Mode | str, folder: Path) -> Path | None:
     """Return the new file in `folder` for a grid that has no path, or None where there is a window to show it in."""
-    if _has_display():
+    if opens_windows():
         return None
     return _unused_path(str(folder / f"dsource-{mode}"))
 
