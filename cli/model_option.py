@@ -11,7 +11,7 @@ from dsource.models.networks import DEFAULT_ACTIVATION, DEFAULT_WIDTHS, REFERENC
 if TYPE_CHECKING:
     import keras
 
-    from dsource import DataSource
+    from dsource.inputs import Inputs
 
 MODEL_HELP = "mlp, lenet5, a .keras file, or file.py:NAME for a model or a function or class that makes one."
 DEMO_MODEL = "lenet5"
@@ -29,21 +29,14 @@ def resolve_model_name(name: str | None) -> str | None:
 
 
 def load_model(
-    name: str,
-    source: "DataSource",
-    *,
-    mode: str = "train",
-    batch_size: int | None = None,
-    widths: Sequence[int] = DEFAULT_WIDTHS,
-    activation: str = DEFAULT_ACTIVATION,
+    name: str, inputs: "Inputs", *, widths: Sequence[int] = DEFAULT_WIDTHS, activation: str = DEFAULT_ACTIVATION
 ) -> "keras.Model":
-    """Return the model that `name` stands for, built and compiled for the source's data."""
-    from dsource.inputs import DEFAULT_BATCH_SIZE
+    """Return the model that `name` stands for, built and compiled for the data."""
     from dsource.models.data_sample import read_sample
     from dsource.models.prepare import make_ready, own_model, reference_network
 
     name = resolve_model_name(name) or name
-    sample = read_sample(source, mode, batch_size or DEFAULT_BATCH_SIZE, seconds=1)
+    sample = read_sample(inputs, seconds=1)
     if name in REFERENCE_NETWORKS:
         model = reference_network(name, sample, widths=widths, activation=activation)
     else:

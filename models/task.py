@@ -40,7 +40,7 @@ class Task:
 
 
 def infer_task(spec: Spec, labels: np.ndarray, *, is_whole_epoch: bool) -> Task:
-    """The task behind `labels`, of shape (rows, size of the labels' last axis)."""
+    """Return the task behind `labels`, of shape (rows, size of the labels' last axis)."""
     if labels.dtype.kind not in "biuf":
         raise DsourceError("The labels are text. Map them to class numbers in the pipeline, as StringLookup does.")
     if not np.isfinite(labels).all():
@@ -56,26 +56,28 @@ def infer_task(spec: Spec, labels: np.ndarray, *, is_whole_epoch: bool) -> Task:
     if width > 1 and in_unit_range and is_whole and (is_float or classes in (None, 2, width)):
         return Task("binary", width)
     if classes and is_whole:
-        return Task("class ids", _checked(max(classes, 2), labels))
+        return Task("class ids", _checked_classes(max(classes, 2), labels))
     if is_float and not (is_whole and width == 1 and _look_like_classes(labels)):
         return Task("regression", width)
-    seen = _checked(max(int(labels.max()) + 1, 2), labels)
+    seen = _checked_classes(max(int(labels.max()) + 1, 2), labels)
     if is_whole_epoch or labels.dtype.kind == "b" or _have_settled(labels.ravel()):
         return Task("class ids", seen)
     return Task("class ids", min(max(2 * seen, _SPARE_CLASSES), MAX_CLASSES), has_spare_outputs=True)
 
 
 def task_for_outputs(width: int, spec: Spec, labels: np.ndarray) -> Task:
-    """The task of a model that already has `width` outputs."""
+    """Return the task of a model that already has `width` outputs."""
     if width == 1 and labels.dtype.kind in "biuf":
-        return Task("binary" if np.isin(labels, (0, 1)).all() else "regression", 1)
+        if np.isin(labels, (0, 1)).all():
+            return Task("binary", 1)
+        return Task("regression", 1)
     task = infer_task(spec, labels, is_whole_epoch=True)
     if width < task.outputs or (width > task.outputs and task.kind != "class ids"):
         raise DsourceError(f"The model has {width} outputs, but the labels ({task.kind}) need {task.outputs}.")
     return dataclasses.replace(task, outputs=width)
 
 
-def _checked(classes: int, labels: np.ndarray) -> int:
+def _checked_classes(classes: int, labels: np.ndarray) -> int:
     if labels.min() < 0:
         raise DsourceError(
             f"Class labels start at 0, but one is {labels.min():g}. Shift them, or cast them to float for regression."
@@ -96,7 +98,7 @@ def _look_like_classes(labels: np.ndarray) -> bool:
 
 
 def _have_settled(labels: np.ndarray) -> bool:
-    """Whether the labels are mixed, and their second half brought no class that the first lacked."""
+    """Return whether the labels are mixed, and their second half brought no class that the first lacked."""
     first, second = np.array_split(labels, 2)
     is_sorted = bool((labels[1:] >= labels[:-1]).all())
     return not is_sorted and bool(np.isin(second, first).all())

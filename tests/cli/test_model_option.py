@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 from dsource import DsourceError, Spec
-from dsource.cli.model_option import load_model
-from dsource.inputs import as_source
+from dsource.cli import model_option
+from dsource.inputs import as_source, open_inputs
 from dsource.models import data_sample, networks
 from dsource.models.task import infer_task
 from dsource.sources import ArraySource
@@ -19,6 +19,11 @@ VECTORS = RNG.normal(size=(6, 4)).astype("float32")
 
 def pixels(*shape, dtype="uint8"):
     return RNG.integers(0, 256, (6, *shape)).astype(dtype)
+
+
+def load_model(name, data, **options):
+    with open_inputs(data, batched=True) as inputs:
+        return model_option.load_model(name, inputs, **options)
 
 
 def batches(x, y):
@@ -118,9 +123,16 @@ def test_a_short_read_of_sorted_labels_leaves_room_for_more():
 def test_reading_endless_data_is_bounded_and_loses_nothing_of_a_generator(monkeypatch):
     monkeypatch.setattr(data_sample.time, "monotonic", itertools.count(step=0.25).__next__)
     source = as_source((VECTORS + index, IDS) for index in itertools.count())
-    sample = data_sample.read_sample(source, "train", 6, seconds=1)
+    with open_inputs(source) as inputs:
+        sample = data_sample.read_sample(inputs, seconds=1)
     assert (len(sample.labels[0]), sample.is_whole_epoch) == (24, False)
     np.testing.assert_array_equal(next(iter(source.get_inputs("train")))[0], VECTORS)
+
+
+def test_the_sample_fills_no_file_cache(tmp_path):
+    dataset = tf.data.Dataset.from_tensor_slices((VECTORS, IDS)).cache(str(tmp_path / "cache")).batch(2)
+    assert load_model("mlp", dataset).output_shape == (None, 3)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.fixture
