@@ -18,8 +18,8 @@ def adopt_orphans() -> None:
     _call("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def forbid_writes_outside(folder: Path) -> None:
-    """Let the calling thread, and the programs that it starts, write only in `folder` and /dev. This is Landlock."""
+def forbid_writes_outside(folders: list[Path]) -> None:
+    """Let the calling thread, and the programs that it starts, write only in `folders` and /dev, by Landlock."""
     version = _call("syscall", _CREATE_RULESET, 0, 0, 1)
     if version < 1:
         return
@@ -27,7 +27,7 @@ def forbid_writes_outside(folder: Path) -> None:
     if version >= 3:
         rights |= _MOVE_BETWEEN_FOLDERS | _TRUNCATE
     rules = _call("syscall", _CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
-    for writable in (folder, "/dev"):
+    for writable in (*folders, Path("/dev")):
         descriptor = os.open(writable, os.O_RDONLY)
         _call("syscall", _ADD_RULE, rules, 1, struct.pack("=Qi", rights, descriptor), 0)
         os.close(descriptor)

@@ -11,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,7 @@ import psutil
 from dsource.cli import linux
 from dsource.cli.scripts.mirror import Mirror, is_called_by_dsource
 from dsource.cli.scripts.patches import Function, Patches
-from dsource.cli.scripts.routes import divert_writes
+from dsource.cli.scripts.routes import divert_writes, gather_temporary_files
 from dsource.cli.scripts.stops import Stop, watch_for_training
 
 # Python imports `sitecustomize` as it starts. This one then runs the one that it hides.
@@ -46,13 +47,19 @@ def guard_children(patches: Patches, mirror: Mirror) -> None:
     site = mirror.folder / "site"
     site.mkdir()
     (site / "sitecustomize.py").write_text(_SITE_CUSTOMIZE.format(prefix=sys.prefix, pid=os.getpid()))
-    patches.set_variable("PYTHONPATH", os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])))
+    earlier = os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), earlier]))
+    if earlier is None:
+        patches.callback(os.environ.pop, "PYTHONPATH", None)
+    else:
+        patches.callback(os.environ.update, PYTHONPATH=earlier)
     _guard_own_children(patches, mirror)
 
 
 def guard_this_child(folder: str, command_pid: int) -> None:
     """Patch a new Python as the command's own process is patched."""
     patches, mirror = Patches(), Mirror(Path(folder), [])
+    gather_temporary_files(patches, mirror.folder.parent)
     divert_writes(patches, mirror)
     _guard_own_children(patches, mirror)
     _divert_open_files_later(mirror)
@@ -69,11 +76,14 @@ def report_stop(mirror: Mirror, command_pid: int, stop: Stop) -> None:
     threading.Event().wait()
 
 
-def reported_stop(mirror: Mirror) -> str | None:
-    """Return the quoted lines at which a child started to train, if one did."""
-    with contextlib.suppress(FileNotFoundError):
-        return (mirror.folder / "child-stop").read_text(encoding="utf-8")
-    return None
+def take_reported_stop(mirror: Mirror) -> Stop | None:
+    """Return where a child has started to train, if one has since the last call."""
+    report = mirror.folder / "child-stop"
+    if not report.exists():
+        return None
+    lines = report.read_text(encoding="utf-8")
+    report.unlink()
+    return Stop([], problem=f"trains in another process, where dsource cannot reach its data{lines}")
 
 
 def pause_other_programs(patches: Patches, mirror: Mirror, spared: list[psutil.Process]) -> None:
@@ -106,9 +116,13 @@ def _guard_own_children(patches: Patches, mirror: Mirror) -> None:
     def start_program(original: Function, /, *args: object, **kwargs: object) -> object:
         if not mirror.is_holding or is_called_by_dsource():
             return original(*args, **kwargs)
+        writable = [mirror.folder.parent]
+        temporary = Path(tempfile.gettempdir()).resolve()
+        if not any(Path(project).resolve().is_relative_to(temporary) for project in (".", sys.path[0])):
+            writable.append(temporary)
         # A thread cannot get its rights back, so a new one starts the program.
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(linux.forbid_writes_outside, mirror.folder.parent).result()
+            thread.submit(linux.forbid_writes_outside, writable).result()
             return thread.submit(original, *args, **kwargs).result()
 
     patches.wrap("subprocess:Popen.__init__", start_program)

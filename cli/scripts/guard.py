@@ -18,7 +18,7 @@ from dsource.cli import exits
 from dsource.cli.scripts import children
 from dsource.cli.scripts.mirror import Mirror
 from dsource.cli.scripts.patches import Function, Patches
-from dsource.cli.scripts.routes import divert_writes
+from dsource.cli.scripts.routes import divert_writes, gather_temporary_files
 from dsource.cli.scripts.stops import Stop, watch_for_training
 
 _guards: list["Guard"] = []
@@ -34,9 +34,7 @@ def guarding() -> Iterator["Guard"]:
     guard = Guard()
     _guards.append(guard)
     try:
-        # The system's own is not left writable, since people keep projects and checkpoints there too.
-        guard.patches.set(tempfile, "tempdir", str(exits.scratch_folder()))
-        guard.patches.set_variable("TMPDIR", str(exits.scratch_folder()))
+        gather_temporary_files(guard.patches, exits.scratch_folder())
         yield guard
     finally:
         _guards.remove(guard)
@@ -73,7 +71,7 @@ class Guard:
         mirror = self._mirror or self._start()
         if not self._has_stopped:
             mirror.lift()
-        streams = sys.stdout, sys.stderr
+        messages = sys.stderr
         self._is_running = True
         try:
             with contextlib.closing(Patches()) as traps:
@@ -88,9 +86,9 @@ class Guard:
             self._is_running = False
             if self._has_stopped or self.only_looks:
                 self._hold(mirror)
-            # Keep the script's own streams alive, since collecting one would close the stream that it wraps.
-            self.patches.callback(id, (sys.stdout, sys.stderr))
-            sys.stdout, sys.stderr = streams
+            # Keep the script's own stream alive, since collecting it would close any stream that it wraps.
+            self.patches.callback(id, sys.stderr)
+            sys.stderr = messages
 
     def finish(self) -> list[str]:
         """Hold back all further writes, and return the files that the user's code was kept from changing."""
@@ -107,6 +105,7 @@ class Guard:
         self._earlier_children = psutil.Process().children(recursive=True)
         patches.callback(os.chdir, self.folder)
         patches.set(sys, "argv", sys.argv)
+        patches.set(sys, "stdout", sys.stdout)
         patches.set(sys, "path", list(sys.path))
         patches.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
         patches.wrap("signal:signal", self._set_signal_handler)
@@ -176,9 +175,7 @@ class _Run:
         threading.Event().wait()
 
     def _suspend_if_stopped(self) -> None:
-        lines = children.reported_stop(self._mirror)
-        if lines is not None and self._stop is None:
-            self._stop = Stop([], problem=f"trains in another process, where dsource cannot reach its data{lines}")
+        self._stop = self._stop or children.take_reported_stop(self._mirror)
         if self._stop is not None and getcurrent() is self._greenlet:
             self._suspend()
 

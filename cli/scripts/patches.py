@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import pkgutil
 from collections.abc import Callable
 from types import ModuleType
@@ -27,14 +26,6 @@ class Patches(contextlib.ExitStack):
         else:
             self.callback(delattr, owner, name)
         setattr(owner, name, value)
-
-    def set_variable(self, name: str, value: str) -> None:
-        """Set an environment variable."""
-        if name in os.environ:
-            self.callback(os.environ.update, {name: os.environ[name]})
-        else:
-            self.callback(os.environ.pop, name, None)
-        os.environ[name] = value
 
     def when_imported(self, module: str, patch: Callable[[ModuleType], None]) -> None:
         """Call `patch` once the module is imported. A script may choose its backend first, or never need it."""

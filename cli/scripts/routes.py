@@ -33,7 +33,6 @@ _ROUTES: dict[str, dict[str, Access | str | None]] = {
     "pyarrow.parquet:ParquetWriter.__init__": {"where": REPLACE},
     "torch:save": {"obj": None, "f": REPLACE},
     "tensorflow:io.read_file": {"filename": READ},
-    "tensorflow:io.write_file": {"filename": REPLACE},
     "tensorflow:io.TFRecordWriter.__init__ tensorflow:data.Dataset.save": {"path": REPLACE},
     "tensorflow:summary.create_file_writer": {"logdir": REPLACE},
     "tensorflow:train.Checkpoint._write": {"file_prefix": REPLACE},
@@ -62,10 +61,25 @@ def divert_writes(patches: Patches, mirror: Mirror) -> None:
     for references, parameters in _ROUTES.items():
         for reference in references.split():
             patches.wrap(reference, functools.partial(_call_diverted, mirror, parameters))
+    patches.wrap("tensorflow:io.write_file", functools.partial(_write_tensor, mirror))
     patches.when_imported("numpy", functools.partial(_map_privately, patches, mirror))
     _add_audit_hook()
     _audited.append(mirror)
     patches.callback(_audited.remove, mirror)
+
+
+def gather_temporary_files(patches: Patches, folder: Path) -> None:
+    """Make `tempfile` put its files and folders in `folder`, which stays writable and is removed at the end.
+
+    The system's temporary folder is protected like any other, since people keep data and checkpoints there.
+    """
+
+    def choose_folder(original: Function, prefix: object, suffix: object, chosen: object) -> object:
+        if chosen is None and not isinstance(prefix or suffix, bytes):
+            chosen = str(folder)
+        return original(prefix, suffix, chosen)
+
+    patches.wrap("tempfile:_sanitize_params", choose_folder)
 
 
 def _call_diverted(
@@ -98,6 +112,20 @@ def _access_of(mode: object, flags: object) -> Access:
     elif set(str(mode)) & set("a+"):
         return UPDATE
     return READ
+
+
+def _write_tensor(mirror: Mirror, original: Function, /, filename: object, *args: object, **kwargs: object) -> object:
+    """Choose the file each time the op runs, since a map function is traced long before it is."""
+
+    def choose_file(name: object) -> bytes:
+        path: bytes = sys.modules["numpy"].asarray(name, object).item()
+        if not mirror.is_holding:
+            return path
+        return os.fsencode(mirror.divert(os.fsdecode(path), REPLACE) or path)
+
+    tensorflow = sys.modules["tensorflow"]
+    chosen = tensorflow.numpy_function(choose_file, [tensorflow.convert_to_tensor(filename)], tensorflow.string)
+    return original(chosen, *args, **kwargs)
 
 
 def _map_privately(patches: Patches, mirror: Mirror, numpy: ModuleType) -> None:

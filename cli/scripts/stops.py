@@ -14,7 +14,6 @@ from dsource.usercode import library_of
 
 if TYPE_CHECKING:
     import keras
-    import torch
 
 _STEPS = (
     "keras:Model.train_on_batch",
@@ -113,7 +112,8 @@ def _watch_variables(patches: Patches, on_step: Callable[[], None]) -> None:
         for source in sys.modules["tensorflow"].nest.flatten(sources):
             # A Keras variable keeps TensorFlow's as its value.
             for variable in (source, getattr(source, "value", None)):
-                differentiated[id(variable)] = variable
+                if hasattr(variable, "assign"):
+                    differentiated[id(variable)] = variable
         return original(target, sources, *args, **kwargs)
 
     def assign(original: Function, /, *args: object, **kwargs: object) -> object:
@@ -146,8 +146,8 @@ class _ArithmeticWatcher:
             patches.wrap(f"jax:{name}", self._jax_gradient)
 
     def _torch_gradient(self, original: Function, /, *args: object, **kwargs: object) -> object:
-        outputs: list[torch.Tensor] = sys.modules["torch"].utils._pytree.tree_leaves(args[:1])
-        nodes, waiting = set(), [output.grad_fn for output in outputs]
+        outputs = sys.modules["torch"].utils._pytree.tree_leaves(args[:1])
+        nodes, waiting = set(), [getattr(output, "grad_fn", None) for output in outputs]
         while waiting:
             node = waiting.pop()
             if node is not None and node not in nodes:

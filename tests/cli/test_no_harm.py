@@ -198,6 +198,7 @@ def test_a_command_writes_only_its_outputs_and_leaves_nothing_running(project, c
 
 ROUTES = """
     import io, os, pathlib, pickle, shutil, sqlite3, subprocess, h5py
+    dumping = tf.data.Dataset.range(2).map(lambda i: (tf.io.write_file(tf.as_string(i), "text"), i)[1])
     early = np.memmap("numbers.bin", "uint8")
     history = h5py.File("history.h5", "r+")
 
@@ -209,7 +210,9 @@ ROUTES = """
         checkpoint = tf.train.Checkpoint(step=tf.Variable(1))
         manager = tf.train.CheckpointManager(checkpoint, "checkpoints", max_to_keep=1)
         manager.save(), manager.save(), checkpoint.save("logs/ckpt")
+        list(dumping)
         tf.io.write_file("tensor.txt", "text")
+        assert tf.io.read_file("tensor.txt") == "text"
         with tf.io.TFRecordWriter("new.tfrecord") as records, tf.io.gfile.GFile("gfile.txt", "w") as file:
             records.write(b"record"), file.write("text")
         with tf.summary.create_file_writer("logs").as_default():
@@ -260,7 +263,23 @@ def test_a_pipeline_reads_back_what_it_saves_but_the_disk_never_sees_it(project)
     # HDF5 marks a file as open when the script opens it, which is before the stop.
     assert changed - {"history.h5"} == {"out.png"}
     assert b"loss" not in Path("history.h5").read_bytes()
-    assert "refused" in result.stderr and "kept your code from changing best.keras" in result.stderr
+    assert "refused" in result.stderr and "kept your code from changing 0, 1, best.keras and" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("library", "saving"),
+    [
+        ("torch", "torch.save({}, 'best.keras'); torch.load('best.keras')"),
+        ("cv2", "cv2.imwrite('new.png', np.zeros((2, 2), 'uint8')); cv2.imread('new.png').shape"),
+        ("pyarrow.parquet", "pyarrow.parquet.write_table(pyarrow.table({'a': [1]}), 'best.keras')"),
+    ],
+)
+def test_other_libraries_save_to_the_mirror(project, library, saving):
+    pytest.importorskip(library)
+    script = f"import {library}\ndef batches():\n    {saving}\n    yield x, y\nm.fit(batches())"
+    result, changed = run_here(project, script, "show t.py -n 1 -o out.png")
+    assert (result.exit_code, changed) == (0, {"out.png"}), result.stderr
+    assert "kept your code from changing" in result.stderr
 
 
 TAPE = """
@@ -313,16 +332,18 @@ def test_a_name_that_exists_at_the_first_step_is_used(project):
 
 def test_what_comes_before_fit_is_the_scripts_own(project):
     script = """
+        import tempfile
         image = tf.constant(x)
         with tf.GradientTape() as tape:
             tape.watch(image)
             score = m(image)[:, 0]
+        assert tempfile.gettempdir() == SYSTEMS_OWN
         np.save("saliency.npy", tape.gradient(score, [image, *m.trainable_weights])[0])
         keras.layers.Normalization().adapt(x)
         m.predict(x, verbose=0), m.evaluate(ds, verbose=0)
         m.fit(ds)
     """
-    result, changed = run_here(project, script, "check t.py")
+    result, changed = run_here(project, script.replace("SYSTEMS_OWN", repr(tempfile.gettempdir())), "check t.py")
     assert (result.exit_code, changed) == (0, {"saliency.npy"}), result.stderr
 
 
@@ -377,8 +398,14 @@ def test_train_writes_its_run_where_it_was_typed_and_the_script_saves_nothing(pr
 def test_every_patch_is_released(project):
     def state():
         patched = builtins.open, os.stat, signal.signal, keras.Model.fit, keras.optimizers.SGD.apply, tf.io.write_file
-        settings = sys.argv, sys.stdout, sys.modules["__main__"], tempfile.tempdir, signal.getsignal(signal.SIGUSR1)
-        return [*map(id, patched), *settings, Path.cwd(), os.environ.get("PYTHONPATH"), os.environ.get("TMPDIR")]
+        settings = (
+            sys.argv,
+            sys.stdout,
+            sys.modules["__main__"],
+            tempfile._sanitize_params,
+            signal.getsignal(signal.SIGUSR1),
+        )
+        return [*map(id, patched), *settings, Path.cwd(), os.environ.get("PYTHONPATH")]
 
     before = state()
     script = "import os, signal\nos.chdir('logs')\nsignal.signal(signal.SIGUSR1, print)\nm.fit(ds)"
