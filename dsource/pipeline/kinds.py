@@ -76,6 +76,11 @@ class Traits:
         return self.yields is Yields.AS_MANY and self.holds is not Holds.SUMMARY
 
     @property
+    def keeps_pace(self) -> bool:
+        """Whether, while it runs, it reads one element of each input for each that it gives."""
+        return self.yields in (Yields.AS_MANY, Yields.FIRST, Yields.REPEATS, Yields.SHORTEST)
+
+    @property
     def only_forwards(self) -> bool:
         """Whether it hands on all its input's elements unchanged, in any order and any number of times."""
         return self.yields in (Yields.AS_MANY, Yields.REPEATS) and not self.reads_values
