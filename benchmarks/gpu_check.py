@@ -19,7 +19,7 @@ import numpy as np
 
 from dsource import DsourceError
 from dsource.profiling import profile
-from dsource.profiling.measure.devices import choose_device, gpu_counters, on_device
+from dsource.profiling.consumers.devices import choose_device, gpu_counters, on_device
 
 FIT_SECONDS = 4.0
 

@@ -68,7 +68,7 @@ def command(
     """
     from dsource import Mode
     from dsource.pipeline.tfdata.hooks import watch_call_sites
-    from dsource.profiling.measure.devices import keep_tensorflow_off_gpus
+    from dsource.profiling.consumers.devices import keep_tensorflow_off_gpus
     from dsource.profiling.measure.profiler import Settings, run_profile
 
     if target == "demo" and not (model or step_time):

@@ -61,7 +61,7 @@ def command(
     """
     from dsource import Mode
     from dsource.pipeline.tfdata.hooks import watch_call_sites
-    from dsource.profiling.measure.devices import keep_tensorflow_off_gpus
+    from dsource.profiling.consumers.devices import keep_tensorflow_off_gpus
     from dsource.profiling.tuning.settings import Settings, to_bytes
     from dsource.profiling.tuning.tuner import Request, tune
 

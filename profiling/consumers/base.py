@@ -1,16 +1,19 @@
-"""The duties of a consumer."""
+"""The duties of a consumer, and the simplest one."""
 
 import abc
 import contextlib
+import time
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from dsource.errors import DsourceError
 from dsource.explain import explain
+from dsource.nest import Element
+from dsource.profiling.reports.profile import StepParts
+from dsource.units import format_ms
 
 
 def misfit(error: Exception) -> DsourceError:
-    """For an error in a step, as opposed to one in the pipeline."""
+    """Return a short error for one that a step raised, as opposed to the pipeline."""
     return DsourceError(f"The model does not fit the data. {explain(error)}")
 
 
@@ -19,40 +22,61 @@ class Consumer(abc.ABC):
     backend: str | None = None
     device: str | None = None  # such as `gpu:0`
     has_own_memory = False  # whether batches must be copied to the device
+    prefetch_advice = ""  # how to hide that copy
+    notes: tuple[str, ...] = ()  # for the report
 
     @abc.abstractmethod
-    def step(self, batch: Any) -> None:
+    def step(self, batch: Element) -> None:
         """Start one step. It may still be running on return, but the one before it is done."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait until the device has finished all that was started."""
 
-    def on_host(self, batch: Any) -> Any:
-        """A NumPy batch in the form in which a pipeline would deliver it."""
+    def on_host(self, batch: Element) -> Element:
+        """Return a NumPy batch in the form in which a pipeline would deliver it."""
         return batch
 
-    def uncopied(self, batch: Any) -> Any:
-        """A batch from `on_host` as if it were new, so that it has to be copied to the device again."""
+    def uncopied(self, batch: Element) -> Element:
+        """Return a batch from `on_host` as if it were new, so that it has to be copied to the device again."""
         return batch
 
-    def place(self, batch: Any) -> Any:
-        """A batch from `on_host`, on the device."""
+    def place(self, batch: Element) -> Element:
+        """Return a batch from `on_host`, on the device."""
         return batch
 
-    def wait_for(self, batch: Any) -> None:
+    def wait_for(self, batch: Element) -> None:
         """Wait until a batch from `place` has arrived."""
         self.synchronize()
 
-    def feed(self, batches: Iterable[Any]) -> Iterable[Any]:
-        """`batches`, read the way that `fit` would read them."""
+    def feed(self, batches: Iterable[Element]) -> Iterable[Element]:
+        """Return `batches` as `fit` would read them."""
         return batches
 
-    def fetch(self, iterator: Iterator[Any]) -> Any:
+    def instant_feed(self, batches: Iterable[Element]) -> Iterable[Element]:
+        """Return what is as quick to fetch from as a `feed` can be, given batches that cost nothing to make."""
+        return batches
+
+    def fetch(self, iterator: Iterator[Element]) -> Element:
         return next(iterator)
 
     def borrowing(self) -> contextlib.AbstractContextManager[object]:
-        """Steps are taken only inside this block, on one thread, and it undoes their effects."""
+        """Return a block that undoes the steps in it. Steps are taken only there, and on one thread."""
         return contextlib.nullcontext()
 
     def peak_bytes(self) -> int | None:
         return None
+
+    def split_step(self, batch: Element, step_ms: float) -> StepParts | None:
+        """Return how `step_ms` divides into the forward pass, the backward pass and the update, if it can tell."""
+        return None
+
+
+class WaitingConsumer(Consumer):
+    """A stand-in for an accelerator, which takes a fixed time for each step, and no CPU."""
+
+    def __init__(self, seconds: float) -> None:
+        self.name = f"a {format_ms(seconds * 1000)} step"
+        self._seconds = seconds
+
+    def step(self, batch: Element) -> None:
+        time.sleep(self._seconds)

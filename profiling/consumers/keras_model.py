@@ -1,22 +1,19 @@
 """What the consumers of all Keras backends share."""
 
 import contextlib
-import copy
-import importlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
-from keras.src.backend.common.global_state import GLOBAL_STATE_TRACKER as _SETTINGS
 
+from dsource import keras_compat
 from dsource.errors import DsourceError
 from dsource.modes import Mode
+from dsource.nest import Element
 from dsource.profiling.consumers.base import Consumer
+from dsource.profiling.consumers.devices import on_device
 from dsource.profiling.consumers.rewind import rewound_after
-from dsource.profiling.measure.devices import on_device
 
 _FUNCTIONS = {Mode.TRAIN: "train_function", Mode.EVAL: "test_function", Mode.INFER: "predict_function"}
-_BACKENDS = {"tensorflow": "TensorFlowConsumer", "jax": "JaxConsumer", "torch": "TorchConsumer"}
 
 
 class KerasConsumer(Consumer):
@@ -25,11 +22,19 @@ class KerasConsumer(Consumer):
     device: str
 
     def __init__(self, model: keras.Model, mode: Mode, device: str) -> None:
+        if not isinstance(model, keras.Model):
+            found = type(model).__name__
+            raise DsourceError(f"`model` must be a keras.Model, not a {found}. For a wait, use step_time.")
+        if mode is not Mode.INFER and not model.compiled:
+            raise DsourceError("The model is not compiled, so it has no step to time. Call model.compile(...) first.")
+        if getattr(model, "steps_per_execution", 1) != 1:
+            self.notes = ("Steps were timed one at a time, as with steps_per_execution=1.",)
         self.model, self.mode, self.device = model, mode, device
         self.name, self.backend = model.name, keras.backend.backend()
         self.has_own_memory = device != "cpu:0"
-        self._adopt_settings = settings_of_this_thread()
-        self._function: Any = None
+        # The code that made the model may have set a dtype policy, which Keras keeps for that thread alone.
+        self._adopt_settings = keras_compat.settings_of_this_thread()
+        self._function: Callable[..., Element] | None = None
 
     @contextlib.contextmanager
     def borrowing(self) -> Iterator[None]:
@@ -41,7 +46,8 @@ class KerasConsumer(Consumer):
             finally:
                 self._function = None
 
-    def step_function(self, batch: Any) -> Any:
+    def step_function(self, batch: Element) -> Callable[..., Element]:
+        """Return Keras' function for one step. The first call builds the model for `batch`."""
         if self._function is None:
             self._adopt_settings()
             self.build(batch)
@@ -50,27 +56,9 @@ class KerasConsumer(Consumer):
             self._function = getattr(self.model, name)
         return self._function
 
-    def build(self, batch: Any) -> None:
+    def build(self, batch: Element) -> None:
         with on_device(self.device):
             if self.mode is not Mode.INFER:
-                self.model._symbolic_build(data_batch=batch)
+                keras_compat.build_for_training(self.model, batch)
             elif not self.model.built:
                 self.model(keras.utils.unpack_x_y_sample_weight(batch)[0])
-
-
-def settings_of_this_thread() -> Callable[[], None]:
-    """Keras keeps its dtype policy and such per thread. Call the result on another thread to use them there."""
-    settings = {name: copy.copy(value) if type(value) is list else value for name, value in vars(_SETTINGS).items()}
-    return lambda: vars(_SETTINGS).update(settings)
-
-
-def consumer_for(model: Any, mode: Mode, device: str) -> KerasConsumer:
-    backend = keras.backend.backend()
-    if not isinstance(model, keras.Model):
-        raise DsourceError(f"`model` must be a keras.Model, not a {type(model).__name__}. For a wait, use step_time.")
-    if backend not in _BACKENDS:
-        raise DsourceError(f"Keras' {backend} backend cannot train. Set KERAS_BACKEND to tensorflow, jax or torch.")
-    if mode is not Mode.INFER and not model.compiled:
-        raise DsourceError("The model is not compiled, so it has no step to time. Call model.compile(...) first.")
-    module = importlib.import_module(f"dsource.profiling.consumers.on_{backend}")
-    return getattr(module, _BACKENDS[backend])(model, mode, device)

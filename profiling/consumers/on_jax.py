@@ -1,26 +1,26 @@
 """A Keras model on the JAX backend, whose dispatch is asynchronous."""
 
-from typing import Any
-
 import jax
 import keras
 import numpy as np
-from keras.src.backend.jax.trainer import _data_to_jax_arrays_on_devices
 
-from dsource import nest
+from dsource import keras_compat, nest
 from dsource.modes import Mode
+from dsource.nest import Element
 from dsource.profiling.consumers.keras_model import KerasConsumer
 
 
 class JaxConsumer(KerasConsumer):
+    prefetch_advice = "Prefetch to the device: call jax.device_put on batches a few steps ahead, in a thread."
+
     def __init__(self, model: keras.Model, mode: Mode, device: str) -> None:
         super().__init__(model, mode, device)
         kind, _, index = device.partition(":")
         self._device = jax.devices(kind)[int(index)]
-        self._state: Any = None
-        self._outputs: Any = None
+        self._state: Element = None
+        self._outputs: Element = None
 
-    def step(self, batch: Any) -> None:
+    def step(self, batch: Element) -> None:
         batch = self.place(batch)
         function = self.step_function(batch)
         previous = self._outputs
@@ -28,13 +28,10 @@ class JaxConsumer(KerasConsumer):
         # One step stays queued, as in `fit`, so the device works while the next batch is fetched.
         jax.block_until_ready(previous)
 
-    def build(self, batch: Any) -> None:
+    def build(self, batch: Element) -> None:
         super().build(batch)
-        state = self.model._get_jax_state(
-            trainable_variables=True,
-            non_trainable_variables=True,
-            optimizer_variables=self.mode is Mode.TRAIN,
-            metrics_variables=self.mode is not Mode.INFER,
+        state = keras_compat.jax_state(
+            self.model, optimizer=self.mode is Mode.TRAIN, metrics=self.mode is not Mode.INFER
         )
         # Copies, because each step consumes the buffers of its state.
         self._state = jax.tree.map(jax.numpy.copy, state)
@@ -44,13 +41,13 @@ class JaxConsumer(KerasConsumer):
     def synchronize(self) -> None:
         jax.block_until_ready((self._outputs, self._state))
 
-    def place(self, batch: Any) -> Any:
+    def place(self, batch: Element) -> Element:
         batch = nest.map_structure(lambda leaf: leaf if isinstance(leaf, jax.Array) else np.asarray(leaf), batch)
         if keras.distribution.distribution() is None:
             return jax.device_put(batch, self._device)
-        return _data_to_jax_arrays_on_devices(batch)
+        return keras_compat.distribute_jax_batch(batch)
 
-    def wait_for(self, batch: Any) -> None:
+    def wait_for(self, batch: Element) -> None:
         jax.block_until_ready(batch)
 
     def peak_bytes(self) -> int | None:

@@ -1,20 +1,29 @@
 """A Keras model on the TensorFlow backend."""
 
-from collections.abc import Iterable
-from typing import Any
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable
 
+import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.trainers.data_adapters import data_adapter_utils
-from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDataAdapter
 
-from dsource import elements, nest
+from dsource import elements, keras_compat, nest
+from dsource.models.forward_backward import ForwardBackward
 from dsource.modes import Mode
+from dsource.nest import Element
 from dsource.profiling.consumers.keras_model import KerasConsumer
+from dsource.profiling.probes.tfdata.stand_in import instant_dataset
+from dsource.profiling.reports.profile import StepParts
+
+_SECONDS_FOR_A_PART = 0.08
 
 
 class TensorFlowConsumer(KerasConsumer):
-    def step(self, batch: Any) -> None:
+    prefetch_advice = 'End the pipeline with .apply(tf.data.experimental.prefetch_to_device("/gpu:0")).'
+
+    def step(self, batch: Element) -> None:
         strategy = self.model.distribute_strategy
         if strategy.num_replicas_in_sync > 1:
             self._run(batch, _shared_out(batch, strategy))
@@ -22,65 +31,106 @@ class TensorFlowConsumer(KerasConsumer):
         with tf.device(self.device):
             self._run(batch, batch)
 
-    def _run(self, batch: Any, for_replicas: Any) -> None:
+    def _run(self, batch: Element, for_replicas: Element) -> None:
         self.step_function(batch)([for_replicas] if self.mode is Mode.INFER else iter([for_replicas]))
 
-    def build(self, batch: Any) -> None:
+    def build(self, batch: Element) -> None:
         # As in `fit`: without a strategy, tracing the step builds everything.
-        if self.model._distribute_strategy:
+        if keras_compat.own_strategy(self.model):
             with self.model.distribute_strategy.scope():
-                self.model._symbolic_build(data_batch=batch)
+                keras_compat.build_for_training(self.model, batch)
 
     def synchronize(self) -> None:
         tf.test.experimental.sync_devices()
 
-    def on_host(self, batch: Any) -> Any:
-        def convert(leaf: Any) -> Any:
+    def on_host(self, batch: Element) -> Element:
+        def convert(leaf: Element) -> Element:
             if elements.is_scipy_sparse(leaf):
-                return data_adapter_utils.scipy_sparse_to_tf_sparse(leaf)
-            return tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf
+                return keras_compat.scipy_to_tf_sparse(leaf)
+            if isinstance(leaf, np.ndarray):
+                return tf.constant(leaf)
+            return leaf
 
         with tf.device("cpu:0"):
             return nest.map_structure(convert, batch)
 
-    def uncopied(self, batch: Any) -> Any:
-        """An eager tensor keeps each copy that was made of it. A new tensor on the same memory has none."""
+    def uncopied(self, batch: Element) -> Element:
+        # An eager tensor keeps each copy that was made of it. A new tensor on the same memory has none.
         with tf.device("cpu:0"):
             return nest.map_structure(tf.identity, batch)
 
-    def place(self, batch: Any) -> Any:
+    def place(self, batch: Element) -> Element:
         with tf.device(self.device):
             return nest.map_structure(lambda leaf: leaf if leaf.dtype == tf.string else tf.identity(leaf), batch)
 
-    def feed(self, batches: Iterable[Any]) -> Iterable[Any]:
-        """`fit` reads Python data through a prefetching Dataset."""
+    def feed(self, batches: Iterable[Element]) -> Iterable[Element]:
         if isinstance(batches, tf.data.Dataset):
             return batches
-        first = elements.peek(batches)
-        # It insists on a tuple to start with, but then passes on any structure.
-        adapter = GeneratorDataAdapter(iter([tuple(first)]))
-        adapter.generator = lambda: batches
-        adapter._output_signature = nest.map_structure(_of_any_size, data_adapter_utils.get_tensor_spec(first))
-        return adapter.get_tf_dataset()
+        return keras_compat.python_batches_as_dataset(batches, elements.peek(batches), _of_any_size)
 
-    def fetch(self, iterator: Any) -> Any:
+    def instant_feed(self, batches: Iterable[Element]) -> tf.data.Dataset:
+        return instant_dataset()
+
+    def fetch(self, iterator: tf.data.Iterator) -> Element:
         optional = iterator.get_next_as_optional()
         if not optional.has_value():
             raise StopIteration
         return optional.get_value()
 
     def peak_bytes(self) -> int | None:
-        return tf.config.experimental.get_memory_info(self.device.upper())["peak"] if "gpu" in self.device else None
+        if "gpu" not in self.device:
+            return None
+        return tf.config.experimental.get_memory_info(self.device.upper())["peak"]
+
+    def split_step(self, batch: Element, step_ms: float) -> StepParts | None:
+        """Time each part of a stock train step alone, and scale them to add up to `step_ms`."""
+        model = self.model
+        variables, jit_compile = model.trainable_variables, bool(model.jit_compile)
+        is_stock = self.mode is Mode.TRAIN and type(model).train_step is keras.Model.train_step
+        if not is_stock or model.run_eagerly or not variables or model.distribute_strategy.num_replicas_in_sync > 1:
+            return None
+        options = {"training": True} if keras_compat.takes_training(model) else {}
+
+        def loss(batch: Element) -> tf.Tensor:
+            x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
+            return model.compute_loss(x, y, model(x, **options), weight)
+
+        passes = ForwardBackward(loss, input_gradients=False, variables=variables, jit_compile=jit_compile)
+        update = tf.function(
+            lambda gradients: model.optimizer.apply(gradients, variables), autograph=False, jit_compile=jit_compile
+        )
+        with tf.device(self.device):
+            value, saved = passes.forward(batch)
+            one = tf.ones_like(value)
+            gradients = [gradient for gradient, _ in passes.backward(saved, one).variables]
+            forward = self._seconds(lambda: passes.forward(batch))
+            backward = self._seconds(lambda: passes.backward(saved, one))
+            updating = self._seconds(lambda: update(gradients))
+        scale = step_ms / (forward + backward + updating)
+        return StepParts(forward=forward * scale, backward=backward * scale, update=updating * scale)
+
+    def _seconds(self, run: Callable[[], object]) -> float:
+        run()
+        times: list[float] = []
+        while sum(times) < _SECONDS_FOR_A_PART:
+            self.synchronize()
+            start = time.perf_counter()
+            run()
+            self.synchronize()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
 
 
-def _of_any_size(spec: Any) -> Any:
-    return tf.TensorSpec([None] * spec.shape.rank, spec.dtype) if isinstance(spec, tf.TensorSpec) else spec
+def _of_any_size(spec: tf.TypeSpec) -> tf.TypeSpec:
+    if isinstance(spec, tf.TensorSpec):
+        return tf.TensorSpec([None] * spec.shape.rank, spec.dtype)
+    return spec
 
 
-def _shared_out(batch: Any, strategy: tf.distribute.Strategy) -> Any:
-    share = -(-(elements.batch_length(batch) or 0) // strategy.num_replicas_in_sync)
+def _shared_out(batch: Element, strategy: tf.distribute.Strategy) -> Element:
+    share = math.ceil((elements.batch_length(batch) or 0) / strategy.num_replicas_in_sync)
 
-    def part(context: Any) -> Any:
+    def part(context: tf.distribute.experimental.ValueContext) -> Element:
         start = context.replica_id_in_sync_group * share
         return nest.map_structure(lambda leaf: leaf[start : start + share], batch)
 

@@ -2,25 +2,29 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import keras
 import torch
 
 from dsource import nest
 from dsource.modes import Mode
+from dsource.nest import Element
 from dsource.pipeline.python.batches import Batches
+from dsource.profiling.consumers.devices import on_device
 from dsource.profiling.consumers.keras_model import KerasConsumer
-from dsource.profiling.measure.devices import on_device
 
 
 class TorchConsumer(KerasConsumer):
+    prefetch_advice = "Prefetch to the device: pin the batches (pin_memory=True) and copy them with non_blocking=True."
+
     def __init__(self, model: keras.Model, mode: Mode, device: str) -> None:
         super().__init__(model, mode, device)
-        self._cuda = torch.device(device.replace("gpu", "cuda")) if device.startswith("gpu") else None
-        self._previous_step: Any = None
+        self._cuda: torch.device | None = None
+        if device.startswith("gpu"):
+            self._cuda = torch.device(device.replace("gpu", "cuda"))
+        self._previous_step: torch.cuda.Event | None = None
 
-    def step(self, batch: Any) -> None:
+    def step(self, batch: Element) -> None:
         with on_device(self.device), torch.set_grad_enabled(self.mode is Mode.TRAIN):
             batch = self.place(batch)
             self.step_function(batch)([batch])
@@ -30,7 +34,7 @@ class TorchConsumer(KerasConsumer):
             if previous:
                 previous.synchronize()
 
-    def build(self, batch: Any) -> None:
+    def build(self, batch: Element) -> None:
         super().build(batch)
         self.model.train(self.mode is Mode.TRAIN)
 
@@ -38,14 +42,14 @@ class TorchConsumer(KerasConsumer):
         if self._cuda:
             torch.cuda.synchronize(self._cuda)
 
-    def place(self, batch: Any) -> Any:
+    def place(self, batch: Element) -> Element:
         with on_device(self.device):
             return nest.map_structure(keras.ops.convert_to_tensor, batch)
 
-    def feed(self, batches: Iterable[Any]) -> Iterable[Any]:
-        """A DataLoader's tensors are used as they are: they may be pinned."""
-        original = batches.original if isinstance(batches, Batches) else None
-        return original if isinstance(original, torch.utils.data.DataLoader) else batches
+    def feed(self, batches: Iterable[Element]) -> Iterable[Element]:
+        if isinstance(batches, Batches) and isinstance(batches.original, torch.utils.data.DataLoader):
+            return batches.original  # Its tensors are used as they are, since they may be pinned.
+        return batches
 
     @contextlib.contextmanager
     def borrowing(self) -> Iterator[None]:
@@ -59,4 +63,6 @@ class TorchConsumer(KerasConsumer):
                 parameter.grad = gradient
 
     def peak_bytes(self) -> int | None:
-        return torch.cuda.max_memory_allocated(self._cuda) if self._cuda else None
+        if self._cuda is None:
+            return None
+        return torch.cuda.max_memory_allocated(self._cuda)

@@ -7,11 +7,18 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.utils.tracking import Tracker
 
+from dsource import keras_compat
 from dsource.elements import is_a
 
-_HOLDERS = (keras.Layer, keras.Optimizer, keras.Metric, keras.Loss, keras.random.SeedGenerator, Tracker)
+_HOLDERS = (
+    keras.Layer,
+    keras.Optimizer,
+    keras.Metric,
+    keras.Loss,
+    keras.random.SeedGenerator,
+    keras_compat.tracker_class(),
+)
 
 
 @contextlib.contextmanager
@@ -19,7 +26,7 @@ def rewound_after(model: keras.Model) -> Iterator[None]:
     """Undo what the block does to the variables and attributes of the model and of all that it holds."""
     undo: list[Callable[[], object]] = []
     seen: set[int] = set()
-    pending: list[Any] = [model]
+    pending: list[object] = [model]
     while pending:
         value = pending.pop()
         if id(value) not in seen:
@@ -32,7 +39,7 @@ def rewound_after(model: keras.Model) -> Iterator[None]:
             restore()
 
 
-def _remember(value: Any, undo: list[Callable[[], object]]) -> list[Any]:
+def _remember(value: Any, undo: list[Callable[[], object]]) -> list[object]:
     """Add what restores `value`, and return what it holds."""
     if isinstance(value, keras.Variable) or is_a(value, "tensorflow", "Variable"):
         undo.append(functools.partial(value.assign, np.array(value.numpy())))
@@ -42,17 +49,21 @@ def _remember(value: Any, undo: list[Callable[[], object]]) -> list[Any]:
         return [value.__wrapped__]
     if isinstance(value, _HOLDERS) or is_a(value, "tensorflow", "ListWrapper"):
         return [vars(value)]
+    if isinstance(value, tuple):
+        return list(value)
     # By exact ancestry and through the plain type's own methods, which bypass Keras' tracking.
-    plain: Any = next((kind for kind in (list, dict, set) if issubclass(type(value), kind)), None)
-    if plain is None:
-        return list(value) if isinstance(value, tuple) else []
-    contents = plain.copy(value)
-    undo.append(functools.partial(_refill, plain, value, contents))
-    return list(contents.values() if plain is dict else contents)
-
-
-def _refill(plain: Any, container: Any, contents: Any) -> None:
-    if plain is dict and type(container) is not dict and hasattr(container, "move_to_end"):
-        plain = type(container)  # An OrderedDict keeps a second index.
-    plain.clear(container)
-    (plain.extend if plain is list else plain.update)(container, contents)
+    if issubclass(type(value), dict):
+        entries = dict.copy(value)
+        # An OrderedDict keeps a second index, which only its own methods update.
+        plain = type(value) if hasattr(value, "move_to_end") else dict
+        undo += [functools.partial(plain.clear, value), functools.partial(plain.update, value, entries)]
+        return list(entries.values())
+    if issubclass(type(value), list):
+        items = list.copy(value)
+        undo += [functools.partial(list.clear, value), functools.partial(list.extend, value, items)]
+        return items
+    if issubclass(type(value), set):
+        members = set.copy(value)
+        undo += [functools.partial(set.clear, value), functools.partial(set.update, value, members)]
+        return list(members)
+    return []

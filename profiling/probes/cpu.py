@@ -1,22 +1,9 @@
-"""The cores that this process may use, and the CPU time that it has used."""
+"""The CPU time that this process has used, and that others have taken from it."""
 
 import contextlib
-import math
-import os
 import time
-from pathlib import Path
 
 import psutil
-
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/cpu.max")
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, _CONTAINER_LIMIT.read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 class Crowding:
@@ -26,18 +13,22 @@ class Crowding:
         self._start, self._times, self._own = time.perf_counter(), psutil.cpu_times(), CpuMeter()
 
     def cores_taken(self) -> float:
-        """How many cores they used on average, or 0 if that left cores to spare."""
+        """Return how many cores they used on average, or 0 if that left cores to spare."""
         seconds, cores = time.perf_counter() - self._start, psutil.cpu_count()
         idle = (psutil.cpu_times().idle - self._times.idle) / seconds
         others = cores - idle - self._own.seconds() / seconds
-        return others if idle < 0.25 and others > 0.25 * cores else 0.0
+        if idle < 0.25 and others > 0.25 * cores:
+            return others
+        return 0.0
 
     def cores_stolen(self) -> float:
-        """How many cores the host gave to other machines on average, or 0 if too few to matter. Only Linux tells."""
+        """Return how many cores the host gave to other machines, or 0 if too few to matter. Only Linux tells."""
         seconds = time.perf_counter() - self._start
         stolen = getattr(psutil.cpu_times(), "steal", 0.0) - getattr(self._times, "steal", 0.0)
         # The counter moves in ticks of 10 ms, and one or two of them say nothing.
-        return stolen / seconds if stolen > max(0.05 * psutil.cpu_count() * seconds, 0.05) else 0.0
+        if stolen > max(0.05 * psutil.cpu_count() * seconds, 0.05):
+            return stolen / seconds
+        return 0.0
 
 
 class CpuMeter:

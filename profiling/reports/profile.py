@@ -59,6 +59,11 @@ class Choke:
     parts: tuple[Part, ...] = ()
     advice: tuple[str, ...] = ()
 
+    @classmethod
+    def at(cls, stage: StageReport, cause: Cause, parts: tuple[Part, ...], advice: tuple[str, ...]) -> "Choke":
+        place = {name: getattr(stage, name) for name in ("stage", "function", "file", "line", "source")}
+        return cls(**place, stage_id=stage.id, cause=cause, parts=parts, advice=advice)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Copy:

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dsource.profiling import cpu
+from dsource.profiling.probes import cpu
 
 
 def crowding_after(monkeypatch, seconds, **counters):

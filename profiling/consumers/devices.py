@@ -1,6 +1,7 @@
 """Choosing the device, and reading a GPU's own counters."""
 
 import contextlib
+import importlib.util
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from dsource.errors import DsourceError
 
 
 def choose_device(asked: str | None) -> str:
-    """A name such as `gpu:0`. By default the first GPU of Keras' backend, or else the CPU."""
+    """Return a name such as `gpu:0`: by default the first GPU of Keras' backend, or else the CPU."""
     import keras
 
     match = re.fullmatch(r"/?(?:device:)?(cpu|gpu|cuda)(?::(\d+))?", (asked or "gpu").lower())
@@ -32,15 +33,17 @@ def choose_device(asked: str | None) -> str:
 
 
 def on_device(device: str) -> contextlib.AbstractContextManager[None]:
-    """Keras' scope for a device that `choose_device` gave."""
+    """Return Keras' scope for a device that `choose_device` gave."""
     import keras
 
     # PyTorch copies a tensor from "cpu" to "cpu:0", and the copy of a weight gets no gradient.
-    return keras.device("cpu" if keras.backend.backend() == "torch" and device == "cpu:0" else device)
+    if keras.backend.backend() == "torch" and device == "cpu:0":
+        device = "cpu"
+    return keras.device(device)
 
 
 def keep_tensorflow_off_gpus() -> None:
-    """Under another Keras backend, TensorFlow only reads data, but would still take nearly all the GPU's memory."""
+    """Hide the GPUs from TensorFlow under another backend, where it only reads data but would take their memory."""
 
     def hide_gpus(tensorflow: ModuleType) -> None:
         # Once TensorFlow has run something, its devices can no longer change.
@@ -59,25 +62,22 @@ def keep_tensorflow_off_gpus() -> None:
 
 @contextlib.contextmanager
 def gpu_counters(device: str) -> Iterator[tuple[str, Callable[[], float]] | None]:
-    """A GPU's name and a function that reads its utilization (0 to 1). None without a GPU or nvidia-ml-py."""
-    try:
-        import pynvml
-    except ImportError:
-        pynvml = None
+    """Yield a GPU's name and a function that reads its utilization (0 to 1). None without a GPU or nvidia-ml-py."""
     found = None
     with contextlib.ExitStack() as stack:
-        if pynvml and device.startswith("gpu"):
+        if device.startswith("gpu") and importlib.util.find_spec("pynvml"):
+            import pynvml
+
             with contextlib.suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
                 stack.callback(pynvml.nvmlShutdown)
-                index = device.partition(":")[2]
-                visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-                name = visible.split(",")[int(index)].strip() if visible else index
-                gpu = (
-                    pynvml.nvmlDeviceGetHandleByIndex(int(name))
-                    if name.isdigit()
-                    else pynvml.nvmlDeviceGetHandleByUUID(name)
-                )
+                name = device.partition(":")[2]
+                if os.environ.get("CUDA_VISIBLE_DEVICES"):
+                    name = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(name)].strip()
+                if name.isdigit():
+                    gpu = pynvml.nvmlDeviceGetHandleByIndex(int(name))
+                else:
+                    gpu = pynvml.nvmlDeviceGetHandleByUUID(name)
                 pynvml.nvmlDeviceGetUtilizationRates(gpu)  # A MIG slice has none.
                 found = pynvml.nvmlDeviceGetName(gpu), lambda: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100
         yield found
@@ -91,7 +91,9 @@ def _count(backend: str, kind: str) -> int:
     if backend == "jax":
         import jax
 
-        return len(jax.devices("cpu")) if kind == "cpu" else sum(each.platform == kind for each in jax.devices())
+        if kind == "cpu":
+            return len(jax.devices("cpu"))
+        return sum(each.platform == kind for each in jax.devices())
     if backend == "torch" and kind == "gpu":
         import torch
 

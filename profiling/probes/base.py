@@ -1,0 +1,99 @@
+"""What `profile` asks of a data library."""
+
+import abc
+import contextlib
+import importlib.util
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from dsource import elements, nest
+from dsource.errors import DsourceError
+from dsource.inputs import Inputs
+from dsource.nest import Element
+from dsource.pipeline.lengths import finite_length
+from dsource.profiling.reports.profile import Choke, StageReport
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Blame:
+    stages: tuple[StageReport, ...]
+    choke: Choke | None
+    filling_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class InputTime:
+    """How the pipeline ran with no step to feed."""
+
+    ms: float  # for a batch
+    cores_busy: float
+    includes_start: bool  # the wait for an epoch's first batch is spread over `ms`
+
+
+class Probe(abc.ABC):
+    """Gives the batches to time, and then looks inside their making. Its methods that read belong inside `run`."""
+
+    read_ahead_advice = "The data alone is fast enough, but is made only when the step asks. Make it in the background."
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs = inputs
+        self.notes: list[str] = []  # for the report
+        self.is_batched = True
+        self.may_be_filling = False  # a cache slows the batches until a whole epoch has been read
+
+    def run(self, read: Callable[[], T]) -> T:
+        """Return `read()`, run by the one reader. A stall or an error names the user's line."""
+        with self.inputs.explaining_errors():
+            return self.inputs.run(read)
+
+    def prepare(self, seconds: float, *, needs_batches: bool) -> Iterable[Element]:
+        """Return the batches to time, which run as they will from the second epoch on. It may read for `seconds`."""
+        return self.inputs.batches
+
+    @abc.abstractmethod
+    def blame(self, seconds: float, alone: InputTime) -> Blame:
+        """Time the stages for about `seconds`, and name the slowest."""
+
+    @abc.abstractmethod
+    def count_examples(self, observed: int | None) -> int | None:
+        """Return an epoch's examples. `observed` is how many the timed batches held, if their end was reached."""
+
+    def batches_per_epoch(self) -> int | None:
+        """Return how many timed batches an epoch has, if that is known without reading."""
+        return finite_length(self.inputs.root)
+
+    def instant_batches(self) -> Iterable[Element]:
+        """Return endless data of the same library that costs nothing to make, but as much to ask for."""
+        return itertools.repeat(None)
+
+    def advise_overlap(self, advice: Sequence[str], *, competes: bool) -> tuple[str, ...]:
+        """Return what replaces `advice` if the pipeline is fast enough by itself, and still holds the step up."""
+        first = self.read_ahead_advice
+        if competes:
+            first = "The pipeline and the model share the cores, so only less work helps, not more parallelism."
+        return (first, *advice[:2])
+
+
+def require_tracer() -> None:
+    if not importlib.util.find_spec("tensorflow"):
+        raise DsourceError("A trace is made by TensorFlow's profiler. Install tensorflow, or leave out --trace.")
+
+
+@contextlib.contextmanager
+def traced_to(path: str) -> Iterator[None]:
+    """Write a trace of the block for Perfetto."""
+    from dsource.pipeline.tfdata.trace import record
+
+    with record(devices=True) as trace:
+        yield
+    trace.write_chrome(path)
+
+
+def dense_bytes(batch: Element) -> int:
+    """Return the size of the dense numeric leaves, which are what a device is sent."""
+    arrays = [leaf for leaf in nest.flatten(elements.to_numpy(batch)) if hasattr(leaf, "nbytes")]
+    return sum(array.nbytes for array in arrays if array.dtype.kind != "O")

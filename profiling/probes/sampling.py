@@ -1,0 +1,86 @@
+"""What running Python code is doing: on which lines, and whether it holds the interpreter's lock."""
+
+import collections
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+from dsource.explain import source_line
+from dsource.profiling.reports.profile import Cause, Part
+from dsource.usercode import Line, other_frames, user_line
+
+# Below this share of its time on a core, code is mostly waiting.
+WAITS_BELOW = 0.4
+SHOWN_ABOVE = 0.02
+_HOLD = 0.0004
+_SAMPLE_EVERY = 0.001
+
+
+def hot_lines(threads: Callable[[], Iterable[int]], seconds: float) -> tuple[Part, ...]:
+    """Return the user's lines that those threads were seen running most, as shares of all samples."""
+    seen: collections.Counter[Line | None] = collections.Counter()
+    deadline = time.perf_counter() + seconds
+    # With the usual 5 ms, a sample would nearly always land where the code gives up the lock by itself.
+    with _switch_interval(0.00005):
+        while time.perf_counter() < deadline:
+            time.sleep(_SAMPLE_EVERY)
+            frames = other_frames()
+            seen.update(user_line(frames[thread]) for thread in threads() if thread in frames)
+    parts = []
+    for line, count in seen.most_common():
+        share = count / seen.total()
+        if line and share >= SHOWN_ABOVE:
+            text = source_line(*line) or f"line {line.number}"
+            parts.append(Part(kind="line", name=text, share=share, file=line.file, line=line.number))
+    return tuple(parts[:5])
+
+
+def computing_cause(threads: Callable[[], Iterable[int]], seconds: float) -> Cause:
+    """Return `cpu` if most of those threads' CPU time does without the lock, and else `gil`.
+
+    This thread takes the lock again and again. Whatever CPU time they gain meanwhile does not need it.
+    """
+    held = gained_while_held = watched = gained = 0.0
+    deadline = time.perf_counter() + seconds
+    with _switch_interval(0.002):
+        while time.perf_counter() < deadline:
+            cpu = _cpu_clock(threads())
+            start, at_start = time.perf_counter(), cpu()
+            while time.perf_counter() < start + _HOLD:
+                pass
+            held += time.perf_counter() - start
+            at_release = cpu()
+            time.sleep(_HOLD)
+            watched += time.perf_counter() - start
+            gained_while_held += max(0.0, at_release - at_start)
+            gained += max(0.0, cpu() - at_start)
+    if gained_while_held * watched > gained * held / 2:
+        return "cpu"
+    return "gil"
+
+
+def _cpu_clock(threads: Iterable[int]) -> Callable[[], float]:
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return lambda: time.process_time() - time.thread_time()
+    # Only a thread that has a frame right now is sure to exist.
+    alive = set(other_frames())
+    clocks = [time.pthread_getcpuclockid(thread) for thread in threads if thread in alive]
+
+    def read() -> float:
+        try:
+            return sum(map(time.clock_gettime, clocks))
+        except OSError:  # A thread has ended.
+            return 0.0
+
+    return read
+
+
+@contextlib.contextmanager
+def _switch_interval(seconds: float) -> Iterator[None]:
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(seconds)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
