@@ -17,7 +17,7 @@ from dsource.models.methods import METHODS
 if TYPE_CHECKING:
     import keras
 
-    from dsource.profiling.measure.profiler import Pipeline
+    from dsource.inputs import Inputs
 
 
 @click.command("profile", epilog=options.TARGET_HELP)
@@ -66,7 +66,7 @@ def command(
     Times the input alone, the step on dummy batches, and the two together. With no model and no step time, it times
     the input alone.
     """
-    from dsource import Mode
+    from dsource.inputs import open_inputs
     from dsource.pipeline.tfdata.hooks import watch_call_sites
     from dsource.profiling.consumers.devices import keep_tensorflow_off_gpus
     from dsource.profiling.measure.profiler import Settings, run_profile
@@ -89,23 +89,21 @@ def command(
         run = Settings(
             name=target,
             step_time=step_time,
-            batch_size=batch_size,
-            mode=Mode(mode),
             duration=duration,
-            timeout=timeout,
             device=device,
             devices=devices,
             trace=trace,
             progress=True,
         )
-        if service or workers:
-            from dsource.profiling.service.profiling import profile_served
+        with open_inputs(loaded.source, mode, batch_size, batched=True, timeout=timeout) as inputs:
+            if service or workers:
+                from dsource.profiling.service.profiling import profile_served
 
-            result = profile_served(loaded.source, make_model, run, serve=serve)
-        else:
-            result = run_profile(loaded.source, make_model, run)
-        if html_path:
-            result = result.with_pictures(loaded.source, batch_size=batch_size)
+                result = profile_served(inputs, make_model, run, serve=serve)
+            else:
+                result = run_profile(inputs, make_model, run)
+            if html_path:
+                result = result.with_pictures(loaded.source, batch_size=batch_size)
     deliver(result, json_path, html_path)
     if max_stall is not None and (result.stall_fraction or 0) > max_stall:
         say(f"The stall fraction, {result.stall_fraction:.3f}, is above --max-stall {max_stall}.")
@@ -113,11 +111,11 @@ def command(
 
 
 def _make_model(
-    name: str | None, model: "keras.Model | None", method: str | None, clip_norm: float | None, data: "Pipeline"
+    name: str | None, model: "keras.Model | None", method: str | None, clip_norm: float | None, inputs: "Inputs"
 ) -> "keras.Model":
     """Return the named model, or else the script's, with a per-example step if one is asked for."""
     if name:
-        model = load_model(name, data.source, mode=data.mode, batch_size=data.batch_size)
+        model = load_model(name, inputs)
     if not (method or clip_norm):
         return model
     from dsource.profiling.measure.per_example import with_per_example_step

@@ -1,10 +1,9 @@
-"""From samples to a verdict. Pure functions; times are seconds."""
+"""Raw timings, and the verdict that follows from them alone. Times are seconds."""
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from dsource.profiling.measure.samples import Block, Samples
 from dsource.profiling.reports.profile import Verdict
 
 INPUT_BOUND_FROM = 0.10
@@ -12,6 +11,48 @@ INPUT_BOUND_FROM = 0.10
 _T95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 8: 2.31, 10: 2.23, 15: 2.13, 30: 2.04}
 # Real steps cannot outrun the input. If they seem to by more than noise, a buffer was still feeding them.
 _OUTRUNS = 1.15
+
+
+@dataclass
+class Block:
+    """A run of consecutive steps. The first step of an epoch is in neither list."""
+
+    steps: list[float] = field(default_factory=list)
+    waits: list[float] = field(default_factory=list)  # the part of each step spent getting its batch
+    seconds: float = 0.0  # of all its steps
+    cpu_seconds: float = 0.0
+    count: int = 0
+
+
+@dataclass
+class Samples:
+    """`lanes` has a Block per round for each of `input`, `real`, `dummy` and `host` that was timed."""
+
+    lanes: dict[str, list[Block]]
+    epoch_starts: list[float]  # waits for an epoch's first batch
+    batches_per_epoch: int | None = None
+    starts_count: bool = False  # whether those waits belong to the steady state
+    unseen_pause: tuple[float, int] | None = None  # (seconds, batches apart), if the real steps never reached one
+
+    def input_time(self) -> float:
+        return self.with_start(mean_step(self.lanes["input"]))
+
+    def cpu_per_batch(self) -> float:
+        blocks = self.lanes["input"]
+        return sum(block.cpu_seconds for block in blocks) / sum(block.count for block in blocks)
+
+    def cores_busy(self, lane: str) -> float:
+        blocks = self.lanes[lane]
+        return sum(block.cpu_seconds for block in blocks) / sum(block.seconds for block in blocks)
+
+    def with_start(self, steady: float | None, step: float = 0.0) -> float:
+        """Return the mean over an epoch, if its first batch counts. That batch takes `step` besides the wait."""
+        first = statistics.median(self.epoch_starts) + step
+        if steady is None:
+            return first
+        if not (self.starts_count and self.batches_per_epoch):
+            return steady
+        return steady + (first - steady) / self.batches_per_epoch
 
 
 @dataclass(frozen=True)
@@ -26,80 +67,50 @@ class Estimate:
     contention: float
 
 
-def lane_mean(blocks: list[Block], *, waits: bool = False) -> float | None:
-    values = [value for block in blocks for value in (block.waits if waits else block.steps)]
-    return statistics.fmean(values) if values else None
-
-
-def input_time(samples: Samples) -> float:
-    return _with_start(samples, lane_mean(samples.lanes["input"]), 0.0)
-
-
-def cpu_per_batch(samples: Samples) -> float:
-    blocks = samples.lanes["input"]
-    return sum(block.cpu_seconds for block in blocks) / sum(block.count for block in blocks)
-
-
-def cores_busy(blocks: list[Block]) -> float:
-    return sum(block.cpu_seconds for block in blocks) / sum(block.seconds for block in blocks)
+def mean_step(blocks: list[Block], *, only_waits: bool = False) -> float | None:
+    values: list[float] = []
+    for block in blocks:
+        values += block.waits if only_waits else block.steps
+    if not values:
+        return None
+    return statistics.fmean(values)
 
 
 def estimate(samples: Samples) -> Estimate:
-    lanes, alone = samples.lanes, input_time(samples)
-    dummy = lane_mean(lanes["dummy"]) or 0.0
-    host = lane_mean(lanes.get("host", []))
-    real = _with_start(samples, lane_mean(lanes["real"]), dummy)
-    waiting = _with_start(samples, lane_mean(lanes["real"], waits=True), 0.0)
+    lanes, alone = samples.lanes, samples.input_time()
+    dummy = mean_step(lanes["dummy"]) or 0.0
+    host = mean_step(lanes.get("host", []))
+    unfed = max(host or 0.0, dummy)  # the step and its copy, with no pipeline
+    real = samples.with_start(mean_step(lanes["real"]), dummy)
+    waiting = samples.with_start(mean_step(lanes["real"], only_waits=True))
     if alone > real * _OUTRUNS:
         real, waiting = alone, waiting + alone - real
     stall = 1 - dummy / real
     margin = _margin(samples, dummy, real)
     # At worst a step waits for a whole batch, or for all the CPU time that one takes.
-    ceiling = 1 - dummy / (max(host or 0.0, dummy) + max(alone, cpu_per_batch(samples)))
+    ceiling = 1 - dummy / (unfed + max(alone, samples.cpu_per_batch()))
     low, high = stall - margin, min(stall + margin, max(stall, ceiling))
-    lost = max(0.0, real - max(host or 0.0, dummy))
-    waiting = min(lost, max(0.0, waiting - (lane_mean(lanes["dummy"], waits=True) or 0.0)))
-    return Estimate(
-        verdict=_verdict(stall, low, high, _unseen_share(samples, real)),
-        real=real,
-        dummy=dummy,
-        host=host,
-        stall=max(0.0, stall),
-        interval=(max(0.0, low), min(1.0, max(0.0, high))),
-        waiting=waiting,
-        contention=lost - waiting,
-    )
-
-
-def _verdict(stall: float, low: float, high: float, unseen: float) -> Verdict:
-    if stall >= INPUT_BOUND_FROM:
-        return "input-bound" if low > 0 else "inconclusive"
-    return "compute-bound" if max(high, stall + unseen) < INPUT_BOUND_FROM else "inconclusive"
-
-
-def _unseen_share(samples: Samples, real: float) -> float:
-    if not samples.unseen_pause:
-        return 0.0
-    pause, batches = samples.unseen_pause
-    return pause / (pause + batches * real)
-
-
-def _with_start(samples: Samples, steady: float | None, step: float) -> float:
-    """The mean over an epoch, if its first batch counts. `step` is what that batch takes besides the wait."""
-    first = statistics.median(samples.epoch_starts) + step
-    if steady is None:
-        return first
-    if not (samples.starts_count and samples.batches_per_epoch):
-        return steady
-    return steady + (first - steady) / samples.batches_per_epoch
+    unseen = 0.0
+    if samples.unseen_pause:
+        pause, batches = samples.unseen_pause
+        unseen = pause / (pause + batches * real)
+    verdict: Verdict = "inconclusive"
+    if stall >= INPUT_BOUND_FROM and low > 0:
+        verdict = "input-bound"
+    elif max(high, stall + unseen) < INPUT_BOUND_FROM:
+        verdict = "compute-bound"
+    lost = max(0.0, real - unfed)
+    waiting = min(lost, max(0.0, waiting - (mean_step(lanes["dummy"], only_waits=True) or 0.0)))
+    interval = (max(0.0, low), min(1.0, max(0.0, high)))
+    return Estimate(verdict, real, dummy, host, max(0.0, stall), interval, waiting, contention=lost - waiting)
 
 
 def _margin(samples: Samples, dummy: float, real: float) -> float:
-    """Half the 95% interval of dummy / real. Rounds are the independent units, as steps within one are not."""
+    """Return half the 95% interval of dummy / real. Rounds are the independent units, as steps within one are not."""
     residuals = []
     for real_block, dummy_block in zip(samples.lanes["real"], samples.lanes["dummy"], strict=True):
-        dummy_here = lane_mean([dummy_block]) or dummy
-        residuals.append(dummy_here - dummy / real * _with_start(samples, lane_mean([real_block]), dummy_here))
+        dummy_here = mean_step([dummy_block]) or dummy
+        residuals.append(dummy_here - dummy / real * samples.with_start(mean_step([real_block]), dummy_here))
     if len(residuals) < 2:
         return math.inf
     t = _T95[max(key for key in _T95 if key < len(residuals))]

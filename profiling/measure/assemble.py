@@ -3,90 +3,72 @@
 import dataclasses
 import math
 import statistics
-from typing import Any
 
 from dsource import elements, nest
 from dsource.machine import usable_cores
-from dsource.profiling.consumers.base import Consumer
-from dsource.profiling.measure import analysis
-from dsource.profiling.measure.advice import advise_copy, advise_overlap
-from dsource.profiling.measure.pipeline import Blame, Pipeline
-from dsource.profiling.measure.samples import Block, Samples
-from dsource.profiling.measure.survey import Survey, bytes_of
+from dsource.nest import Element
+from dsource.profiling.audit.structural import structural_findings
+from dsource.profiling.consumers import Consumer
+from dsource.profiling.measure.analysis import Block, Samples, estimate
+from dsource.profiling.measure.feed import Survey
 from dsource.profiling.measure.timing import Timings
+from dsource.profiling.probes.base import Blame, Probe, dense_bytes
 from dsource.profiling.reports.profile import Choke, Copy, Machine, Scaling, StepTimes
 from dsource.profiling.results import Profile
 from dsource.units import format_ms
 
 _SAVED_SAMPLES = 300
+_SEND_BYTES = "Send images as uint8 and cast them in the model (keras.layers.Rescaling): a quarter of the bytes."
 
 
-def assemble(
-    target: str,
-    mode: str,
-    pipeline: Pipeline,
-    first: Survey,
-    consumer: Consumer | None,
-    timings: Timings,
-    blame: Blame,
-    *,
-    epoch_length: int | None,
-    devices: int,
-) -> Profile:
-    samples = timings.samples
-    input_ms, cpu_ms = analysis.input_time(samples) * 1000, analysis.cpu_per_batch(samples) * 1000
-    profile = Profile(
+def input_profile(target: str, mode: str, probe: Probe, first: Survey, samples: Samples, blame: Blame) -> Profile:
+    """Return what is known without a step."""
+    batch_size = elements.batch_length(elements.to_numpy(first.batches[0]))
+    cpu_ms = samples.cpu_per_batch() * 1000
+    return Profile(
         target=target,
         mode=mode,
         verdict="input-only",
         stall_fraction=None,
-        step_ms=StepTimes(input=input_ms),
+        step_ms=StepTimes(input=samples.input_time() * 1000),
         first_batch_ms=first.first_batch_seconds * 1000,
         filling_ms=blame.filling_ms,
-        batch_size=elements.batch_length(elements.to_numpy(first.batches[0])) if pipeline.is_batched else None,
-        epoch_length=epoch_length,
+        batch_size=batch_size if probe.is_batched else None,
         stages=blame.stages,
         choke=blame.choke,
-        findings=pipeline.findings(),
-        machine=Machine(
-            cores=usable_cores(),
-            cores_busy=analysis.cores_busy(samples.lanes["real" if consumer else "input"]),
-            input_cpu_ms=cpu_ms,
-        ),
+        findings=structural_findings(probe.inputs.root, mode),
+        machine=Machine(cores=usable_cores(), cores_busy=samples.cores_busy("input"), input_cpu_ms=cpu_ms),
         samples_ms={name: _thinned(blocks) for name, blocks in samples.lanes.items()},
     )
-    if consumer:
-        profile = _with_steps(profile, pipeline, first, consumer, timings, devices)
-    if pipeline.may_be_filling and profile.verdict == "input-bound":
-        profile = dataclasses.replace(profile, verdict="inconclusive")
-    return dataclasses.replace(profile, notes=(*pipeline.notes, *_notes(profile, pipeline, samples)))
 
 
-def _with_steps(
-    profile: Profile, pipeline: Pipeline, first: Survey, consumer: Consumer, timings: Timings, devices: int
+def with_steps(
+    profile: Profile, probe: Probe, batch: Element, consumer: Consumer, timings: Timings, devices: int
 ) -> Profile:
-    found = analysis.estimate(timings.samples)
+    """Return the profile with the step's times and the verdict."""
+    found = estimate(timings.samples)
     dummy_ms, input_ms = found.dummy * 1000, profile.step_ms.input
     copy = None
     if found.host is not None and timings.copy_seconds:
-        size = bytes_of(first.batches[0])
-        added = max(0.0, found.host - found.dummy) * 1000
+        size, added = dense_bytes(batch), max(0.0, found.host - found.dummy) * 1000
         copy = Copy(ms=added, bytes=size, gigabytes_per_second=size / timings.copy_seconds / 1e9)
-    return dataclasses.replace(
+    verdict = found.verdict
+    if probe.may_be_filling and verdict == "input-bound":
+        verdict = "inconclusive"
+    host_ms = found.host and found.host * 1000
+    steps_per_ms = devices / dummy_ms
+    profile = dataclasses.replace(
         profile,
         consumer=consumer.name,
-        verdict=found.verdict,
+        verdict=verdict,
         stall_fraction=found.stall,
         stall_interval=found.interval,
         max_speedup=max(1.0, found.real / found.dummy),
-        step_ms=StepTimes(
-            real=found.real * 1000, dummy=dummy_ms, input=input_ms, host=found.host and found.host * 1000
-        ),
+        step_ms=StepTimes(real=found.real * 1000, dummy=dummy_ms, input=input_ms, host=host_ms),
         waiting_ms=found.waiting * 1000,
         contention_ms=found.contention * 1000,
         copy=copy,
         step_parts=timings.step_parts,
-        choke=_choke(profile, found, pipeline, consumer, copy, first.batches[0]),
         machine=dataclasses.replace(
             profile.machine,
             backend=consumer.backend,
@@ -94,41 +76,42 @@ def _with_steps(
             device_name=timings.device_name,
             device_peak_bytes=consumer.peak_bytes(),
             device_utilization=timings.utilization,
+            cores_busy=timings.samples.cores_busy("real"),
         ),
         scaling=Scaling(
             step_ms=dummy_ms,
             devices=devices,
-            cores=(profile.machine.input_cpu_ms or 0.0) * devices / dummy_ms,
-            workers=max(1, math.ceil(input_ms * devices / dummy_ms)),
+            cores=(profile.machine.input_cpu_ms or 0.0) * steps_per_ms,
+            workers=max(1, math.ceil(input_ms * steps_per_ms)),
         ),
     )
+    return dataclasses.replace(profile, choke=_choke(profile, probe, consumer, batch))
 
 
-def _choke(
-    profile: Profile, found: analysis.Estimate, pipeline: Pipeline, consumer: Consumer, copy: Copy | None, batch: Any
-) -> Choke | None:
-    choke = profile.choke
-    if found.verdict == "compute-bound":
+def _choke(profile: Profile, probe: Probe, consumer: Consumer, batch: Element) -> Choke | None:
+    """Return what holds the step up, which need not be the slowest stage."""
+    if profile.verdict == "compute-bound":
         return None
+    choke, times = profile.choke, profile.step_ms
+    waiting, contention = profile.waiting_ms or 0.0, profile.contention_ms or 0.0
     # A pipeline that is slower than the copy and the step together hides the copy, so a faster copy would gain nothing.
-    hides_copy = profile.step_ms.input > (found.host or 0.0) * 1000
-    if copy and copy.ms / 1000 > found.waiting + found.contention and not hides_copy:
-        has_floats = any(leaf.dtype == "float32" and leaf.ndim >= 3 for leaf in nest.flatten(elements.to_numpy(batch)))
-        advice = advise_copy(has_floats=has_floats, backend=consumer.backend)
-        return Choke(stage="copy to device", function=None, file=None, line=None, cause="io", advice=advice)
-    competes = found.contention > found.waiting
-    if choke and (competes or profile.step_ms.input < found.dummy * 1000 * 0.9):
-        if competes and choke.cause == "gil":
-            return choke
-        overlap = advise_overlap(competes=competes, is_tf_data=elements.is_tf_dataset(pipeline.batches))
-        still_useful = [idea for idea in choke.advice if not (competes and "num_parallel_calls=tf" in idea)]
-        return dataclasses.replace(choke, advice=(*overlap, *still_useful[:2]))
+    if profile.copy and profile.copy.ms > waiting + contention and times.input <= (times.host or 0.0):
+        advice = [consumer.prefetch_advice]
+        if any(leaf.dtype == "float32" and leaf.ndim >= 3 for leaf in nest.flatten(elements.to_numpy(batch))):
+            advice.insert(0, _SEND_BYTES)
+        return Choke(stage="copy to device", function=None, file=None, line=None, cause="io", advice=tuple(advice))
+    competes = contention > waiting
+    if choke is None or (competes and choke.cause == "gil"):
+        return choke
+    if competes or times.input < (times.dummy or 0.0) * 0.9:
+        return dataclasses.replace(choke, advice=probe.advise_overlap(choke.advice, competes=competes))
     return choke
 
 
-def _notes(profile: Profile, pipeline: Pipeline, samples: Samples) -> list[str]:
+def timing_notes(times: StepTimes, probe: Probe, samples: Samples) -> list[str]:
+    """Return what the times leave out."""
     notes = []
-    if pipeline.may_be_filling:
+    if probe.may_be_filling:
         notes.append("A cache was still filling, so these are first-epoch times. Raise --duration past one epoch.")
     if samples.unseen_pause:
         pause, batches = samples.unseen_pause
@@ -137,8 +120,7 @@ def _notes(profile: Profile, pipeline: Pipeline, samples: Samples) -> list[str]:
             "did not get that far. Raise --duration."
         )
     start_ms, length = statistics.median(samples.epoch_starts) * 1000, samples.batches_per_epoch
-    batch_ms = profile.step_ms.real or profile.step_ms.input
-    if length and start_ms > max(batch_ms * 2, batch_ms * length * 0.1):
+    if length and start_ms > (times.real or times.input) * max(2, length * 0.1):
         counted = "is spread over its batches in these times" if samples.starts_count else "is not in these times"
         notes.append(f"An epoch of {length:,} batches waits {format_ms(start_ms)} for its first, which {counted}.")
     return notes

@@ -1,13 +1,20 @@
-"""A pipeline read epoch after epoch."""
+"""Reading batches epoch after epoch, and a first look at how they start and what they are like."""
 
+import math
+import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from dataclasses import dataclass
 
-from dsource import elements
-from dsource.profiling.watchdog import Pulse
+from dsource import elements, nest
+from dsource.nest import Element
+from dsource.profiling.measure.analysis import Block
+from dsource.profiling.probes.base import dense_bytes
+from dsource.profiling.probes.cpu import CpuMeter
+from dsource.reading import pulse
 
-Clock = Callable[[], float]
-END = object()
+_END = object()
+_KEPT_BATCHES = 16
+_KEPT_BYTES = 128 * 2**20
 
 
 class RanOutError(Exception):
@@ -15,43 +22,80 @@ class RanOutError(Exception):
 
 
 class Feed:
-    def __init__(self, batches: Iterable[Any], pulse: Pulse, clock: Clock) -> None:
-        self.batches, self.pulse, self.clock = batches, pulse, clock
-        self.fetch: Callable[[Iterator[Any]], Any] = next
+    def __init__(self, batches: Iterable[Element], clock: Callable[[], float] = time.perf_counter) -> None:
+        self.batches, self.clock = batches, clock
+        self.fetch: Callable[[Iterator[Element]], Element] = next
         self.position = 0  # batches read in this epoch
         self.epoch_starts: list[float] = []
         self.batches_per_epoch: int | None = None  # once a whole epoch has been read
-        self._iterator: Iterator[Any] | None = None
+        self._iterator: Iterator[Element] | None = None
 
-    def next(self) -> Any:
-        batch = self.next_in_epoch()
-        return self._start_epoch() if batch is END else batch
-
-    def next_in_epoch(self) -> Any:
-        """The next batch, or END."""
-        if self._iterator is None:
-            return END
+    def next(self, *, within_epoch: bool = False) -> Element:
+        """Return the next batch. After an epoch's last, that is the next one's first, or else `_END`."""
+        if self._iterator is not None:
+            try:
+                return self._fetched(self._iterator)
+            except StopIteration:
+                self.batches_per_epoch, self._iterator = self.position, None
+        if within_epoch:
+            return _END
+        self._iterator, self.position = iter(self.batches), 0
+        start = self.clock()
         try:
-            batch = self.fetch(self._iterator)
+            batch = self._fetched(self._iterator)
         except StopIteration:
-            self.batches_per_epoch, self._iterator = self.position, None
-            return END
-        self.position += 1
-        self.pulse()
+            raise RanOutError if self.epoch_starts else elements.empty_error() from None
+        self.epoch_starts.append(self.clock() - start)
         return batch
 
     def close(self) -> None:
         """Stop the pipeline's threads. The next batch starts an epoch."""
         self._iterator = None
 
-    def _start_epoch(self) -> Any:
-        self._iterator = iter(self.batches)
-        start = self.clock()
-        try:
-            batch = self.fetch(self._iterator)
-        except StopIteration:
-            raise RanOutError if self.epoch_starts else elements.empty_error() from None
-        self.epoch_starts.append(self.clock() - start)
-        self.position = 1
-        self.pulse()
+    def _fetched(self, iterator: Iterator[Element]) -> Element:
+        batch = self.fetch(iterator)
+        self.position += 1
+        pulse()
         return batch
+
+
+@dataclass(frozen=True)
+class Survey:
+    first_batch_seconds: float
+    block: Block  # the input alone, over this read
+    batches: list[Element]  # a few, for making dummies
+    examples_per_epoch: int | None  # if the epoch's end was reached
+
+
+def survey(feed: Feed, seconds: float, *, max_batches: float = math.inf) -> Survey:
+    """Read for `seconds` after the first batch, or to the epoch's end."""
+    cpu, start = CpuMeter(), feed.clock()
+    kept = [feed.next()]
+    first_at = last_at = feed.clock()
+    keep, examples = how_many_to_keep(kept[0]), _length(kept[0])
+    block = Block(count=1)
+    # A slow start may have filled a buffer that holds the whole epoch, and reading that out is quick.
+    deadline = first_at + max(seconds, min(first_at - start, 2 * seconds))
+    while block.count < max_batches and (last_at < deadline or block.count < 2):
+        batch = feed.next(within_epoch=True)
+        if batch is _END:
+            break
+        now = feed.clock()
+        block.steps.append(now - last_at)
+        last_at, examples = now, examples + _length(batch)
+        block.count += 1
+        if len(kept) < keep:
+            kept.append(batch)
+    block.seconds, block.cpu_seconds = last_at - start, cpu.seconds()
+    return Survey(first_at - start, block, kept, examples if block.count == feed.batches_per_epoch else None)
+
+
+def how_many_to_keep(batch: Element) -> int:
+    return max(1, min(_KEPT_BATCHES, _KEPT_BYTES // max(dense_bytes(batch), 1)))
+
+
+def _length(batch: Element) -> int:
+    leaves = nest.flatten(batch)
+    if leaves and len(getattr(leaves[0], "shape", ())):
+        return elements.shape_of(leaves[0])[0] or 0
+    return 1

@@ -5,25 +5,21 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from dsource import elements
 from dsource.errors import DsourceError
-from dsource.modes import Mode
-from dsource.pipeline.tfdata.trace import record
+from dsource.nest import Element
+from dsource.pipeline.randomness import shuffles
 from dsource.profiling.consumers.base import Consumer, misfit
-from dsource.profiling.measure import analysis
-from dsource.profiling.measure.devices import gpu_counters
-from dsource.profiling.measure.dummies import Dummies
-from dsource.profiling.measure.feed import Feed, RanOutError
-from dsource.profiling.measure.pipeline import Pipeline
+from dsource.profiling.consumers.devices import gpu_counters
+from dsource.profiling.measure.analysis import Block, Samples, estimate, mean_step
+from dsource.profiling.measure.feed import Feed, RanOutError, Survey
 from dsource.profiling.measure.rounds import Rounds, time_block
-from dsource.profiling.measure.samples import Block, Samples
-from dsource.profiling.measure.survey import Survey
+from dsource.profiling.probes.base import Probe, traced_to
 from dsource.profiling.probes.cpu import CpuMeter
 from dsource.profiling.reports.profile import StepParts
+from dsource.reading import working
 
 ROUNDS = 8
 # Undecided runs go on for this much longer.
@@ -45,104 +41,100 @@ class Timings:
     utilization: float | None = None
 
 
-def time_input(pipeline: Pipeline, feed: Feed, first: Survey, seconds: float, trace: str | None) -> Timings:
-    blocks: list[Block] = []
-    with contextlib.suppress(RanOutError):
+@dataclass
+class Timer:
+    """Times a feed that has been surveyed. `trace` is a file to which some further steps are traced."""
+
+    probe: Probe
+    feed: Feed
+    first: Survey
+    trace: str | None
+
+    def time_input(self, seconds: float) -> Timings:
+        feed, blocks = self.feed, list[Block]()
+        with contextlib.suppress(RanOutError):
+            start = feed.clock()
+            while feed.clock() - start < seconds:
+                blocks.append(time_block(feed, seconds / 4, meter=CpuMeter, max_steps=self._most_steps(len(blocks))))
+            if self.trace:
+                with traced_to(self.trace):
+                    time_block(feed, 1, max_steps=_TRACED_STEPS)
+        return Timings(self._samples({"input": blocks}))
+
+    def time_steps(self, consumer: Consumer, seconds: float, after_round: Callable[[], object]) -> Timings:
+        feed, notes = self.feed, self.probe.notes
+        batches = consumer.feed(feed.batches)
+        if batches is not feed.batches:
+            feed.close()
+        feed.batches, feed.fetch = batches, consumer.fetch
         start = feed.clock()
-        while feed.clock() - start < seconds:
-            limit = 2 ** len(blocks) if pipeline.is_one_shot else math.inf
-            blocks.append(time_block(feed, seconds / 4, max_steps=limit, meter=CpuMeter))
-        if trace:
-            _write_trace(trace, lambda: time_block(feed, 1, max_steps=_TRACED_STEPS))
-    return Timings(_samples(pipeline, feed, first, {"input": blocks}))
-
-
-def time_steps(
-    pipeline: Pipeline,
-    feed: Feed,
-    first: Survey,
-    consumer: Consumer,
-    seconds: float,
-    trace: str | None,
-    advance: Callable[[], None],
-) -> Timings:
-    batches = consumer.feed(pipeline.batches)
-    if batches is not feed.batches:
+        try:
+            rounds = Rounds(feed, consumer, self.first.batches, consumer.instant_feed(self.probe.instant_batches()))
+            rounds.warm_up(seconds / 30)
+        except DsourceError:
+            raise
+        except Exception as error:
+            raise misfit(error) from error
+        compile_seconds = feed.clock() - start
+        timings = self._run_rounds(rounds, seconds, after_round)
+        with contextlib.suppress(RanOutError):
+            _read_gpu(consumer, rounds, timings)
+            if self.trace:
+                with traced_to(self.trace):
+                    rounds.real_steps(1, max_steps=_TRACED_STEPS)
+        if rounds.compilations > 2:
+            notes.append(
+                f"The step compiled again {rounds.compilations} times for new shapes, which is not in these times. "
+                "Pad batches to a few fixed shapes."
+            )
         feed.close()
-    feed.batches, feed.fetch = batches, consumer.fetch
-    start = feed.clock()
-    try:
-        dummies = Dummies(consumer, first.batches)
-        rounds = Rounds(feed, consumer, dummies, _perfect_pipeline(batches))
-        rounds.warm_up(seconds / 30)
-    except DsourceError:
-        raise
-    except Exception as error:
-        raise misfit(error) from error
-    compile_seconds = feed.clock() - start
+        with working():
+            if consumer.has_own_memory:
+                timings.copy_seconds = _time_copy(consumer, rounds.host_dummies[0])
+            if compile_seconds < _SPLIT_IF_COMPILED_WITHIN:
+                step_ms = estimate(timings.samples).dummy * 1000
+                try:
+                    timings.step_parts = consumer.split_step(rounds.device_dummies[0], step_ms)
+                except Exception as error:  # The verdict stands without it.
+                    reason = type(error).__name__
+                    notes.append(f"The step could not be split into forward, backward and update: {reason}.")
+        return timings
 
-    def samples() -> Samples:
-        return _samples(pipeline, feed, first, dict(rounds.lanes), rounds.unseen_pause)
+    def _run_rounds(self, rounds: Rounds, seconds: float, after_round: Callable[[], object]) -> Timings:
+        start, samples = self.feed.clock(), None
+        with contextlib.suppress(RanOutError):
+            for done in itertools.count(1):
+                rounds.run(seconds / ROUNDS, max_steps=self._most_steps(done), patience=seconds / 2)
+                after_round()
+                samples = self._samples(dict(rounds.lanes), rounds.unseen_pause)
+                least_rounds, least_seconds = 2, 0.92 * seconds
+                if estimate(samples).verdict == "inconclusive":
+                    least_rounds, least_seconds = 3, _EXTENSION * seconds
+                if done >= least_rounds and self.feed.clock() - start >= least_seconds:
+                    break
+        if samples is None:
+            raise DsourceError("The generator ran out after a few batches. Give a function that returns a new one.")
+        return Timings(samples)
 
-    start = feed.clock()
-    timings = None
-    with contextlib.suppress(RanOutError):
-        for done in itertools.count(1):
-            # A generator that cannot start again is spent slowly, so that even a short one lasts a few rounds.
-            rounds.run(seconds / ROUNDS, max_steps=2**done if pipeline.is_one_shot else math.inf, patience=seconds / 2)
-            advance()
-            timings, elapsed = Timings(samples()), feed.clock() - start
-            undecided = analysis.estimate(timings.samples).verdict == "inconclusive"
-            if done >= 2 + undecided and elapsed >= seconds * (_EXTENSION if undecided else 0.92):
-                break
-        assert timings
-        _read_gpu(consumer, rounds, timings)
-        if trace:
-            _write_trace(trace, lambda: rounds.real_steps(1, max_steps=_TRACED_STEPS))
-    if timings is None:
-        raise DsourceError("The generator ran out after a few batches. Give a function that returns a new one.")
-    if rounds.compilations > 2:
-        pipeline.notes.append(
-            f"The step compiled again {rounds.compilations} times for new shapes, which is not in these times. "
-            "Pad batches to a few fixed shapes."
-        )
-    feed.close()
-    with feed.pulse.working():
-        if consumer.has_own_memory:
-            timings.copy_seconds = _time_copy(consumer, dummies.on_host[0])
-        is_tensorflow_training = consumer.backend == "tensorflow" and getattr(consumer, "mode", None) is Mode.TRAIN
-        if is_tensorflow_training and compile_seconds < _SPLIT_IF_COMPILED_WITHIN:
-            timings.step_parts = _split(consumer, dummies.on_device[0], timings.samples, pipeline.notes)
-    return timings
+    def _most_steps(self, blocks_done: int) -> float:
+        """A generator that cannot start again is spent slowly, so that even a short one lasts a few rounds."""
+        if self.probe.inputs.loader.is_one_shot:
+            return 2**blocks_done
+        return math.inf
 
-
-def _samples(
-    pipeline: Pipeline, feed: Feed, first: Survey, lanes: dict[str, list[Block]], pause: tuple[float, int] | None = None
-) -> Samples:
-    length = feed.batches_per_epoch or pipeline.batches_per_epoch()
-    # The very first start also pays for things that happen once.
-    starts = feed.epoch_starts[1:] or feed.epoch_starts
-    if not lanes.get("input"):
-        lanes["input"] = [first.block]
-    steady = analysis.lane_mean(lanes["input"]) or 0.0
-    # What fills a shuffle buffer is an epoch's own work, done early: the batches at its end come for free.
-    is_front_loaded = length and (feed.batches_per_epoch or statistics.median(starts) > steady * length)
-    counts = bool(length and (length <= _SHORT_EPOCH or (pipeline.shuffles and is_front_loaded)))
-    return Samples(lanes, starts, length, counts and not pipeline.is_one_shot, pause)
-
-
-def _perfect_pipeline(like: Iterable[Any]) -> Iterable[Any]:
-    if not elements.is_tf_dataset(like):
-        return itertools.repeat(None)
-    import tensorflow as tf
-
-    return tf.data.Dataset.from_tensors((0.0, 0.0)).repeat().prefetch(2)
-
-
-def _write_trace(path: str, work: Callable[[], object]) -> None:
-    with record(devices=True) as trace:
-        work()
-    trace.write_chrome(path)
+    def _samples(self, lanes: dict[str, list[Block]], unseen_pause: tuple[float, int] | None = None) -> Samples:
+        feed, inputs = self.feed, self.probe.inputs
+        length = feed.batches_per_epoch or self.probe.batches_per_epoch()
+        # The very first start also pays for things that happen once.
+        starts = feed.epoch_starts[1:] or feed.epoch_starts
+        lanes["input"] = lanes.get("input") or [self.first.block]
+        samples = Samples(lanes, starts, length, unseen_pause=unseen_pause)
+        if length and not inputs.loader.is_one_shot:
+            # What fills a shuffle buffer is an epoch's own work, done early: the batches at its end come for free.
+            is_slow_start = statistics.median(starts) > (mean_step(lanes["input"]) or 0.0) * length
+            is_front_loaded = bool(shuffles(inputs.root) and (feed.batches_per_epoch or is_slow_start))
+            samples.starts_count = length <= _SHORT_EPOCH or is_front_loaded
+        return samples
 
 
 def _read_gpu(consumer: Consumer, rounds: Rounds, timings: Timings) -> None:
@@ -157,7 +149,7 @@ def _read_gpu(consumer: Consumer, rounds: Rounds, timings: Timings) -> None:
             timings.utilization = statistics.fmean(readings)
 
 
-def _time_copy(consumer: Consumer, batch: Any) -> float:
+def _time_copy(consumer: Consumer, batch: Element) -> float:
     times = []
     for _ in range(9):
         uncopied = consumer.uncopied(batch)
@@ -166,13 +158,3 @@ def _time_copy(consumer: Consumer, batch: Any) -> float:
         consumer.wait_for(consumer.place(uncopied))
         times.append(time.perf_counter() - start)
     return statistics.median(times)
-
-
-def _split(consumer: Any, batch: Any, samples: Samples, notes: list[str]) -> StepParts | None:
-    from dsource.profiling.measure.step_split import split_step
-
-    try:
-        return split_step(consumer, batch, analysis.estimate(samples).dummy * 1000)
-    except Exception as error:  # The verdict stands without it.
-        notes.append(f"The step could not be split into forward, backward and update: {type(error).__name__}.")
-        return None

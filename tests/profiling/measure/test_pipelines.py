@@ -297,3 +297,24 @@ def test_a_careless_source_still_profiles():
 def test_the_part_of_a_concatenate_that_was_not_reached_is_noted():
     result = profile(lambda: Dataset.range(10_000).map(slow).concatenate(Dataset.range(9)).batch(2), duration=0.3)
     assert any("concatenate" in note for note in result.notes)
+
+
+def test_a_snapshot_is_filled_in_part_and_not_in_the_users_folder(tmp_path):
+    result = profile(lambda: Dataset.range(100_000).map(slow).snapshot(str(tmp_path)).batch(1), duration=1)
+    assert result.filling_ms >= 10
+    assert [stage.stage for stage in result.stages] == ["range", "map", "snapshot", "batch"]
+    assert result.stages[1].own_ms is None
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_cache_that_cannot_be_replaced_is_not_written(tmp_path):
+    profile(lambda: Dataset.range(9).cache(str(tmp_path / "cache")).batch(1).sparse_batch(2, [1]), duration=0.2)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_looped_cache_keeps_a_length_that_is_asserted_after_it():
+    def build():
+        cached = Dataset.range(200).map(slow).filter(lambda _: True).cache()
+        return cached.apply(tf.data.experimental.assert_cardinality(200)).batch(10)
+
+    assert profile(build, duration=0.3).epoch_length == 200

@@ -6,19 +6,16 @@ import random
 import numpy as np
 import pytest
 
-from dsource.profiling.consumers.base import Consumer
+from dsource.inputs import open_inputs
+from dsource.profiling.consumers import Consumer
 from dsource.profiling.measure import analysis
-from dsource.profiling.measure.assemble import assemble
-from dsource.profiling.measure.dummies import Dummies
-from dsource.profiling.measure.feed import Feed
-from dsource.profiling.measure.pipeline import Blame
-from dsource.profiling.measure.python_pipeline import PythonPipeline
+from dsource.profiling.measure.analysis import Block, Samples
+from dsource.profiling.measure.assemble import input_profile, with_steps
+from dsource.profiling.measure.feed import Feed, Survey
 from dsource.profiling.measure.rounds import Rounds
-from dsource.profiling.measure.samples import Block, Samples
-from dsource.profiling.measure.survey import Survey
 from dsource.profiling.measure.timing import Timings
+from dsource.profiling.probes import Blame, probe_for
 from dsource.profiling.reports.profile import Choke
-from dsource.profiling.watchdog import Pulse
 
 BATCH = (np.zeros((4, 2)),)
 
@@ -80,9 +77,9 @@ class Pipeline:
 
 def simulate(cost, step, *, consumer=Step, starts_count=False, **pipeline):
     clock = Clock()
-    feed = Feed(Pipeline(clock, cost, **pipeline), Pulse(), clock)
+    feed = Feed(Pipeline(clock, cost, **pipeline), clock)
     taker = consumer(clock, step if callable(step) else lambda batch: step)
-    rounds = Rounds(feed, taker, Dummies(taker, [feed.next()]), itertools.repeat(None), meter=NoCpu, sleep=clock.sleep)
+    rounds = Rounds(feed, taker, [feed.next()], itertools.repeat(None), meter=NoCpu, sleep=clock.sleep)
     rounds.warm_up(0.1)
     for _ in range(6):
         rounds.run(0.85, patience=2.5)
@@ -153,16 +150,18 @@ class Remote(Step):
 def test_the_copy_is_the_choke_unless_a_slower_pipeline_hides_it(cost, stage):
     clock = Clock()
     batches = Pipeline(clock, lambda _: cost, buffer=2, batch=lambda _: (BATCH[0].copy(),))
-    feed, device = Feed(batches, Pulse(), clock), Remote(clock, lambda _: 0.005)
+    feed, device = Feed(batches, clock), Remote(clock, lambda _: 0.005)
     first = Survey(0.0, Block(), [BATCH], None)
-    rounds = Rounds(feed, device, Dummies(device, [BATCH]), itertools.repeat(None), meter=NoCpu, sleep=clock.sleep)
+    rounds = Rounds(feed, device, [BATCH], itertools.repeat(None), meter=NoCpu, sleep=clock.sleep)
     rounds.warm_up(0.1)
     for _ in range(4):
         rounds.run(2.0)
     timings = Timings(Samples(dict(rounds.lanes), feed.epoch_starts), copy_seconds=device.copy_seconds)
     blame = Blame((), Choke(stage="map", function=None, file=None, line=None, cause="cpu"))
-    pipeline = PythonPipeline(None, "train", None, batches)
-    result = assemble("", "train", pipeline, first, device, timings, blame, epoch_length=None, devices=1)
+    with open_inputs(batches) as inputs:
+        probe = probe_for(inputs)
+        result = input_profile("", "train", probe, first, timings.samples, blame)
+        result = with_steps(result, probe, BATCH, device, timings, devices=1)
     assert (result.verdict, result.choke.stage) == ("input-bound", stage)
     assert result.copy.ms == pytest.approx(30)
 
