@@ -13,15 +13,15 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from dsource import Mode
-from dsource.profiling.tuning.settings import Settings, to_bytes
+from dsource.profiling.tuning.settings import Settings, budget_in_bytes
 from dsource.profiling.tuning.tuner import Request, tune
 
+Build = Callable[[], tf.data.Dataset]
 TOLERANCE = 0.15
 ROUNDS = 5
 FOLDER = tempfile.TemporaryDirectory()
@@ -48,16 +48,16 @@ def records() -> str:
     return path
 
 
-def load(path: Any, label: Any) -> Any:
+def load(path: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.image.resize(tf.io.decode_jpeg(tf.io.read_file(path), channels=3), (32, 32)), label
 
 
-def parse(record: Any) -> Any:
+def parse(record: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     example = tf.io.parse_example(record, FEATURES)
     return example["values"] / 255, example["label"]
 
 
-def download(index: Any) -> Any:
+def download(index: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(tf.numpy_function(lambda key: time.sleep(0.02) or key, [index], tf.int64), ())
 
 
@@ -106,8 +106,8 @@ def seconds(dataset: tf.data.Dataset, epochs: int, step: float | None) -> float:
     return time.perf_counter() - start
 
 
-def measured_gain(old: Callable[[], Any], new: Callable[[], Any], epochs: int, step: float | None) -> float:
-    """In turns. A run that is over quickly is repeated, since one pause would distort it."""
+def measured_gain(old: Build, new: Build, epochs: int, step: float | None) -> float:
+    """Return the gain from runs in turns. A quick run is repeated, since one pause would distort it."""
     times: tuple[list[float], list[float]] = ([], [])
     for _ in range(ROUNDS if step is None else 3):
         for build, found in zip((old, new), times, strict=True):
@@ -120,7 +120,7 @@ def measured_gain(old: Callable[[], Any], new: Callable[[], Any], epochs: int, s
 
 def holds(name: str) -> bool:
     build, epochs, step_time = CASES[name]
-    settings = Settings(epochs=epochs, memory_budget=to_bytes(None))
+    settings = Settings(epochs=epochs, memory_budget=budget_in_bytes(None))
     request = Request(
         name=name, settings=settings, mode=Mode.TRAIN, batch_size=None, step_time=step_time, duration=60, timeout=30
     )

@@ -13,7 +13,7 @@ from dsource.cli.target import load_target
 if TYPE_CHECKING:
     import keras
 
-    from dsource import DataSource
+    from dsource.inputs import Inputs
 
 DEMO_EPOCHS = 5
 
@@ -62,7 +62,7 @@ def command(
     from dsource import Mode
     from dsource.pipeline.tfdata.hooks import watch_call_sites
     from dsource.profiling.consumers.devices import keep_tensorflow_off_gpus
-    from dsource.profiling.tuning.settings import Settings, to_bytes
+    from dsource.profiling.tuning.settings import Settings, budget_in_bytes
     from dsource.profiling.tuning.tuner import Request, tune
 
     if target == "demo":
@@ -70,15 +70,15 @@ def command(
         if not (model or step_time):
             model = DEMO_MODEL
     model = resolve_model_name(model)
-    budget = to_bytes(memory_budget)  # A typing mistake should not wait for a script to load.
+    budget = budget_in_bytes(memory_budget)  # A typing mistake should not wait for a script to load.
     claim_outputs([json_path, html_path], inputs=[target])
     keep_tensorflow_off_gpus()
     with watch_call_sites():
         loaded = load_target(target, settings, script_args)
 
-    def make_model(source: "DataSource", mode: Mode, batch_size: int | None) -> "keras.Model":
+    def make_model(inputs: "Inputs") -> "keras.Model":
         if model:
-            return load_model(model, source, mode=mode, batch_size=batch_size)
+            return load_model(model, inputs)
         return loaded.model
 
     script_epochs = int(loaded.fit_options.get("epochs", 1)) - int(loaded.fit_options.get("initial_epoch", 0))

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from dsource.profiling.monitor.callback import StallMonitor
     from dsource.profiling.reports.record import Finding
     from dsource.profiling.results import Audit, Profile, Tuning, load_report
-    from dsource.profiling.tuning.optimizer import optimize
+    from dsource.profiling.tuning.tuner import optimize
 
 __all__ = [
     "Audit",
@@ -35,7 +35,7 @@ __getattr__ = lazy_exports(
         "assert_sound": "audit.checker",
         "check": "audit.checker",
         "load_report": "results",
-        "optimize": "tuning.optimizer",
+        "optimize": "tuning.tuner",
         "profile": "measure.profiler",
     },
 )

@@ -1,17 +1,13 @@
 """What the user allows the search."""
 
 import numbers
-import re
 from dataclasses import dataclass
 
 import psutil
 
 from dsource.errors import DsourceError
-from dsource.profiling.audit.machine import memory_limit
-
-DEFAULT_DURATION = 60.0
-DEFAULT_TIMEOUT = 30.0
-_UNITS = {"k": 1, "m": 2, "g": 3, "t": 4, "": 0}
+from dsource.machine import memory_limit
+from dsource.units import to_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +23,8 @@ class Settings:
             raise DsourceError(f"epochs must be a whole number of at least 1, not {self.epochs!r}.")
 
 
-def to_bytes(size: float | str | None) -> float:
-    """Bytes, from a number or text such as `500MB` or `4GiB`. None is a quarter of the free memory."""
+def budget_in_bytes(size: float | str | None) -> float:
+    """Return bytes, for a number or text such as `500MB`. None is a quarter of the free memory."""
     if size is None:
         return min(psutil.virtual_memory().available, memory_limit()[0]) / 4
-    match = re.fullmatch(r"\s*(\d*\.?\d+(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
-    if not match:
-        raise DsourceError(f"{size!r} is not an amount of memory. Write it like 500MB or 4GiB.")
-    return float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""]
+    return to_bytes(size)

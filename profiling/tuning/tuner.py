@@ -1,39 +1,107 @@
-"""`dsource tune`: the search, then fresh timings of all that it found, as a report."""
+"""The entry points: `tune` reports the fixes and their gains, and `optimize` returns the faster data."""
 
 import contextlib
-import dataclasses
+import logging
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tqdm.auto import tqdm
 
-from dsource import DataSource, elements
-from dsource.adapt import BareSource
+from dsource.elements import is_tf_dataset
 from dsource.errors import DsourceError
-from dsource.fit_data import FitArrays
+from dsource.explain import summary
+from dsource.inputs import DEFAULT_BATCH_SIZE, Inputs, open_inputs
+from dsource.inputs.arrays import FitArrays
 from dsource.modes import Mode
-from dsource.pipeline.python.batches import AdapterBatches, PyDatasetBatches
+from dsource.nest import Element
+from dsource.pipeline.lengths import finite_length
+from dsource.pipeline.python.batches import ArrayBatches, Batches, PyDatasetBatches, RegeneratedBatches
+from dsource.profiling.consumers import Consumer, WaitingConsumer, model_consumer
 from dsource.profiling.measure import profiler
-from dsource.profiling.measure.devices import choose_device, on_device
-from dsource.profiling.measure.pipeline import Pipeline, open_pipeline
 from dsource.profiling.results import Profile, Tuning
-from dsource.profiling.tuning.gains import capped, gains
-from dsource.profiling.tuning.optimizer import MARGIN, waiting_trainer
-from dsource.profiling.tuning.reader import OUT_OF_TIME, OutOfTimeError, Reader
-from dsource.profiling.tuning.results import Results
-from dsource.profiling.tuning.settings import Settings
-from dsource.profiling.tuning.trainer import Trainer, model_trainer
-from dsource.profiling.tuning.workers import Workers, workers_results
-from dsource.profiling.watchdog import supervised
-from dsource.units import format_ms
+from dsource.profiling.tuning import workers
+from dsource.profiling.tuning.changes import Results
+from dsource.profiling.tuning.reader import Reader
+from dsource.profiling.tuning.settings import Settings, budget_in_bytes
+from dsource.profiling.tuning.speeds import Speed, Trainer
+from dsource.reading import OutOfTimeError, working
+from dsource.units import format_ms, to_seconds
 from dsource.usercode import library_of
 
-# The rest of the time is for measuring the gains afresh.
+if TYPE_CHECKING:
+    import keras
+
+_log = logging.getLogger("dsource")
+# The rest of the time allowed is kept for building the result, and for a read that ends late.
+_READING_SHARE = 0.96
+# The rest is for measuring the gains afresh.
 _SEARCH_SHARE = 0.7
 _PROFILE_SECONDS = 3.0
-_MODEL_SECONDS = 120.0
+_STEP_SECONDS = 0.3
+
+
+def optimize(
+    data: object,
+    *,
+    epochs: int = 1,
+    batch_size: int | None = None,
+    mode: Mode | str = "train",
+    step_time: float | str | None = None,
+    memory_budget: float | str | None = None,
+    parallel_python: bool = True,
+    reorder: bool = False,
+    cache_python: bool = False,
+    duration: float | str = 60.0,
+    timeout: float | str = 30.0,
+) -> Element:
+    """Return a faster `tf.data.Dataset` with the same elements in the same order, or the original if nothing wins.
+
+    `data` is a source, a data set, or a function that builds one. Each rewrite is timed, and checked on a sample.
+    Random stages stay random, and nothing in the result is cached yet. A Keras PyDataset comes back as a copy with
+    more workers, and other Python data as it is.
+
+    A cache is tried if `epochs` is above 1 and it fits `memory_budget` (bytes, or text such as "4GB"; by default a
+    quarter of the free memory). With `step_time`, a final prefetch is timed beside a step of that length. Python code
+    may be run on several threads, so it must be thread-safe unless `parallel_python` is False. `reorder` allows fixes
+    that change the order, and `cache_python` states that the Python code gives the same result in every epoch.
+
+    The search ends within `duration`. It fails if no batch arrives for `timeout`.
+    """
+    settings = Settings(
+        epochs=epochs,
+        memory_budget=budget_in_bytes(memory_budget),
+        parallel_python=parallel_python,
+        reorder=reorder,
+        cache_python=cache_python,
+    )
+    trainer = None if step_time is None else _waiting_trainer(to_seconds(step_time))
+    deadline = time.monotonic() + _READING_SHARE * to_seconds(duration)
+    opened = open_inputs(data, mode, batch_size, batched=True, timeout=to_seconds(timeout))
+    with opened as inputs, inputs.explaining_errors():
+        original, reader = inputs.loader.original, Reader(inputs, deadline)
+        if not isinstance(original, Batches):
+            return _optimize_dataset(reader, settings, trainer)
+        if isinstance(original, PyDatasetBatches) and parallel_python:
+            best, _ = workers.best_workers(original.original, reader)
+            if best.arguments:
+                _log.warning(workers.CAVEAT)
+                return best.build()
+        return original if isinstance(original, RegeneratedBatches) else original.original
+
+
+def _optimize_dataset(reader: Reader, settings: Settings, trainer: Trainer | None) -> Element:
+    from dsource.profiling.tuning.tfdata.search import Search
+
+    search = Search(reader, settings, trainer)
+    search.run()
+    for win in search.wins:
+        _log.info("%s: %.1f times as fast", win.proposal.title, win.gain)
+        if win.proposal.caveat and not win.proposal.needs:
+            _log.warning(win.proposal.caveat)
+    return search.tuned_dataset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,158 +113,56 @@ class Request:
     step_time: float | None
     duration: float
     timeout: float
-    make_model: Callable[[DataSource, Mode, int | None], Any] | None = None
+    make_model: Callable[[Inputs], "keras.Model"] | None = None
     with_profile: bool = False
     progress: bool = False
 
 
-def tune(data: Any, request: Request) -> Tuning:
+def tune(data: object, request: Request) -> Tuning:
+    """Search for fixes, then time all that was found afresh, and return the report."""
     if request.make_model and request.step_time:
         raise DsourceError("Give a model or a step time, not both: the step time stands in for a model.")
-    pipeline = open_pipeline(data, request.mode, request.batch_size, needs_batches=request.make_model is not None)
+    opened = open_inputs(data, request.mode, request.batch_size, batched=True, timeout=request.timeout)
     bar = tqdm(bar_format="{elapsed} {desc}", leave=False, disable=None if request.progress else True)
-    try:
-        with bar:
-            return _tune(pipeline, request, bar.set_description_str)
-    except DsourceError:
-        raise
-    except Exception as error:
-        raise pipeline.explain(error) from error
+    with bar, opened as inputs, inputs.explaining_errors():
+        return _tune(inputs, request, bar.set_description_str)
 
 
-def _tune(pipeline: Pipeline, request: Request, announce: Callable[[str], object]) -> Tuning:
-    reader = Reader(deadline=time.monotonic(), timeout=request.timeout, diagnose=pipeline.diagnose_stall)
-    with contextlib.ExitStack() as cleanup:
-        session = None
-        if elements.is_tf_dataset(pipeline.batches) and not isinstance(pipeline.source, FitArrays):
-            from dsource.profiling.tuning.pipeline_results import pipeline_results
-            from dsource.profiling.tuning.session import opened
-
-            session = cleanup.enter_context(opened(pipeline.batches, request.settings, reader))
-
-        def spare() -> Any:
-            """The data, for reading outside the search."""
-            return session.copy(session.original) if session else pipeline.batches
-
-        can_read = session is None or session.can_read
-        announce("Building the model")
-        model = _model(pipeline, spare, request) if can_read else None
-        with _training(model, spare, request) as trainer:
-            start = time.monotonic()
-            end = start + (1 - MARGIN) * request.duration
-            reader.deadline = start + _SEARCH_SHARE * request.duration if session else end
-            if session:
-                session.run(trainer.consume if trainer else None, announce, offers=True)
-                announce("Timing the fixes afresh")
-                reader.deadline = end
-                results = pipeline_results(session, trainer)
-            else:
-                results = _python_results(pipeline, request.settings, reader, trainer)
-        if can_read and results.before is None:
-            raise DsourceError(
-                f"The data could not be timed within {format_ms(request.duration * 1000)}, since its batches come too "
-                "slowly. Raise --duration, or find the slow stage with `dsource profile`."
-            )
-        profile = None
-        if request.with_profile and not pipeline.is_one_shot and _has_time_to_profile(results, reader):
-            announce("Profiling the original")
-            profile = _profile(spare(), model, request)
-    return _report(request, results, trainer, profile, [*pipeline.notes], time.monotonic() - start)
-
-
-def _model(pipeline: Pipeline, spare: Callable[[], Any], request: Request) -> Any:
-    if (make_model := request.make_model) is None:
-        return None
-
-    from dsource.profiling.consumers.keras_model import settings_of_this_thread
-
-    is_bare = type(pipeline.source) is BareSource
-    source, mode = (BareSource(spare()), Mode.TRAIN) if is_bare else (pipeline.source, pipeline.mode)
-    adopt_settings = settings_of_this_thread()
-
-    def make(_: object) -> Any:
-        adopt_settings()
-        with on_device(choose_device(None)):
-            return make_model(source, mode, pipeline.batch_size)
-
-    return supervised(make, timeout=request.timeout + _MODEL_SECONDS, diagnose=pipeline.diagnose_stall)
-
-
-@contextlib.contextmanager
-def _training(model: Any, spare: Callable[[], Any], request: Request) -> Iterator[Trainer | None]:
-    if model is None:
-        yield waiting_trainer(request.step_time) if request.step_time else None
-        return
-    with model_trainer(model, spare(), request.mode, choose_device(None), request.timeout) as trainer:
-        yield trainer
-
-
-def _python_results(pipeline: Pipeline, settings: Settings, reader: Reader, trainer: Trainer | None) -> Results:
-    batches = pipeline.batches
-    if isinstance(batches, PyDatasetBatches) and settings.parallel_python:
-        start = Workers(batches.original, batches.original.workers, reader)
-        return workers_results(start, trainer.consume if trainer else None)
-    if isinstance(batches, PyDatasetBatches):
-        why = "a PyDataset can only be given more workers, which --no-parallel-python forbids."
-    elif isinstance(pipeline.source, FitArrays) or isinstance(batches, AdapterBatches):
-        why = "the data is arrays in memory, which Keras batches itself."
-    else:
-        why = "the batches come from Python code, which has no stages. `dsource profile` names its slowest lines."
-    try:
-        length = pipeline.batches_per_epoch()
-        speed = capped(reader.timed(batches, 1.0, length).ms_per_batch(length), trainer.step_ms if trainer else None)
-    except OutOfTimeError:
-        return Results(notes=(f"There is nothing to rewrite: {why}", OUT_OF_TIME))
-    return Results(before=speed, after=speed, notes=(f"There is nothing to rewrite: {why}",))
-
-
-def _has_time_to_profile(results: Results, reader: Reader) -> bool:
-    """A profile may read a hundred batches, and cannot be cut short."""
-    if results.before is None:
-        return False
-    batch_seconds = (results.before.end_to_end_ms or results.before.input_ms) / 1000
-    return 3 * _PROFILE_SECONDS + 100 * batch_seconds < reader.seconds_left
-
-
-def _profile(batches: Any, model: Any, request: Request) -> Profile:
-    settings = profiler.Settings(
-        name=request.name,
-        step_time=request.step_time,
-        batch_size=None,
-        mode=request.mode,
-        duration=_PROFILE_SECONDS,
-        timeout=request.timeout,
-        device=None,
-        devices=1,
-        trace=None,
-        progress=False,
-    )
-    profile = profiler.run_profile(lambda mode: batches, None if model is None else lambda _: model, settings)
-    return dataclasses.replace(profile, mode=request.mode.value)
-
-
-def _report(
-    request: Request,
-    results: Results,
-    trainer: Trainer | None,
-    profile: Profile | None,
-    notes: list[str],
-    seconds: float,
-) -> Tuning:
-    gain, whole = gains(results.before, results.after) if results.before and results.after else (1.0, None)
+def _tune(inputs: Inputs, request: Request, announce: Callable[[str], object]) -> Tuning:
+    batched, notes = _batched_for_model(inputs, request)
+    announce("Building the model")
+    with _training(batched, request) as trainer:
+        start = time.monotonic()
+        reader = Reader(batched, start + _READING_SHARE * request.duration)
+        if is_tf_dataset(inputs.loader.original) and not isinstance(inputs.source, FitArrays):
+            results = _tune_dataset(reader, request, trainer, announce)
+        else:
+            results = _tune_python(reader, request.settings, trainer)
+    if results is None:
+        raise DsourceError(
+            f"The data could not be timed within {format_ms(request.duration * 1000)}, since its batches come too "
+            "slowly. Raise --duration, or find the slow stage with `dsource profile`."
+        )
+    profile = None
+    # A profile may read a hundred batches, and cannot be cut short.
+    profile_seconds = 3 * _PROFILE_SECONDS + 100 * (results.before.end_to_end_ms or results.before.input_ms) / 1000
+    if request.with_profile and not inputs.loader.is_one_shot and profile_seconds < reader.seconds_left:
+        announce("Profiling the original")
+        profile = _profile(inputs, trainer, request)
     files = {edit.file for change in (*results.changes, *results.offers) for edit in change.edits if edit.file}
     if any(library_of(file) == "dsource" for file in files):
         notes.append(
             "These lines belong to a ready-made source. dsource.profiling.optimize(source) applies the changes."
         )
+    gain, whole = results.after.gains_over(results.before)
     return Tuning(
         target=request.name,
         mode=request.mode.value,
         epochs=request.settings.epochs,
         consumer=trainer.consumer.name if trainer else None,
         step_ms=trainer.step_ms if trainer else None,
-        before_ms=results.before.input_ms if results.before else None,
-        after_ms=results.after.input_ms if results.after else None,
+        before_ms=results.before.input_ms,
+        after_ms=results.after.input_ms,
         gain=gain,
         end_to_end_gain=whole,
         changes=results.changes,
@@ -204,6 +170,89 @@ def _report(
         rejected=results.rejected,
         verification=results.verification,
         notes=(*results.notes, *notes),
-        search_seconds=seconds,
+        search_seconds=time.monotonic() - start,
         profile=profile,
     )
+
+
+def _batched_for_model(inputs: Inputs, request: Request) -> tuple[Inputs, list[str]]:
+    """Return the data, with a batch added if it has none and a model needs one, and the notes that say so."""
+    if not is_tf_dataset(inputs.loader.original) or inputs.is_batched:
+        return inputs, []
+    if request.make_model is None:
+        return inputs, ["The data set is not batched, so these times are for single elements."]
+    size = inputs.batch_size or DEFAULT_BATCH_SIZE
+    with open_inputs(inputs.root.dataset.batch(size)) as batched:  # The outer block keeps its copies alive.
+        return batched, [f"The data set is not batched, so it was profiled with .batch({size}) added."]
+
+
+def _tune_dataset(
+    reader: Reader, request: Request, trainer: Trainer | None, announce: Callable[[str], object]
+) -> Results | None:
+    from dsource.profiling.tuning.tfdata.results import results_of
+    from dsource.profiling.tuning.tfdata.search import Search
+
+    end = reader.deadline
+    reader.deadline = time.monotonic() + _SEARCH_SHARE * request.duration
+    search = Search(reader, request.settings, trainer, announce)
+    search.run(offers=True)
+    announce("Timing the fixes afresh")
+    reader.deadline = end
+    return results_of(search)
+
+
+def _tune_python(reader: Reader, settings: Settings, trainer: Trainer | None) -> Results | None:
+    inputs = reader.inputs
+    batches = inputs.batches
+    if isinstance(batches, PyDatasetBatches):
+        if settings.parallel_python:
+            return workers.tune_workers(batches.original, reader, trainer)
+        why = "a PyDataset can only be given more workers, which --no-parallel-python forbids."
+    elif isinstance(inputs.source, FitArrays) or isinstance(batches, ArrayBatches):
+        why = "the data is arrays in memory, which Keras batches itself."
+    else:
+        why = "the batches come from Python code, which has no stages. `dsource profile` names its slowest lines."
+    length = finite_length(inputs.root)
+    try:
+        speed = Speed.estimated(reader.timed(batches, 1.0, length).ms_per_batch(length), trainer)
+    except OutOfTimeError:
+        return None
+    return Results(before=speed, after=speed, notes=(f"There is nothing to rewrite: {why}",))
+
+
+def _waiting_trainer(seconds: float) -> Trainer:
+    return Trainer(WaitingConsumer(seconds), seconds * 1000)
+
+
+@contextlib.contextmanager
+def _training(inputs: Inputs, request: Request) -> Iterator[Trainer | None]:
+    """Yield what takes the steps, if anything does. After the block, a model is as it was."""
+    if request.make_model is None:
+        yield _waiting_trainer(request.step_time) if request.step_time else None
+        return
+    consumer = model_consumer(request.make_model, inputs, mode=request.mode)
+    with consumer.borrowing():
+        (batch,) = inputs.peek()
+        yield Trainer(consumer, inputs.run(lambda: _step_ms(consumer, batch)))
+
+
+def _step_ms(consumer: Consumer, batch: Element) -> float:
+    """Return the usual time of a step, after a first one that compiles it."""
+    batch = consumer.on_host(batch)
+    times: list[float] = []
+    with working():
+        while len(times) < 3 or sum(times[1:]) < _STEP_SECONDS:
+            start = time.perf_counter()
+            try:
+                consumer.step(batch)
+            except Exception as error:
+                raise DsourceError(f"The model cannot take a step on this data. {summary(error)}") from error
+            consumer.synchronize()
+            times.append(time.perf_counter() - start)
+    return statistics.median(times[1:]) * 1000
+
+
+def _profile(inputs: Inputs, trainer: Trainer | None, request: Request) -> Profile:
+    model = getattr(trainer and trainer.consumer, "model", None)
+    settings = profiler.Settings(name=request.name, step_time=request.step_time, duration=_PROFILE_SECONDS)
+    return profiler.run_profile(inputs, None if model is None else lambda _: model, settings)

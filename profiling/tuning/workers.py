@@ -3,19 +3,20 @@
 import contextlib
 import copy
 import inspect
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dsource.machine import usable_cores
 from dsource.pipeline.python.batches import PyDatasetBatches
 from dsource.profiling.reports.tuning import Change, Edit
-from dsource.profiling.tuning.contest import Outcome, contest
-from dsource.profiling.tuning.edits import THREAD_SAFETY, edit_line, keywords
-from dsource.profiling.tuning.gains import gains, measure_speeds
-from dsource.profiling.tuning.reader import OUT_OF_TIME, OutOfTimeError, Reader
-from dsource.profiling.tuning.results import Results, rejection_of
-from dsource.profiling.tuning.samples import Sample, differing_components
-from dsource.profiling.tuning.trainer import Consume
+from dsource.profiling.tuning.changes import NO_GAIN, THREAD_SAFETY, Results, edit_line, keywords, rejection_of
+from dsource.profiling.tuning.reader import Reader, Sample, differing_components
+from dsource.profiling.tuning.speeds import Trainer, contest, measure_speeds
+from dsource.reading import OutOfTimeError
+
+if TYPE_CHECKING:
+    from keras.utils import PyDataset
 
 CAVEAT = THREAD_SAFETY.format(code="__getitem__")
 _WINDOW_SECONDS = 0.3
@@ -26,33 +27,31 @@ _WAITING_WORKERS = (8, 32)
 class Workers:
     """A PyDataset with some number of workers."""
 
-    original: Any
+    original: "PyDataset"
     count: int
     reader: Reader
 
     @property
     def arguments(self) -> dict[str, int]:
-        queue = {"max_queue_size": 2 * self.count} if 2 * self.count > self.original.max_queue_size else {}
-        return {} if self.count == self.original.workers else {"workers": self.count} | queue
+        """Those that differ from the original's."""
+        if self.count == self.original.workers:
+            return {}
+        if 2 * self.count > self.original.max_queue_size:
+            return {"workers": self.count, "max_queue_size": 2 * self.count}
+        return {"workers": self.count}
 
-    def build(self) -> Any:
+    def build(self) -> "PyDataset":
         data = copy.copy(self.original)
         for name, value in self.arguments.items():
             setattr(data, name, value)
         return data
 
-    def _batches(self) -> PyDatasetBatches:
-        data = self.build()
-        # The hooks would reshuffle arrays that the copy shares with the user's object.
-        data.on_epoch_begin = data.on_epoch_end = lambda: None
-        return PyDatasetBatches(data, shuffle=False)
-
-    def __call__(self, seconds: float = _WINDOW_SECONDS, consume: Consume | None = None) -> float:
+    def ms_per_batch(self, seconds: float = _WINDOW_SECONDS, trainer: Trainer | None = None) -> float:
         batches = self._batches()
         length = batches.num_batches
-        return self.reader.timed(consume(batches) if consume else batches, seconds, length).ms_per_batch(length)
+        return self.reader.timed(trainer.steps(batches) if trainer else batches, seconds, length).ms_per_batch(length)
 
-    def sample(self, count: int, seconds: float = float("inf")) -> Sample:
+    def sample(self, count: int, seconds: float = math.inf) -> Sample:
         return self.reader.sample(self._batches(), count, seconds)
 
     def edit(self) -> Edit:
@@ -64,39 +63,51 @@ class Workers:
             return edit_line(inspect.getfile(kind), first + offset, instruction, keywords(self.arguments))
         return Edit(instruction=instruction, code=keywords(self.arguments))
 
-
-def best_workers(start: Workers) -> tuple[Workers, str | None]:
-    """The fastest that yields the same batches, and why the first step up was dropped, if it was."""
-    best, reason = start, "The search ran out of time."
-    with contextlib.suppress(OutOfTimeError):
-        for count in sorted({usable_cores(), *_WAITING_WORKERS}):
-            if count > start.count:
-                challenger = Workers(start.original, count, start.reader)
-                if fault := _fault(start, challenger, contest(best, challenger)):
-                    return best, fault if best is start else None
-                best = challenger
-        reason = "It already has many."
-    return best, reason if best is start else None
+    def _batches(self) -> PyDatasetBatches:
+        data = self.build()
+        # The hooks would reshuffle arrays that the copy shares with the user's object.
+        data.on_epoch_begin = data.on_epoch_end = lambda: None
+        return PyDatasetBatches(data, shuffle=False)
 
 
-def _fault(start: Workers, challenger: Workers, outcome: Outcome) -> str | None:
-    if not outcome.wins:
-        return f"No gain beyond noise ({outcome.gain:.2f}×)."
+def best_workers(original: "PyDataset", reader: Reader) -> tuple[Workers, str]:
+    """Return the fastest that yields the same batches, and why it has no more workers."""
+    best = start = Workers(original, original.workers, reader)
+    for count in sorted({usable_cores(), *_WAITING_WORKERS}):
+        if count > start.count:
+            challenger = Workers(original, count, reader)
+            try:
+                fault = _fault(start, best, challenger)
+            except OutOfTimeError:
+                fault = "The search ran out of time."
+            if fault:
+                return best, fault
+            best = challenger
+    return best, "It already has many."
+
+
+def _fault(start: Workers, holder: Workers, challenger: Workers) -> str | None:
+    wins, gain = contest(holder.ms_per_batch, challenger.ms_per_batch)
+    if not wins:
+        return NO_GAIN.format(gain)
     expected = start.sample(2 * challenger.count, seconds=0.5)
     random = differing_components(expected, start.sample(len(expected)))
-    changed = differing_components(expected, challenger.sample(len(expected))) - random
-    return "It changes the data, so __getitem__ is not thread-safe." if changed else None
+    if differing_components(expected, challenger.sample(len(expected))) - random:
+        return "It changes the data, so __getitem__ is not thread-safe."
+    return None
 
 
-def workers_results(start: Workers, consume: Consume | None) -> Results:
-    best, reason = best_workers(start)
-    speeds = measure_speeds(list(dict.fromkeys([start, best])), start.reader, consume)
+def tune_workers(original: "PyDataset", reader: Reader, trainer: Trainer | None) -> Results | None:
+    """Return the results for a report, or None if there was no time to measure them."""
+    best, reason = best_workers(original, reader)
+    counts = sorted({original.workers, best.count})
+    speeds = measure_speeds([Workers(original, count, reader).ms_per_batch for count in counts], reader, trainer)
     if not speeds:
-        return Results(notes=(OUT_OF_TIME,))
-    if reason:
-        rejected = rejection_of("workers", "Load batches on more threads", reason, best.edit())
-        return Results(before=speeds[0], after=speeds[0], rejected=(rejected,))
-    gain, whole = gains(*speeds)
+        return None
+    if not best.arguments:
+        rejection = rejection_of("workers", "Load batches on more threads", reason, best.edit())
+        return Results(before=speeds[0], after=speeds[0], rejected=(rejection,))
+    gain, whole = speeds[1].gains_over(speeds[0])
     title = f"Load batches on {best.count} threads"
     change = Change(
         rewrite="workers", title=title, edits=(best.edit(),), gain=gain, end_to_end_gain=whole, caveat=CAVEAT

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
-from unittest import mock
 
 import tensorflow as tf
 from tensorflow.python.data.util import nest
 from tensorflow.python.ops.parallel_for import pfor
 
+from dsource.nest import Element
 from dsource.pipeline.tfdata.components import arguments_of, call_flat, flat_function, results_of
 from dsource.pipeline.tfdata.functions import TracedFunction
+from dsource.pipeline.tfdata.hooks import patched
 
 _ELEMENTWISE = re.compile(
     r"Identity|EnsureShape|Cast|Add(V2)?|Sub|Mul|(Real|Floor|Truncate)?Div|DivNoNan|FloorMod|Pow|Maximum|Minimum"
@@ -32,7 +32,7 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall", "If", "StatelessIf")
 
 
 def stackable_arguments(function: TracedFunction, stackable_results: Sequence[bool]) -> list[bool] | None:
-    """Which arguments have one shape in a whole batch, given the results that do. None if an inner value may not."""
+    """Return which arguments have one shape in a batch, given the results that do. None if an inner value may not."""
     arguments, results = arguments_of(function), results_of(function)
     known = {tensor.name for tensor, stackable in zip(results, stackable_results, strict=True) if stackable}
     if not _values_stack(function.concrete.graph, arguments, known):
@@ -40,8 +40,8 @@ def stackable_arguments(function: TracedFunction, stackable_results: Sequence[bo
     return [_stacks(argument, known) for argument in arguments]
 
 
-def ops_to_adapt(function: TracedFunction) -> list[Any] | None:
-    """The reshapes that alone keep its ops from treating a leading dimension as rows. None if other ops do too."""
+def ops_to_adapt(function: TracedFunction) -> list[tf.Operation] | None:
+    """Return the reshapes that alone keep it from treating a leading axis as rows. None if other ops do too."""
     graph, reshapes = function.concrete.graph, []
     on_rows = dict(_ops_on_rows(graph, arguments_of(function)))
     for op, from_rows in on_rows.items():
@@ -50,16 +50,19 @@ def ops_to_adapt(function: TracedFunction) -> list[Any] | None:
         elif not _keeps_rows_apart(op, from_rows):
             return None
     shares_a_draw = any(op.type in DRAWS_PER_ROW and op not in on_rows for op in graph.get_operations())
-    return None if shares_a_draw or not function.op_types.isdisjoint(_CALLS) else reshapes
+    if shares_a_draw or not function.op_types.isdisjoint(_CALLS):
+        return None
+    return reshapes
 
 
-def vectorized(function: TracedFunction, batch_spec: Any, *, as_by_hand: bool = False) -> Callable[..., Any]:
-    """The function under tf.vectorized_map. `as_by_hand` also batches the ops that it would loop over."""
-    converters = dict.fromkeys([*_ROW_INPUT, "ResizeBilinear", "ResizeNearestNeighbor"], _on_whole_batch)
-    missing = {op: convert for op, convert in converters.items() if op not in pfor._pfor_converter_registry}
+def vectorized(function: TracedFunction, batch_spec: Element, *, as_by_hand: bool = False) -> Callable[..., Element]:
+    """Return the function under tf.vectorized_map. `as_by_hand` also batches the ops that it would loop over."""
+    converters = {}
+    if as_by_hand:
+        converters = dict.fromkeys([*_ROW_INPUT, "ResizeBilinear", "ResizeNearestNeighbor"], _on_whole_batch)
 
-    def on_batch(tensors: list[Any]) -> Any:
-        with mock.patch.dict(pfor._pfor_converter_registry, missing if as_by_hand else {}):
+    def on_batch(tensors: list[tf.Tensor]) -> Element:
+        with patched(pfor, "_pfor_converter_registry", converters | pfor._pfor_converter_registry):
             results = tf.vectorized_map(lambda row: call_flat(function, row), tensors, warn=False)
         for result, row in zip(results, results_of(function), strict=True):
             result.set_shape(tensors[0].shape[:1].concatenate(row.shape))
@@ -68,25 +71,28 @@ def vectorized(function: TracedFunction, batch_spec: Any, *, as_by_hand: bool = 
     return flat_function(on_batch, batch_spec)
 
 
-def _on_whole_batch(call: Any) -> list[Any]:
+def _on_whole_batch(call: "pfor._PforInput") -> list["pfor.WrappedTensor"]:
     inputs = [wrapped.t for wrapped in call.inputs]
     is_resize = _RESIZE.fullmatch(call.op_type)
     if is_resize:  # tf.image.resize has made each image a batch of one.
         inputs[0] = inputs[0][:, 0]
     op = pfor._create_op(call.op_type, inputs, [out.dtype for out in call.outputs], attrs=call.op.node_def.attr)
-    return [pfor.wrap(output[:, None] if is_resize else output, True) for output in op.outputs]
+    if is_resize:
+        return [pfor.wrap(op.outputs[0][:, None], True)]
+    return [pfor.wrap(output, True) for output in op.outputs]
 
 
-def _ops_on_rows(graph: Any, arguments: Sequence[Any]) -> Iterator[tuple[Any, list[int]]]:
-    """Each op that depends on the element, with the indices of the inputs that do."""
+def _ops_on_rows(graph: tf.Graph, arguments: Sequence[tf.Tensor]) -> Iterator[tuple[tf.Operation, list[int]]]:
+    """Yield each op that depends on the element, with the indices of the inputs that do."""
     names = {argument.name for argument in arguments}
     for op in graph.get_operations():
-        if from_rows := [index for index, tensor in enumerate(op.inputs) if tensor.name in names]:
+        from_rows = [index for index, tensor in enumerate(op.inputs) if tensor.name in names]
+        if from_rows:
             names.update(output.name for output in op.outputs)
             yield op, from_rows
 
 
-def _keeps_rows_apart(op: Any, from_rows: list[int]) -> bool:
+def _keeps_rows_apart(op: tf.Operation, from_rows: list[int]) -> bool:
     if _ELEMENTWISE.fullmatch(op.type):
         # Broadcasting aligns the last axes, so a row of lower rank would meet the wrong ones in a batch.
         rank = op.outputs[0].shape.rank
@@ -103,10 +109,12 @@ def _keeps_rows_apart(op: Any, from_rows: list[int]) -> bool:
     if op.type == "ParseExampleV2" and (op.get_attr("num_sparse") or op.get_attr("ragged_value_types")):
         return False
     is_part_of_resize = op.type in ("ExpandDims", "Squeeze") and re.search(r"(^|/)resize(_\d+)?/\w+$", op.name)
-    return from_rows == [0 if is_part_of_resize or _RESIZE.fullmatch(op.type) else _ROW_INPUT.get(op.type)]
+    if is_part_of_resize or _RESIZE.fullmatch(op.type):
+        return from_rows == [0]
+    return from_rows == [_ROW_INPUT.get(op.type)]
 
 
-def _values_stack(graph: Any, arguments: Sequence[Any], known: set[str]) -> bool:
+def _values_stack(graph: tf.Graph, arguments: Sequence[tf.Tensor], known: set[str]) -> bool:
     for op, _ in _ops_on_rows(graph, arguments):
         if op.type in ("While", "StatelessWhile", "Case", "StatelessCase"):
             return False
@@ -119,8 +127,8 @@ def _values_stack(graph: Any, arguments: Sequence[Any], known: set[str]) -> bool
     return True
 
 
-def _stacks(tensor: Any, known: set[str]) -> bool:
-    """Whether its shape is static, or follows from the shape of a later value that stacks."""
+def _stacks(tensor: tf.Tensor, known: set[str]) -> bool:
+    """Return whether its shape is static, or follows from the shape of a later value that stacks."""
     if tensor.shape.is_fully_defined() or tensor.name in known:
         return True
     for op in tensor.consumers():
@@ -132,6 +140,6 @@ def _stacks(tensor: Any, known: set[str]) -> bool:
     return False
 
 
-def _is_static(shape: Any) -> bool:
+def _is_static(shape: tf.Tensor) -> bool:
     value = tf.get_static_value(shape)
     return value is not None and bool((value >= 0).all())

@@ -1,33 +1,29 @@
 import contextlib
-import math
 
 import pytest
 
-from dsource.pipeline.tfdata.hooks import watch_call_sites
-from dsource.profiling.tuning.copies import deliverable
-from dsource.profiling.tuning.reader import Reader
-from dsource.profiling.tuning.rewrites import REWRITES
-from dsource.profiling.tuning.samples import as_arrays, differing_components
-from dsource.profiling.tuning.session import Session, opened
+from dsource.inputs import open_inputs
+from dsource.profiling.tuning.reader import Reader, as_arrays, differing_components
 from dsource.profiling.tuning.settings import Settings
-from dsource.profiling.tuning.timing import Timer, Timing
+from dsource.profiling.tuning.tfdata.plan import deliverable
+from dsource.profiling.tuning.tfdata.rewrites import REWRITES
+from dsource.profiling.tuning.tfdata.search import Search
+from dsource.profiling.tuning.tfdata.timing import Timer, Timing
 
 
 class Bench:
-    """Rewrites without timings: every step is taken to matter."""
+    """Rewrites without timings: every stage is taken to matter."""
 
     @contextlib.contextmanager
-    def session(self, build, **settings):
-        with watch_call_sites():
-            dataset = build()
+    def search(self, build, **settings):
         settings = Settings(**{"epochs": 3, "memory_budget": 1e9} | settings)
-        with opened(dataset, settings, Reader(deadline=math.inf, timeout=600)) as session:
-            yield session
+        with open_inputs(build, timeout=600) as inputs:
+            yield Search(Reader(inputs), settings, None)
 
     def proposals(self, rewrite, build, **settings):
-        with self.session(build, **settings) as session:
-            openings = REWRITES[rewrite](session.original, session.situation)
-            return [proposal for opening in openings for proposal in opening.variants()]
+        with self.search(build, **settings) as search:
+            openings = REWRITES[rewrite](search.original, search.situation)
+            return [proposal for _, variants in openings for proposal in variants]
 
     def sound(self, rewrite, build, **settings):
         """The proposals, each shown to give the elements of the original for two epochs."""
@@ -47,7 +43,7 @@ class Bench:
             assert not differing_components(expected, found)
 
     def kinds(self, plan):
-        return [step.kind for step in plan.steps()]
+        return [stage.kind for stage in plan.stages()]
 
 
 @pytest.fixture(scope="session")
@@ -60,7 +56,7 @@ def fake_times(monkeypatch):
     """Call it with a function from a plan to its milliseconds per batch."""
 
     def install(cost):
-        monkeypatch.setattr(Timer, "__call__", lambda self, plan, seconds, consume=None: Timing(cost(plan), 0.0))
-        monkeypatch.setattr(Session, "measure_stages", lambda self: None)
+        monkeypatch.setattr(Timer, "time", lambda self, plan, seconds, trainer=None: Timing(cost(plan), 0.0))
+        monkeypatch.setattr(Search, "measure_stages", lambda self: None)
 
     return install

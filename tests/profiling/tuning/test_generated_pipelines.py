@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from dsource.pipeline.tfdata.stage import read_pipeline
 from dsource.profiling.audit.structural import structural_findings
-from dsource.profiling.tuning.copies import deliverable
-from dsource.profiling.tuning.rewrites import REWRITES
-from dsource.profiling.tuning.verify import structural_fault
+from dsource.profiling.tuning.tfdata.plan import deliverable
+from dsource.profiling.tuning.tfdata.rewrites import REWRITES
+from dsource.profiling.tuning.tfdata.verify import differs_in_structure
 
 Dataset = tf.data.Dataset
 ROWS = np.random.default_rng(0).uniform(size=(13, 3, 3)).astype("float32")
@@ -61,12 +61,12 @@ def test_rewrites_keep_the_elements_and_add_no_finding(bench, names, ending, cho
         source = Dataset.from_tensor_slices((ROWS, np.arange(13)))
         return ENDINGS[ending](functools.reduce(lambda ds, name: STAGES[name](ds), names, source))
 
-    with bench.session(build, cache_python=choice == 0) as session:
-        plan = session.original
+    with bench.search(build, cache_python=choice == 0) as search:
+        plan = search.original
         for openings in REWRITES.values():
-            opening = next(openings(plan, session.situation), None)
-            allowed = [p for p in opening.variants() if not structural_fault(plan, p)] if opening else []
+            _, variants = next(openings(plan, search.situation), (None, ()))
+            allowed = [p for p in variants if not differs_in_structure(plan, p)]
             plan = allowed[choice % len(allowed)].plan if allowed else plan
-    assert plan is not session.original or names[-1] == "prefetch"
+    assert plan is not search.original or names[-1] == "prefetch"
     bench.assert_same(build(), deliverable(plan))
     assert findings(deliverable(plan)) <= findings(build())

@@ -3,9 +3,9 @@ import math
 import pytest
 import tensorflow as tf
 
-from dsource.profiling.tuning.contest import contest, verdict
 from dsource.profiling.tuning.reader import Reader, Reading
-from dsource.profiling.tuning.settings import to_bytes
+from dsource.profiling.tuning.settings import budget_in_bytes
+from dsource.profiling.tuning.speeds import contest, verdict
 
 
 @pytest.mark.parametrize(
@@ -26,8 +26,7 @@ def test_a_win_must_stand_out_from_noise(gains, expected):
 
 def test_contest_stops_once_the_answer_is_clear():
     holder, challenger = iter([10.0, 12.0, None]), iter([2.0, 2.0, None])
-    outcome = contest(lambda: next(holder), lambda: next(challenger))
-    assert (outcome.wins, outcome.gain) == (True, 5.5)
+    assert contest(lambda: next(holder), lambda: next(challenger)) == (True, 5.5)
 
 
 def test_a_short_read_is_scaled_to_the_epoch():
@@ -38,13 +37,13 @@ def test_a_short_read_is_scaled_to_the_epoch():
 
 
 def test_first_epoch_is_weighed_against_cached_ones(bench, monkeypatch):
-    with bench.session(lambda: tf.data.Dataset.range(10).cache().repeat(2).batch(5), epochs=2) as session:
-        cache = session.original.inputs[0].inputs[0]
-        session.timer._stand_in(cache)
+    with bench.search(lambda: tf.data.Dataset.range(10).cache().repeat(2).batch(5), epochs=2) as search:
+        cache = search.original.inputs[0].inputs[0]
+        search.timer._stand_in(cache)
         readings = iter([Reading(2, 0.1, 0.2, 0, True), Reading(4, 0.01, 0.04, 0, True)])
         monkeypatch.setattr(Reader, "timed", lambda *arguments: next(readings))
-        assert session.timer(session.original, 0.01).ms == pytest.approx((100 + 3 * 10) / 4)
+        assert search.timer.time(search.original, 0.01).ms == pytest.approx((100 + 3 * 10) / 4)
 
 
 def test_amounts_of_memory():
-    assert [to_bytes(size) for size in ("500MB", "1.5 GiB", 2e9, 0)] == [5e8, 1.5 * 2**30, 2e9, 0]
+    assert [budget_in_bytes(size) for size in ("500MB", "1.5 GiB", 2e9, 0)] == [5e8, 1.5 * 2**30, 2e9, 0]

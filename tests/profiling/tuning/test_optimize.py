@@ -6,10 +6,13 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.data.experimental.ops import testing
 
 from dsource import DsourceError
 from dsource.profiling import check, optimize
-from dsource.profiling.tuning.proposal import Proposal
+from dsource.profiling.tuning.tfdata.plan import deliverable
+from dsource.profiling.tuning.tfdata.proposal import Proposal, Situation
+from dsource.profiling.tuning.tfdata.rewrites import REWRITES
 from dsource.profiling.tuning.workers import Workers
 
 Dataset = tf.data.Dataset
@@ -21,7 +24,7 @@ def square(value):
 
 
 def caching_wins(plan):
-    return 1.0 if any(step.kind == "cache" and step.added for step in plan.steps()) else 5.0
+    return 1.0 if any(stage.kind == "cache" and stage.added for stage in plan.stages()) else 5.0
 
 
 def values(dataset):
@@ -97,9 +100,9 @@ def test_sample_check_catches_a_wrong_rewrite(bench, wrong, reason):
     def build():
         return Dataset.range(9).map(lambda i: (tf.random.uniform(()), i))
 
-    with bench.session(build) as session:
-        proposal = Proposal(plan=session.original.then(wrong), title="", edits=(), swaps=())
-        assert reason in session.verifier.fault(session.original, proposal)
+    with bench.search(build) as search:
+        proposal = Proposal(plan=search.original.then(wrong), title="", edits=(), swaps={})
+        assert reason in search.verifier.fault(search.original, proposal)
 
 
 def test_python_that_proves_random_is_not_cached(fake_times):
@@ -127,7 +130,7 @@ def test_py_dataset_gets_workers(monkeypatch):
         def __getitem__(self, index):
             return np.full(2, index), np.zeros(2)
 
-    monkeypatch.setattr(Workers, "__call__", lambda self: 1 / min(self.count, 8))
+    monkeypatch.setattr(Workers, "ms_per_batch", lambda self: 1 / min(self.count, 8))
     data = Numbers()
     assert optimize(data, **PATIENT).workers == 8
     assert data.workers == 1
@@ -141,3 +144,25 @@ def test_py_dataset_gets_workers(monkeypatch):
 def test_bad_input(options, message):
     with pytest.raises(DsourceError, match=message):
         optimize(Dataset.range(0), **options)
+
+
+@pytest.mark.parametrize("store", ["cache", "snapshot", "hidden cache"])
+def test_stores_are_measured_in_scratch_and_keep_their_files(bench, tmp_path, store):
+    def build():
+        squares, path = Dataset.range(8).map(square), str(tmp_path / "own")
+        if store == "snapshot":
+            return squares.snapshot(path).map(square).batch(4)
+        if store == "cache":
+            return squares.cache(path).map(square).batch(4)
+        return squares.cache(path).apply(testing.sleep(1)).map(square).batch(4)
+
+    with bench.search(build) as search:
+        assert search.timing(search.original).ms > 0
+        search.measure_stages()
+        *_, (_, variants) = REWRITES["batch-first"](search.original, Situation(search.situation.settings, search.sizes))
+        (proposal,) = variants
+        assert search.verifier.fault(search.original, proposal) is None
+        tuned = deliverable(proposal.plan)
+    assert not list(tmp_path.iterdir())
+    assert sorted(values(tuned)) == [value**4 for value in range(8)]
+    assert list(tmp_path.glob("own*"))

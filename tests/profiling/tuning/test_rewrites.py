@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from dsource.profiling.tuning.augmentation import find_move
-from dsource.profiling.tuning.copies import deliverable
-from dsource.profiling.tuning.rewrites import REWRITES
+from dsource.profiling.tuning.tfdata.augmentation import find_move
+from dsource.profiling.tuning.tfdata.plan import deliverable
+from dsource.profiling.tuning.tfdata.rewrites import REWRITES
 
 Dataset = tf.data.Dataset
 IMAGES = np.random.default_rng(0).uniform(size=(14, 4, 4, 1)).astype("float32")
@@ -73,10 +73,10 @@ def test_filter_passes_python_code_only_if_it_has_no_memory(bench, step):
         numbered = Dataset.range(9).map(lambda i: (tf.numpy_function(lambda: next(numbers), [], tf.int64), i))
         return numbered.filter(lambda number, i: i > 3)
 
-    with bench.session(build) as session:
-        (opening,) = REWRITES["filter-first"](session.original, session.situation)
-        (proposal,) = opening.variants()
-        assert bool(session.verifier.fault(session.original, proposal)) == bool(step)
+    with bench.search(build) as search:
+        ((_, variants),) = REWRITES["filter-first"](search.original, search.situation)
+        (proposal,) = variants
+        assert bool(search.verifier.fault(search.original, proposal)) == bool(step)
 
 
 def parsed():
@@ -104,11 +104,11 @@ def test_stages_before_ignore_errors_can_be_sized_and_verified(bench):
     def build():
         return parsed().filter(lambda x: x > 0).map(lambda x: x + tf.random.uniform(())).ignore_errors()
 
-    with bench.session(build) as session:
-        assert session.situation.sizes.length(session.original) == 4
-        (opening,) = REWRITES["cache"](session.original, session.situation)
-        (proposal,) = opening.variants()
-        assert session.verifier.fault(session.original, proposal) is None
+    with bench.search(build) as search:
+        assert search.situation.sizes.length(search.original).likely == 4
+        ((_, variants),) = REWRITES["cache"](search.original, search.situation)
+        (proposal,) = variants
+        assert search.verifier.fault(search.original, proposal) is None
 
 
 def test_no_chunk_reaches_past_what_is_read(bench):
@@ -138,10 +138,10 @@ def test_reading_a_copy_leaves_seeded_sampling_at_its_first_epoch(bench):
         parts = [Dataset.range(20), Dataset.range(20, 40)]
         return Dataset.sample_from_datasets(parts, seed=1, rerandomize_each_iteration=True)
 
-    with bench.session(build) as session:
-        bench.epoch(session.copy(session.original))
-        bench.assert_same(build(), deliverable(session.original))
-        bench.assert_same(build(), session.dataset)
+    with bench.search(build) as search:
+        bench.epoch(search.copy.whole(search.original))
+        bench.assert_same(build(), deliverable(search.original))
+        bench.assert_same(build(), search.original.dataset)
 
 
 def test_cache_goes_before_randomness(bench):
@@ -223,10 +223,10 @@ def test_function_of_one_example_is_vectorized(bench, function):
 
 
 def test_maps_with_no_batch_after_them_keep_their_length(bench):
-    with bench.session(lambda: Dataset.range(1000).map(lambda i: i * 2)) as session:
-        (opening,) = REWRITES["batch-first"](session.original, session.situation)
-        (proposal,) = opening.variants()
-        assert session.verifier.fault(session.original, proposal) is None
+    with bench.search(lambda: Dataset.range(1000).map(lambda i: i * 2)) as search:
+        ((_, variants),) = REWRITES["batch-first"](search.original, search.situation)
+        (proposal,) = variants
+        assert search.verifier.fault(search.original, proposal) is None
         assert len(deliverable(proposal.plan)) == 1000
 
 
@@ -311,21 +311,50 @@ def test_stages_inside_from_generator_are_left_alone(bench):
 
 def test_augmentation_moves_only_if_it_is_the_choke_point(bench):
     flip = keras.layers.RandomFlip()
-    with bench.session(lambda: examples().map(double).map(lambda x, y: (flip(x), y)).batch(4)) as session:
-        _, doubling, augmenting, _ = session.original.steps()
-        session.situation.shares = {doubling.key: 0.8, augmenting.key: 0.2}
-        assert find_move(session.original, session.situation) is None
-        session.situation.shares = {doubling.key: 0.2, augmenting.key: 0.8}
-        move = find_move(session.original, session.situation)
+    with bench.search(lambda: examples().map(double).map(lambda x, y: (flip(x), y)).batch(4)) as search:
+        _, doubling, augmenting, _ = search.original.stages()
+        search.situation.time_shares = {doubling.key: 0.8, augmenting.key: 0.2}
+        assert find_move(search.original, search.situation) is None
+        search.situation.time_shares = {doubling.key: 0.2, augmenting.key: 0.8}
+        move = find_move(search.original, search.situation)
         assert bench.kinds(move.plan) == ["from_tensor_slices", "map", "batch"]
         assert "random_flip" in move.edit.instruction
-        stepped = move.into(lambda batches, prepare: map(prepare, batches))(deliverable(move.plan))
+        stepped = map(move.augment, deliverable(move.plan))
         assert [len(images) for images, _ in stepped] == [4, 4, 4, 2]
 
 
 def test_no_layers_are_named_on_a_backend_that_opens_no_scopes(bench, monkeypatch):
     flip = keras.layers.RandomFlip()
-    with bench.session(lambda: examples().map(lambda x, y: (flip(x), y)).batch(4)) as session:
-        session.situation.shares = {session.original.inputs[0].key: 1.0}
+    with bench.search(lambda: examples().map(lambda x, y: (flip(x), y)).batch(4)) as search:
+        search.situation.time_shares = {search.original.inputs[0].key: 1.0}
         monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
-        assert find_move(session.original, session.situation).edit.instruction.endswith("with the same layers.")
+        assert find_move(search.original, search.situation).edit.instruction.endswith("with the same layers.")
+
+
+def test_nothing_ahead_of_a_snapshot_is_rewritten_and_no_cache_follows_it(bench, tmp_path):
+    def build():
+        return examples().map(double).filter(lambda x, y: y > 2).snapshot(str(tmp_path)).map(double).batch(4)
+
+    assert not bench.proposals("filter-first", build)
+    assert not bench.proposals("cache", build)
+    (proposal,) = bench.proposals("batch-first", build)
+    assert bench.kinds(proposal.plan)[1:4] == ["from_tensor_slices", "map", "filter"]
+    assert bench.kinds(proposal.plan)[-2:] == ["batch", "map"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_budget_assumes_that_a_sampled_filter_keeps_everything(bench):
+    def build():
+        # Its first elements suggest that it keeps nearly nothing.
+        return Dataset.range(10**9).filter(lambda i: (i == 0) | (i > 5000)).map(lambda i: i * 2)
+
+    with bench.search(build) as search:
+        assert search.sizes.most_elements(search.original) == 10**9
+        assert not [
+            proposal for _, variants in REWRITES["cache"](search.original, search.situation) for proposal in variants
+        ]
+
+
+def test_budget_counts_padding(bench):
+    with bench.search(lambda: Dataset.range(8).map(lambda n: tf.range(n // 7 * 1000)).padded_batch(8)) as search:
+        assert search.sizes.cache_memory(search.original) >= 8 * 1000 * 8

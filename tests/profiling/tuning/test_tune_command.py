@@ -9,7 +9,6 @@ from rich.console import Console
 from dsource.cli.main import main
 from dsource.profiling import load_report
 from dsource.profiling.render.tuning import render_tuning
-from dsource.profiling.tfdata.randomness import runs_python
 from dsource.profiling.tuning import tuner
 
 SCRIPT = """\
@@ -46,7 +45,9 @@ def tune(tmp_path, monkeypatch):
 
 def test_script_gets_edits_and_offers(tune, fake_times):
     def cost(plan):
-        saved = [any(map(runs_python, step.steps())) for step in plan.steps() if step.kind == "cache"]
+        saved = [
+            any(each.effects.runs_python for each in stage.walk()) for stage in plan.stages() if stage.kind == "cache"
+        ]
         return 8.0 if not saved else 1.0 if any(saved) else 4.0
 
     fake_times(cost)
@@ -83,3 +84,10 @@ def test_stored_result_opens_and_renders_as_plain_text():
     assert "faster input" in text.splitlines()[0]
     assert tuning.changes[0].edits[0].source in text
     assert "[red]\\x1b[2J" in text
+
+
+def test_unbatched_data_is_batched_for_a_model(tune, fake_times):
+    fake_times(lambda plan: 1.0)
+    found = tune(SCRIPT.format("data").replace("data = data.batch(4)\n", ""))
+    assert found["step_ms"] > 0
+    assert ".batch(32) added" in found["notes"][-1]

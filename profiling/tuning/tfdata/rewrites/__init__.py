@@ -1,10 +1,10 @@
-"""One rewrite per file. Each is a function from the plan and what is known of it to the places where it applies."""
+"""One rewrite to a file. Each is a function from the plan, and what is known of it, to the places where it applies."""
 
 from collections.abc import Callable, Iterator
 
-from dsource.profiling.tuning.plan import Step
-from dsource.profiling.tuning.proposal import Opening, Situation
-from dsource.profiling.tuning.rewrites import (
+from dsource.profiling.tuning.tfdata.plan import PlanStage
+from dsource.profiling.tuning.tfdata.proposal import Opening, Situation
+from dsource.profiling.tuning.tfdata.rewrites import (
     batch_first,
     cache,
     cache_then_shuffle,
@@ -15,10 +15,8 @@ from dsource.profiling.tuning.rewrites import (
     wider_interleave,
 )
 
-Rewrite = Callable[[Step, Situation], Iterator[Opening]]
-
 # In the order that they are tried: those that remove work come before those that only spread it.
-REWRITES: dict[str, Rewrite] = {
+REWRITES: dict[str, Callable[[PlanStage, Situation], Iterator[Opening]]] = {
     "filter-first": filter_first.openings,
     "cache": cache.openings,
     "cache-then-shuffle": cache_then_shuffle.openings,

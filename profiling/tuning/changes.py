@@ -1,0 +1,39 @@
+"""What tuning any kind of data comes to, and the words for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dsource.explain import source_line
+from dsource.profiling.reports.tuning import Change, Edit, Rejection
+from dsource.profiling.tuning.speeds import Speed
+
+NO_GAIN = "No gain beyond noise ({:.2f}×)."
+THREAD_SAFETY = (
+    "{code} is now called from several threads at once, so it must be thread-safe. The calls come in no fixed order, "
+    "so a counter or a seeded random generator in it gives other values. If that matters, or it is not thread-safe, "
+    "pass --no-parallel-python (in Python, parallel_python=False)."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Results:
+    before: Speed
+    after: Speed
+    changes: tuple[Change, ...] = ()
+    offers: tuple[Change, ...] = ()
+    rejected: tuple[Rejection, ...] = ()
+    verification: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def edit_line(file: str, line: int, instruction: str, code: str | None = None) -> Edit:
+    return Edit(instruction=instruction, code=code, file=file, line=line, source=source_line(file, line))
+
+
+def rejection_of(rewrite: str, title: str, reason: str, edit: Edit) -> Rejection:
+    return Rejection(rewrite=rewrite, title=title, reason=reason, file=edit.file, line=edit.line)
+
+
+def keywords(arguments: Mapping[str, object]) -> str:
+    """Return the arguments as the user would type them."""
+    return ", ".join(f"{name}={value}" for name, value in arguments.items()).replace("=-1", "=tf.data.AUTOTUNE")

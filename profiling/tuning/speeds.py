@@ -1,0 +1,114 @@
+"""Comparing the speeds of pipelines: a short contest to choose a winner, and fresh rounds for the gain to report."""
+
+import contextlib
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from dsource.nest import Element
+from dsource.profiling.consumers.base import Consumer
+from dsource.profiling.tuning.reader import Reader
+from dsource.reading import OutOfTimeError
+
+# A smaller gain is not worth an edit.
+LEAST_GAIN = 1.05
+# Student's t for a one-sided 95% bound, by the number of rounds.
+_T = {2: 6.31, 3: 2.92, 4: 2.35, 5: 2.13, 6: 2.02}
+_FRESH_ROUNDS = 3
+# Further fresh rounds are added while they are cheap.
+_MOST_FRESH_ROUNDS = 7
+_EXTRA_SECONDS = 12.0
+_LONGEST_WINDOW = 0.8
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Reads batches as training would, with a step after each."""
+
+    consumer: Consumer
+    step_ms: float
+    prepare: Callable[[Element], Element] = lambda batch: batch  # counts as a part of the step
+
+    def steps(self, batches: Iterable[Element]) -> Iterator[None]:
+        for batch in self.consumer.feed(batches):
+            self.consumer.step(self.prepare(batch))
+            yield
+
+
+# Returns a pipeline's milliseconds per batch, from a read of about so many seconds, with or without training steps.
+Timed = Callable[[float, Trainer | None], float]
+
+
+def contest(holder: Callable[[], float], challenger: Callable[[], float]) -> tuple[bool, float]:
+    """Return whether the challenger wins, and its gain. They are timed in turns, so that drift hits both."""
+    old: list[float] = []
+    new: list[float] = []
+    wins = None
+    while wins is None:
+        if len(old) % 2:
+            old.append(holder())
+            new.append(challenger())
+        else:
+            new.append(challenger())
+            old.append(holder())
+        wins = verdict([before / after for before, after in zip(old, new, strict=True)])
+    return wins, statistics.median(old) / statistics.median(new)
+
+
+def verdict(gains: Sequence[float]) -> bool | None:
+    """Return whether paired gains show a win beyond noise, or None if another round is needed."""
+    if len(gains) == 1:
+        return False if gains[0] < 0.6 else None
+    logs = [math.log(gain) for gain in gains]
+    mean = statistics.fmean(logs)
+    margin = _T[len(gains)] * statistics.stdev(logs) / math.sqrt(len(gains))
+    # Two rounds can agree by luck, so they settle only gains that noise does not reach.
+    is_clear = min(gains) > 1.5 or (len(gains) > 2 and (mean > margin or min(gains) > 1.25))
+    if is_clear and mean > math.log(LEAST_GAIN):
+        return True
+    if len(gains) == max(_T):
+        # One round that a neighbour disturbed must not hide a gain that all the others show.
+        return sorted(gains)[1] > 1.15
+    if max(gains) < 1.25 and mean < math.log(LEAST_GAIN):
+        return False
+    return None
+
+
+@dataclass(frozen=True)
+class Speed:
+    input_ms: float
+    end_to_end_ms: float | None = None
+
+    @classmethod
+    def estimated(cls, input_ms: float, trainer: Trainer | None) -> "Speed":
+        """Return a speed that was not measured end to end: that of the input or of the step, whichever is slower."""
+        if trainer is None:
+            return cls(input_ms)
+        return cls(input_ms, max(input_ms, trainer.step_ms))
+
+    def gains_over(self, before: "Speed") -> tuple[float, float | None]:
+        """Return the gain of the input alone, and the gain end to end."""
+        if before.end_to_end_ms and self.end_to_end_ms:
+            return before.input_ms / self.input_ms, before.end_to_end_ms / self.end_to_end_ms
+        return before.input_ms / self.input_ms, None
+
+
+def measure_speeds(pipelines: Sequence[Timed], reader: Reader, trainer: Trainer | None) -> list[Speed]:
+    """Time the pipelines afresh, since the timings that chose a winner flatter it. Empty if no round fits in time."""
+    trainers = [None, trainer] if trainer else [None]
+    # A timing may read on to the end of an epoch, and with a cache it has two phases.
+    window = min(_LONGEST_WINDOW, reader.seconds_left / (3 * _FRESH_ROUNDS * len(pipelines) * len(trainers)))
+    enough_at = reader.seconds_left
+    if len(pipelines) > 1:
+        enough_at -= min(_EXTRA_SECONDS, reader.seconds_left / 3)
+
+    def time_once(timed: Timed) -> list[float]:
+        return [timed(window, each) for each in trainers]
+
+    rounds: list[list[list[float]]] = []
+    with contextlib.suppress(OutOfTimeError):
+        while len(rounds) < _FRESH_ROUNDS or (len(rounds) < _MOST_FRESH_ROUNDS and reader.seconds_left > enough_at):
+            rounds.append([time_once(timed) for timed in pipelines])
+    by_pipeline = zip(*rounds, strict=True)
+    return [Speed(*map(statistics.median, zip(*times, strict=True))) for times in by_pipeline]

@@ -1,0 +1,186 @@
+"""Batch before the maps, so that their functions are called once for each batch."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from dsource.pipeline.lengths import yields_batches
+from dsource.pipeline.randomness import calls_are_independent
+from dsource.pipeline.tfdata import batching, components
+from dsource.pipeline.tfdata.functions import line_of_op
+from dsource.profiling.reports.tuning import Edit
+from dsource.profiling.tuning.changes import edit_line
+from dsource.profiling.tuning.tfdata import edits
+from dsource.profiling.tuning.tfdata.plan import PlanStage, commutes_with_maps, stops_reading
+from dsource.profiling.tuning.tfdata.proposal import Opening, Proposal, Situation
+
+# The elements that are mapped at once where no batch follows, fewer if they are large.
+_CHUNK = 256
+_CHUNK_BYTES = 4 << 20
+_ONE_AT_A_TIME = ("ReadFile", "DecodeJpeg", "DecodePng", "DecodeImage", "DecodeGif", "DecodeBmp", "DecodeWav")
+
+
+def openings(plan: PlanStage, situation: Situation) -> Iterator[Opening]:
+    for stage in plan.stages():
+        if _can_batch(plan, stage) and not any(_can_batch(plan, reader) for reader in plan.readers(stage)):
+            yield stage.key, _variants(plan, stage, situation)
+
+
+def _can_batch(plan: PlanStage, stage: PlanStage) -> bool:
+    if stage.kind != "map" or not plan.can_edit(stage) or plan.skips_errors_after(stage):
+        return False
+    specs = tf.nest.flatten([stage.inputs[0].dataset.element_spec, stage.dataset.element_spec])
+    return (
+        all(isinstance(spec, tf.TensorSpec) for spec in specs)
+        and not yields_batches(stage)
+        and not stage.effects.runs_python
+        and calls_are_independent(stage)
+        and plan.can_run_ahead(stage)
+        and stage.traced.drawing_ops <= batching.DRAWS_PER_ROW
+        and stage.traced.op_types.isdisjoint(_ONE_AT_A_TIME)
+    )
+
+
+def _variants(plan: PlanStage, last: PlanStage, situation: Situation) -> Iterator[Proposal]:
+    later = plan.after(last)
+    between = list(itertools.takewhile(commutes_with_maps, later))
+    batch = next(iter(later[len(between) :]), None)
+    if batch and batch.kind == "batch" and plan.can_edit(batch):
+        maps = _stackable_maps(plan, last, is_batched_next=True)
+        if maps and situation.matters(maps) and _can_cross(maps, between, situation):
+            yield _after_the_batch(plan, maps, between, batch)
+            return
+    # An element that is never read may fail, as a footer does, and would then fail its whole chunk.
+    if any(map(_ends_early, later)):
+        return
+    maps = _stackable_maps(plan, last, is_batched_next=False)
+    if maps and situation.matters(maps):
+        largest = max(situation.sizes.element_memory(stage) or 1 for stage in (maps[0].inputs[0], *maps))
+        chunk = min(_CHUNK, 2 ** int(math.log2(max(1, _CHUNK_BYTES / largest))))
+        if chunk >= 8:
+            yield _in_chunks(plan, maps, chunk)
+
+
+def _ends_early(stage: PlanStage) -> bool:
+    lengths = {feeder.stated_length for feeder in stage.inputs} - {None, math.inf}
+    return stops_reading(stage) or (stage.kind == "zip" and len(lengths) > 1)
+
+
+def _stackable_maps(plan: PlanStage, last: PlanStage, *, is_batched_next: bool) -> list[PlanStage]:
+    """Return the longest run of maps up to `last` that only ever see values of one shape."""
+    stackable = [is_batched_next] * len(components.results_of(last.traced))
+    longest: list[PlanStage] = []
+    run: list[PlanStage] = []
+    for stage in itertools.takewhile(lambda stage: _can_batch(plan, stage), last.chain()):
+        arguments = batching.stackable_arguments(stage.traced, stackable)
+        if arguments is None:
+            break
+        stackable, run = arguments, [stage, *run]
+        if all(stackable):
+            longest = run
+    return longest
+
+
+def _can_cross(maps: list[PlanStage], between: list[PlanStage], situation: Situation) -> bool:
+    """A shuffle buffer must not grow by holding the maps' inputs in place of their results."""
+    if not any(stage.kind == "shuffle" for stage in between):
+        return True
+    before, after = map(situation.sizes.element_memory, (maps[0].inputs[0], maps[-1]))
+    return before is not None and after is not None and before <= after
+
+
+def _after_the_batch(plan: PlanStage, maps: list[PlanStage], between: list[PlanStage], batch: PlanStage) -> Proposal:
+    moves = [edits.at(maps[0], f"Move this map to directly after {edits.located(batch)}.")]
+    for before, stage in itertools.pairwise(maps):
+        moves.append(edits.at(stage, f"Move this map along, to follow {edits.named(before)}."))
+    new, changes = _on_batches(maps, maps[0].inputs[0].through([*between, batch]))
+    return Proposal(plan=plan.replacing(batch, new), title=_title(maps), edits=(*moves, *changes), swaps={batch: new})
+
+
+def _in_chunks(plan: PlanStage, maps: list[PlanStage], chunk: int) -> Proposal:
+    old = maps[-1]
+    batched, changes = _on_batches(maps, maps[0].inputs[0].then(lambda dataset: dataset.batch(chunk)))
+    new = unbatched = batched.then(lambda dataset: dataset.unbatch())
+    code = ".unbatch()"
+    if old.stated_length not in (None, math.inf, new.stated_length):
+        new = new.then(tf.data.experimental.assert_cardinality(old.stated_length))
+        code += f".apply(tf.data.experimental.assert_cardinality({old.stated_length}))"
+    first = edits.at(maps[0], f"Before {edits.named(maps[0])}, add:", f".batch({chunk})")
+    return Proposal(
+        plan=plan.replacing(old, new),
+        title=_title(maps),
+        edits=(first, *changes, edits.add_after(old, code)),
+        swaps={old: unbatched},  # without the asserted length, which a sample does not have
+    )
+
+
+def _title(maps: list[PlanStage]) -> str:
+    return f"Batch before {', '.join(map(edits.named, maps))}"
+
+
+def _on_batches(maps: list[PlanStage], batches: PlanStage) -> tuple[PlanStage, list[Edit]]:
+    changes = []
+    for stage in maps:
+        batches, own_changes = _map_on_batches(stage, batches)
+        changes += own_changes
+    return batches, changes
+
+
+def _map_on_batches(stage: PlanStage, batches: PlanStage) -> tuple[PlanStage, list[Edit]]:
+    """Return the map on batches, with the least that the user must change: nothing, a few calls, or a wrapper."""
+    function, spec = stage.traced, batches.dataset.element_spec
+    reshapes = None if function.drawing_ops else batching.ops_to_adapt(function)
+    if reshapes == [] or function.drawing_ops:
+        unchanged = _as_it_is(stage, batches)
+        if unchanged:
+            return unchanged, []
+    if reshapes is not None:
+        changes = _edits_in_function(stage, reshapes)
+        if changes:
+            return stage.on(batches, map_func=batching.vectorized(function, spec, as_by_hand=True)), changes
+    name = edits.function_name(stage, "f")
+    code = f"lambda *batch: tf.vectorized_map(lambda example: {name}(*example), batch)"
+    wrap = edits.at(stage, f"The function is written for one example, so in place of `{name}` pass:", code)
+    return stage.on(batches, map_func=batching.vectorized(function, spec)), [wrap]
+
+
+def _as_it_is(stage: PlanStage, batches: PlanStage) -> PlanStage | None:
+    """Return the map with its function traced on batches, if that graph provably treats each row as before."""
+    try:
+        new = stage.on(batches)
+    except Exception:  # The function insists on one example.
+        return None
+    rows = tf.nest.flatten(batches.dataset.element_spec)[0].shape[:1]
+    expected = tf.nest.map_structure(
+        lambda spec: tf.TensorSpec(rows.concatenate(spec.shape), spec.dtype), stage.dataset.element_spec
+    )
+    keeps_rows_apart = new.dataset.element_spec == expected and batching.ops_to_adapt(new.traced) == []
+    if keeps_rows_apart and components.traces_the_same(stage.traced):
+        return new
+    return None
+
+
+def _edits_in_function(stage: PlanStage, reshapes: list[tf.Operation]) -> list[Edit]:
+    """Return an edit for each call that is tied to one example, or none unless all are plain calls of the user's."""
+    if components.has_constant_result(stage.traced):
+        return []
+    changes = []
+    for op in stage.traced.concrete.graph.get_operations():
+        if op.type == "ParseExampleV2" and "ParseSingleExample" in op.name:
+            called, instruction = "parse_single_example(", "In place of parse_single_example, call:"
+            code = "tf.io.parse_example"
+        elif op in reshapes:
+            called, instruction, code = "reshape(", "Reshape to:", str([-1, *op.outputs[0].shape])
+        elif op.type == "EnsureShape" and op.outputs[0].shape.rank is not None:
+            called, instruction = "ensure_shape(", "Give ensure_shape the shape:"
+            code = str([None, *op.outputs[0].shape])
+        else:
+            continue
+        line = line_of_op(op)
+        edit = line and edit_line(line.file, line.number, instruction, code)
+        if not edit or called not in (edit.source or ""):
+            return []
+        changes.append(edit)
+    return list(dict.fromkeys(changes))
