@@ -69,8 +69,10 @@ class PlanSizes(Sizes):
 
         def measure(stage: TfStage, fed: Length) -> Length:
             length = self.measure(stage, fed)
-            if length.exact is None and stage.traits.yields in (Yields.SOME, Yields.UNTIL):
+            if length.exact is None and _drops_by_value(stage):
                 return Length(length.least, fed.most, fed.likely)
+            if length.exact is None and stage.inner and any(map(_drops_by_value, stage.inner.walk(inner=True))):
+                return Length(length.least)  # The graph does not say how much the filter inside it reads.
             return length
 
         return length_of(stage, measure).likely
@@ -107,3 +109,7 @@ class PlanSizes(Sizes):
             if stage.traits.stores and not is_out_of_reach and filling_of(plan, stage, self.measure) >= Filling.LIKELY:
                 stores.append(stage)
         return stores
+
+
+def _drops_by_value(stage: TfStage) -> bool:
+    return stage.traits.yields in (Yields.SOME, Yields.UNTIL)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from dsource.explain import summary
 from dsource.machine import usable_cores
 from dsource.pipeline.tfdata.loader import TfLoader
+from dsource.pipeline.tfdata.rebuild import can_rebuild
 from dsource.pipeline.tfdata.stage import read_pipeline
 from dsource.profiling.probes.tfdata.costs import costs_of
 from dsource.profiling.reports.tuning import Rejection
@@ -122,7 +123,7 @@ class Search:
             earlier = stage.stages()[:-1]
             if stage.why_sealed and not stage.is_finished and any(each.function for each in earlier):
                 self.situation.note(f"Nothing before {located(stage)} was changed, since {stage.why_sealed}.")
-            if not stage.traits.is_known and any(each.traits.stores and not each.is_finished for each in earlier):
+            if not can_rebuild(stage) and any(each.traits.stores and not each.is_finished for each in earlier):
                 self.situation.note(f"The cache before {located(stage)} may have been timed while still filling.")
 
     def _openings(self) -> Iterator[tuple[str, Iterator[Proposal]]]:

@@ -355,6 +355,15 @@ def test_budget_assumes_that_a_sampled_filter_keeps_everything(bench):
         ]
 
 
+def test_no_budget_rests_on_a_sample_of_a_filter_inside_an_interleave(bench):
+    def build():
+        return Dataset.range(10**7).flat_map(lambda part: Dataset.range(9).filter(lambda i: (i == 0) | (part > 3)))
+
+    with bench.search(build) as search:
+        assert search.sizes.length(search.original).likely == 10**7
+        assert search.sizes.cache_memory(search.original) is None
+
+
 def test_budget_counts_padding(bench):
     with bench.search(lambda: Dataset.range(8).map(lambda n: tf.range(n // 7 * 1000)).padded_batch(8)) as search:
         assert search.sizes.cache_memory(search.original) >= 8 * 1000 * 8

@@ -111,7 +111,7 @@ def fitting_bytes(plan: PlanStage, stage: PlanStage, situation: Situation) -> fl
     """Return the size of a cache after `stage`, if it is known and within what is left of the budget."""
     sizes, budget = situation.sizes, situation.settings.memory_budget
     size = sizes.cache_memory(stage)
-    if sizes.length(stage).likely is None:
+    if sizes.most_elements(stage) is None:
         situation.note("No cache was tried where the data did not come to an end in time, since its size is unknown.")
     if size is None or size == math.inf:
         return None
