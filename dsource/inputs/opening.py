@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from dsource import dummy, elements, nest
-from dsource.errors import DsourceError, NoRandomAccessError
+from dsource.errors import DsourceError, MissingModeError, NoRandomAccessError
 from dsource.explain import quote_line
 from dsource.infer import could_be_batch, infer_spec, looks_batched, with_batch_size
 from dsource.inputs.arrays import DEFAULT_BATCH_SIZE, FitArrays
@@ -128,6 +128,8 @@ class Inputs:
         build = functools.partial(self.source.get_inputs, self.source_mode, self.batch_size)
         with watch_call_sites():
             data = build()
+        if data is None and self.mode is not Mode.TRAIN:
+            raise MissingModeError(f"get_inputs returned None for the {self.mode} mode.")
         loader: Loader
         if elements.is_tf_dataset(data):
             from dsource.pipeline.tfdata.loader import TfLoader

@@ -1,6 +1,7 @@
 """What is random in a pipeline, what stays the same from epoch to epoch, and which calls may be reordered."""
 
 import enum
+from dataclasses import dataclass
 
 from dsource.pipeline.lengths import S, replays, store_after
 from dsource.pipeline.stage import Stage
@@ -12,6 +13,14 @@ class Order(enum.IntEnum):
     FIXED = 0
     UNKNOWN = 1
     FRESH = 2
+
+
+@dataclass(frozen=True)
+class BakedDraws:
+    """Numbers that NumPy or `random` drew while a function was traced, which its graph holds as constants."""
+
+    traces: int
+    differ: bool  # whether two traces gave different graphs; if not, the function seeds its own generator
 
 
 def order_of(root: S, stage: S) -> Order:

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 from dsource import DataSource, DsourceError, reading
+from dsource.errors import MissingModeError
 from dsource.inputs import as_source, open_inputs
 
 Dataset = tf.data.Dataset
@@ -162,3 +163,12 @@ def test_a_pass_that_ends_at_its_limit_is_whole():
     for length, limit in (3, None), (4, "count"):
         limited = reading.LimitedPass(range(length), count=3)
         assert (list(limited), limited.limit) == ([0, 1, 2], limit)
+
+
+def test_a_mode_for_which_a_source_returns_nothing_is_missing():
+    class TrainOnly(DataSource):
+        def get_inputs(self, mode, batch_size=None):
+            return {"train": [np.zeros(3)]}.get(mode)
+
+    with open_inputs(TrainOnly(), "eval") as inputs, pytest.raises(MissingModeError, match="eval mode"):
+        inputs.peek()

@@ -69,7 +69,7 @@ class Sizes:
         if fed.likely is not None and (ratio := self.yield_per_input(stage)) is not None:
             likely = ratio * fed.likely
         elif is_whole_input:
-            likely = self._records_in_files(stage)
+            likely = self.records_in_files(stage)
         most = math.inf
         if stage.traits.yields in (Yields.SOME, Yields.UNTIL):
             most = fed.most
@@ -134,7 +134,7 @@ class Sizes:
             self._samples[stage.dataset] = self._run(lambda: _sample_within(dataset, self._seconds))
         return self._samples[stage.dataset]
 
-    def _records_in_files(self, stage: TfStage) -> float | None:
+    def records_in_files(self, stage: TfStage) -> float | None:
         """Estimate from the files' sizes the length of a stage that reads the records or lines of each file."""
         if self._copier is None or stage.inner is None:
             return None
