@@ -23,10 +23,10 @@ def arrays(images: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
 
 
 def augmented_pipeline(images: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-    def scale(image: tf.Tensor, label: tf.Tensor) -> Any:
+    def scale(image: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.cast(image, tf.float32) / 255, label
 
-    def flip(image: tf.Tensor, label: tf.Tensor) -> Any:
+    def flip(image: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.image.random_flip_left_right(image), label
 
     cut = len(images) * 6 // 7

@@ -1,4 +1,4 @@
-"""`check`: build each mode, watch its epochs, and run every check over the evidence."""
+"""`check`: open each mode, watch its epochs, and run every check over the evidence."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -7,34 +7,38 @@ from typing import Any
 from tqdm import tqdm
 
 from dsource.errors import DsourceError
-from dsource.inputs import as_source
+from dsource.inputs import Source, as_source, checked_batch_size
+from dsource.machine import memory_limit
 from dsource.pipeline.tfdata.hooks import watch_call_sites
 from dsource.profiling.audit import checks  # noqa: F401
-from dsource.profiling.audit.evidence import Evidence, build_evidence
-from dsource.profiling.audit.reader import Reader
-from dsource.profiling.audit.registry import CHECKS, CannotTell, Fault, Place
+from dsource.profiling.audit.epoch import EpochReader
+from dsource.profiling.audit.evidence import Evidence, open_evidence
+from dsource.profiling.audit.registry import CHECKS, CannotTell, Fault, Remark
+from dsource.profiling.render.audit import audit_text
 from dsource.profiling.reports.audit import Skipped
 from dsource.profiling.reports.record import Finding
 from dsource.profiling.results import Audit
-from dsource.profiling.watchdog import supervised
-from dsource.source import DataSource, checked_batch_size
+from dsource.reading import DEFAULT_TIMEOUT
 from dsource.units import to_seconds
+from dsource.usercode import Line
 
-MAX_EXAMPLES, DURATION, TIMEOUT = 200_000, 10.0, 60.0
+MAX_EXAMPLES, DURATION = 200_000, 10.0
+# For the caches, buffers and batches of all modes together.
+_MOST_BYTES = 2 * 10**9
 
 
 def check(
-    data: Any,
+    data: object,
     *,
     batch_size: int | None = None,
-    validation_data: Any = None,
+    validation_data: object = None,
     ignore: Iterable[str] = (),
     max_examples: int = MAX_EXAMPLES,
     duration: float | str = DURATION,
-    timeout: float | str = TIMEOUT,
+    timeout: float | str = DEFAULT_TIMEOUT,
     progress: bool = False,
 ) -> Audit:
-    """Find data that is silently wrong, from the stage tree and two epochs of each mode.
+    """Find data that is silently wrong, from the graph of stages and two epochs of each mode.
 
     Args:
         data: A DataSource, a data set, or a function that builds one. A bare data set is the train mode.
@@ -51,13 +55,11 @@ def check(
     return audit(source, getattr(data, "__name__", type(data).__name__), options)
 
 
-def assert_sound(data: Any, **options: Any) -> Audit:
-    """`check` for a test suite: raise AssertionError with the whole report if there are findings."""
+def assert_sound(data: object, **options: Any) -> Audit:
+    """Run `check` for a test suite, and raise AssertionError with the whole report if there are findings."""
     __tracebackhide__ = True
     result = check(data, **options)
     if result.findings:
-        from dsource.profiling.render.audit import audit_text
-
         raise AssertionError(audit_text(result))
     return result
 
@@ -80,73 +82,69 @@ def known_codes(codes: Iterable[str]) -> tuple[str, ...]:
     return tuple(code for code in CHECKS if code in asked)
 
 
-def audit(source: DataSource, target: str, options: Options, *, fit_call: Place | None = None) -> Audit:
-    """`fit_call` is where a script hands this data to `fit`, which shows that it is meant for training."""
+def audit(source: Source, target: str, options: Options, *, fit_call: tuple[str, int] | None = None) -> Audit:
+    """Check a source. `fit_call` is where a script hands it to `fit`, which shows that it is meant for training."""
     if isinstance(options.max_examples, bool) or not isinstance(options.max_examples, int) or options.max_examples < 1:
         raise DsourceError(f"max_examples must be a positive whole number, not {options.max_examples!r}.")
     duration, timeout = to_seconds(options.duration), to_seconds(options.timeout)
-    with watch_call_sites():
-        evidence = build_evidence(source, options.batch_size, for_training=fit_call is not None)
-    for data in evidence.modes.values():
-        data.place = data.place if data.place[0] else fit_call or data.place
-    reading = [evidence.train]
-
-    def work(pulse: Callable[[], None]) -> Audit:
-        reader = Reader(options.max_examples, duration, timeout, pulse, bar.update)
-        shared: dict[int, Any] = {}
-        for data in evidence.modes.values():
-            data.open(reader)
-            pulse()
-        for data in evidence.modes.values():
-            reading[0] = data
-            bar.set_description(f"Reading {data.mode}")
-            data.watch(shared)
-        return _judge(evidence, target, options.ignore, bar.set_description)
-
-    def diagnose() -> str:
-        if reading[0].root is None:
-            return f"The {reading[0].mode} data was being read."
-        from dsource.pipeline.tfdata.stalls import diagnose_stall
-
-        return diagnose_stall(reading[0].root)
-
+    allowance = min(_MOST_BYTES, memory_limit()[0] // 8)
     with tqdm(unit=" examples", unit_scale=True, leave=False, disable=None if options.progress else True) as bar:
-        return supervised(work, timeout=timeout, diagnose=diagnose)
+        reader = EpochReader(options.max_examples, duration, allowance, bar.update)
+        with open_evidence(source, options.batch_size, timeout, reader, for_training=bool(fit_call)) as evidence:
+            for data in evidence.modes.values():
+                bar.set_description(f"Reading {data.mode}")
+                data.watch()
+            return _judge(evidence, target, options.ignore, fit_call and Line(*fit_call), bar.set_description)
 
 
-def _judge(evidence: Evidence, target: str, ignore: tuple[str, ...], announce: Callable[[str], None]) -> Audit:
-    findings: dict[tuple[Any, ...], Finding] = {}
+def _judge(
+    evidence: Evidence, target: str, ignore: tuple[str, ...], fit_call: Line | None, announce: Callable[[str], None]
+) -> Audit:
+    findings: list[Finding] = []
     skipped: list[Skipped] = []
     passed = []
-    notes = [
-        f"The {data.mode} data is an iterator that cannot start again, and checking has used "
-        f"{'it up' if data.first.complete else 'part of it'}. Give a function that makes it anew."
-        for data in evidence.read
-        if data.used_up
-    ]
+    notes = _notes_on_used_iterators(evidence)
     for code, find in CHECKS.items():
         if code in ignore:
             continue
         announce(f"Checking {code}")
-        before = len(findings), len(skipped)
-        for outcome in find(evidence):
-            if isinstance(outcome, Fault):
-                finding = outcome.finding(code, evidence.modes[outcome.mode].place)
-                # A line that several modes run is reported once.
-                same_line = (code, finding.file, finding.line) if outcome.stage and finding.line else None
-                findings.setdefault(same_line if code != "spec-mismatch" and same_line else (finding,), finding)
-            elif isinstance(outcome, CannotTell):
-                skipped.append(Skipped(code=code, reason=outcome.reason))
-            else:
-                notes.append(outcome.text)
-        if before == (len(findings), len(skipped)):
+        outcomes = list(find(evidence))
+        findings += _findings(code, [fault for fault in outcomes if isinstance(fault, Fault)], evidence, fit_call)
+        skipped += [Skipped(code=code, reason=doubt.reason) for doubt in outcomes if isinstance(doubt, CannotTell)]
+        notes += [remark.text for remark in outcomes if isinstance(remark, Remark)]
+        if all(isinstance(outcome, Remark) for outcome in outcomes):
             passed.append(code)
     return Audit(
         target=target,
-        findings=tuple(findings.values()),
+        findings=tuple(findings),
         readings=tuple(data.reading() for data in evidence.read),
         passed=tuple(passed),
         skipped=tuple(dict.fromkeys(skipped)),
         ignored=ignore,
         notes=tuple(notes),
     )
+
+
+def _findings(code: str, faults: list[Fault], evidence: Evidence, fit_call: Line | None) -> list[Finding]:
+    """Return the faults with their lines. A stage that several modes run is reported once."""
+    findings: dict[object, Finding] = {}
+    for fault in faults:
+        data = evidence.modes[fault.mode]
+        if not data.pipeline.shows_stages:
+            fault = dataclasses.replace(fault, stage=None)
+        finding = fault.finding(code, data.inputs.defined_at or fit_call)
+        # One map may break a spec in several ways.
+        if fault.stage and finding.line and code != "spec-mismatch":
+            findings.setdefault((finding.file, finding.line), finding)
+        else:
+            findings.setdefault(finding, finding)
+    return list(findings.values())
+
+
+def _notes_on_used_iterators(evidence: Evidence) -> list[str]:
+    return [
+        f"The {data.mode} data is an iterator that cannot start again, and checking has used "
+        f"{'it up' if data.first.complete else 'part of it'}. Give a function that makes it anew."
+        for data in evidence.read
+        if data.used_up
+    ]

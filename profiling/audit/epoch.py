@@ -1,16 +1,19 @@
-"""What is kept of an epoch: a hash and a few numbers for each example, never the examples themselves."""
+"""Reading an epoch, and keeping a hash and a few numbers for each example, never the examples themselves."""
 
 import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from dsource import elements, nest
+from dsource.machine import memory_in_use
+from dsource.nest import Element, KeyPath
 from dsource.profiling.audit.rows import Rows, Shape, as_rows
+from dsource.reading import LimitedPass
 
-Limit = Literal["examples", "time", "memory", "endless"]
-Path = tuple[Any, ...]
+Measure = Literal["low", "high", "sum", "argmax", "text", "sample"]
 _ROLES = ("features", "labels", "weights")
 _CHUNK_EXAMPLES, _CHUNK_VALUES = 1024, 4_000_000
 _SAMPLED_PER_EXAMPLE = 16
@@ -20,9 +23,9 @@ _SAMPLED_PER_EXAMPLE = 16
 class Column:
     """One array of the elements. Its path starts with `features`, `labels` or `weights`."""
 
-    path: Path
+    path: KeyPath
     forms: dict[tuple[Shape, np.dtype], int] = field(default_factory=dict)  # each with its first example
-    parts: dict[str, list[np.ndarray]] = field(default_factory=dict)
+    parts: dict[Measure, list[np.ndarray]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -36,27 +39,30 @@ class Column:
     def shape(self) -> Shape:
         return next(iter(self.forms))[0]
 
-    def __getitem__(self, measure: str) -> np.ndarray:
-        """By example: `low`, `high`, and for labels `sum`, `argmax` and `text`. `sample` is drawn from all values."""
+    def __getitem__(self, measure: Measure) -> np.ndarray:
+        """Return a value for each example, or a `sample` of all. Only labels have `sum`, `argmax` and `text`."""
         parts = self.parts.get(measure, [])
-        parts[:] = [np.concatenate(parts)] if len(parts) > 1 else parts
-        return parts[0] if parts else np.empty(0)
+        if not parts:
+            return np.empty(0)
+        if len(parts) > 1:
+            parts[:] = [np.concatenate(parts)]
+        return parts[0]
 
     def non_finite(self) -> np.ndarray:
-        """The examples that hold a NaN or an infinity."""
+        """Return the examples that hold a NaN or an infinity."""
         return np.flatnonzero(~(np.isfinite(self["low"]) & np.isfinite(self["high"])))
 
     def add(self, rows: Rows, rng: np.random.Generator) -> None:
         numbers, count = rows.numbers(), len(rows.sizes)
-        width = int(rows.sizes[0]) if np.all(rows.sizes == rows.sizes[0]) else 0
-        found = {}
+        width = 0
+        if np.all(rows.sizes == rows.sizes[0]):
+            width = int(rows.sizes[0])
+        found: dict[Measure, np.ndarray] = {}
         if numbers is not None:
             found["low"] = rows.reduced(numbers, np.minimum)
-            found["high"] = found["low"] if width == 1 else rows.reduced(numbers, np.maximum)
+            found["high"] = rows.reduced(numbers, np.maximum)
             if self.path[0] == "features":
-                most = count * _SAMPLED_PER_EXAMPLE
-                chosen = slice(None) if numbers.size <= most else rng.integers(numbers.size, size=most)
-                found["sample"] = numbers[chosen].copy()
+                found["sample"] = _sample(numbers, count * _SAMPLED_PER_EXAMPLE, rng)
             elif width > 1 and rows.positions is None:
                 found["sum"] = rows.reduced(numbers, np.add)
                 found["argmax"] = numbers.reshape(count, width).argmax(axis=1)
@@ -72,14 +78,21 @@ class Epoch:
     def __init__(self, *, batched: bool) -> None:
         self.batched = batched
         self.count = 0
-        self.limit: Limit | None = None  # what stopped the reading before the end
+        self.limit: Literal["examples", "time", "memory"] | None = None  # what stopped the reading before the end
         self.feature_values = 0  # numbers, or characters of text
         self.batch_sizes: list[int] = []
-        self.columns: dict[Path, Column] = {}
-        self._pending: dict[Path, list[Rows]] = {}
+        self.columns: dict[KeyPath, Column] = {}
+        self._pending: dict[KeyPath, list[Rows]] = {}
         self._pending_examples = self._pending_values = 0
         self._hashes: list[np.ndarray] = []
         self._rng = np.random.default_rng(0)
+
+    @property
+    def count_to_match(self) -> int | None:
+        """Where to stop a pass that is to be compared with this one."""
+        if self.complete:
+            return None
+        return self.count
 
     @property
     def complete(self) -> bool:
@@ -99,12 +112,18 @@ class Epoch:
     def batch_numbers(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.batch_sizes)), self.batch_sizes)
 
+    def count_absent_from(self, other: "Epoch") -> int:
+        """Return how many of the examples have features that did not come in `other`."""
+        return int(np.sum(~np.isin(self.keys, other.keys)))
+
     def of_role(self, role: str) -> list[Column]:
         return [column for path, column in self.columns.items() if path[0] == role]
 
-    def add(self, element: Any) -> None:
+    def add(self, element: Element) -> None:
         leaves = by_path(elements.to_numpy(element))
-        length = elements.batch_length(list(leaves.values())) if self.batched else None
+        length = None
+        if self.batched:
+            length = elements.batch_length(list(leaves.values()))
         if length == 0:
             return
         if leaves.keys() != self._pending.keys():
@@ -130,9 +149,11 @@ class Epoch:
         for path, parts in self._pending.items():
             rows = Rows.joined(parts)
             self.columns[path].add(rows, self._rng)
-            self.feature_values += rows.length() if path[0] == "features" else 0
-            affected = slice(0 if path[0] == "features" else 1, None)
-            hashes[affected] = hashes[affected] * 1_000_003 + rows.hashes()
+            affected = hashes[1:]
+            if path[0] == "features":
+                affected = hashes
+                self.feature_values += rows.length()
+            affected[:] = affected * 1_000_003 + rows.hashes()
         self._hashes.append(hashes)
         self._pending, self._pending_examples, self._pending_values = {}, 0, 0
 
@@ -143,15 +164,56 @@ class Epoch:
         return self._hashes[0]
 
 
-def by_path(element: Any) -> dict[Path, Any]:
-    """The leaves of an element, or of its specs."""
-    parts = zip(_ROLES, elements.unpack(element), strict=True)
-    return dict(pair for role, part in parts for pair in nest.flatten_with_paths(part, (role,)))
+@dataclass(frozen=True)
+class EpochReader:
+    """Reads epochs within limits on examples, time and memory."""
+
+    max_examples: int
+    duration: float
+    allowance: int
+    on_examples: Callable[[int], object] = int
+    memory_at_start: int = field(default_factory=memory_in_use)
+
+    def read(self, data: Iterable[Element], *, batched: bool, most: int | None = None) -> Epoch:
+        epoch = Epoch(batched=batched)
+        most = min(most or self.max_examples, self.max_examples)
+        one_pass = LimitedPass(data, seconds=self.duration, memory=self._most_memory)
+        for element in one_pass:
+            if epoch.count >= most:
+                epoch.limit = "examples"
+                break
+            before = epoch.count
+            epoch.add(element)
+            self.on_examples(epoch.count - before)
+        if one_pass.limit in ("time", "memory"):
+            epoch.limit = one_pass.limit
+        epoch.flush()
+        return epoch
+
+    def _most_memory(self, in_use: int) -> float:
+        """The limit is for what could not be forecast, such as a generator's cache. Every pass gets a little room."""
+        return max(self.memory_at_start + 1.25 * self.allowance, in_use + self.allowance / 8)
 
 
-def path_name(path: Path) -> str:
-    return path[0] + "".join(f"[{key!r}]" for key in path[1:])
+def by_path(element: Element) -> dict[KeyPath, Element]:
+    """Return the leaves of an element, or of its specs."""
+    leaves: dict[KeyPath, Element] = {}
+    for role, part in zip(_ROLES, elements.unpack(element), strict=True):
+        leaves.update(nest.flatten_with_paths(part, (role,)))
+    return leaves
+
+
+def path_name(path: KeyPath) -> str:
+    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
+
+
+def _sample(numbers: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
+    if numbers.size <= most:
+        return numbers.copy()
+    return numbers[rng.integers(numbers.size, size=most)]
 
 
 def _short_text(value: object) -> str:
-    return (value[:100].decode(errors="replace") if isinstance(value, bytes) else str(value))[:100]
+    if isinstance(value, bytes):
+        return value[:100].decode(errors="replace")
+    return str(value)[:100]

@@ -1,21 +1,187 @@
-"""Everything that the checks may look at."""
+"""Everything that the checks may look at: each mode's pipeline, what it declares, and the epochs that were read."""
 
+import contextlib
+import functools
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from dsource.errors import MissingModeError
-from dsource.modes import Mode
-from dsource.profiling.audit.mode_data import ModeData
-from dsource.source import DataSource
+import numpy as np
 
-# How a source that was written without MissingModeError turns down a mode.
-_REFUSALS = (MissingModeError, NotImplementedError, KeyError, AssertionError)
+from dsource import elements
+from dsource.errors import DsourceError, MissingModeError
+from dsource.infer import looks_batched
+from dsource.inputs import Inputs, Source, open_inputs
+from dsource.modes import Mode
+from dsource.nest import Element, KeyPath
+from dsource.pipeline import lengths
+from dsource.pipeline.randomness import shuffles
+from dsource.profiling.audit.epoch import Epoch, EpochReader, by_path
+from dsource.profiling.audit.pipeline import Budget, Pipeline, UnreadableError, Variant, unfinished_stores
+from dsource.profiling.reports.audit import Reading
+from dsource.spec import Spec
+
+
+class ModeData:
+    """One mode. Make all of them before any `watch`. Whatever it reads, a stall names this mode's own line."""
+
+    def __init__(self, inputs: Inputs, reader: EpochReader, budget: Budget) -> None:
+        self.inputs, self.mode, self.root = inputs, inputs.mode, inputs.root
+        self._reader = reader
+        self.pipeline = Pipeline(self.root)
+        if elements.is_tf_dataset(self.root.dataset):
+            from dsource.profiling.audit.tfdata.experiments import TfExperiments
+
+            self.pipeline = TfExperiments(inputs, reader, budget)
+        self.endless = lengths.is_endless(self.root)
+        self.has_length = lengths.finite_length(self.root) is not None
+        self.epochs: list[Epoch] = []
+        self.unread: str | None = None  # why there are no epochs
+        self.batched = self.used_up = False
+        self.seconds = 0.0
+
+    def watch(self) -> None:
+        """Read two epochs, or one stream of two passes if the data is endless."""
+        started = time.monotonic()
+        with self.inputs.explaining_errors():
+            try:
+                self.pipeline.fit_copy()
+            except UnreadableError as reason:
+                self.unread = f"the {self.mode} data was not read: {reason}"
+                return
+            self.batched = self.inputs.is_batched and not self._yields_sequences()
+            self.epochs = self._read_epochs(self.inputs.batches)
+        self.seconds = time.monotonic() - started
+        if self.first.count:
+            self.used_up = self.inputs.loader.is_one_shot or not self.epochs[-1].count
+            return
+        batch = lengths.batching(self.root)
+        if self.mode is Mode.TRAIN or not (batch and batch.arguments.get("drop_remainder")):
+            raise DsourceError(f"In the {self.mode} mode: {elements.empty_error()}")
+        self.epochs, self.unread = [], f"the {self.mode} data is empty"
+
+    @property
+    def first(self) -> Epoch:
+        return self.epochs[0]
+
+    @functools.cached_property
+    def unaugmented(self) -> Variant | None:
+        return self.pipeline.without_augmentation(self._read_epochs)
+
+    @functools.cached_property
+    def unprocessed(self) -> Variant | None:
+        return self.pipeline.without_preprocessing(self._read_epochs)
+
+    @property
+    def identities(self) -> list[Epoch]:
+        """The epochs in which an example best keeps its hash."""
+        if self.unaugmented and (self.unaugmented.has_content or shuffles(self.root)):
+            return self.unaugmented.epochs
+        return self.epochs
+
+    def one_more_epoch(self) -> Epoch:
+        """Return another epoch like those in `identities`."""
+        batches = self.inputs.batches
+        if self.unaugmented and self.identities is self.unaugmented.epochs:
+            batches = self.unaugmented.batches
+        return self.inputs.run(lambda: self._read(batches, self.first.count_to_match))
+
+    def count_single_examples(self, most: int) -> int:
+        """Return how many examples, up to `most`, the source gives when it is asked for no batches."""
+        with open_inputs(self.inputs.source, self.inputs.source_mode) as singles:
+            return singles.run(lambda: self._reader.read(singles.batches, batched=False, most=most)).count
+
+    @property
+    def distortion(self) -> str | None:
+        """Why the order that was read is not the order that training will see."""
+        if self.unread or self.pipeline.distortion:
+            return self.unread or self.pipeline.distortion
+        if not (self.first.complete or self.endless) and any(map(shuffles, unfinished_stores(self.root))):
+            return "too little was read to fill the cache"
+        return None
+
+    @property
+    def seen_all(self) -> bool:
+        """Whether every example was read at least once."""
+        if self.first.complete or not self.endless:
+            return self.first.complete
+        if self.pass_length:
+            return self.first.count >= 2 * self.pass_length
+        return _starts_over(self.identities[0].whole_keys)
+
+    @functools.cached_property
+    def pass_length(self) -> int | None:
+        """The examples in an epoch, or in one pass over endless data, where that is known without reading."""
+        return self.length_by_graph or self.declared_length
+
+    @property
+    def length_by_graph(self) -> int | None:
+        if not self.pipeline.shows_stages:  # Its length counts batches of unknown sizes.
+            return None
+        return lengths.examples_per_pass(self.root)
+
+    @functools.cached_property
+    def declared_length(self) -> int | None:
+        if not self.inputs.is_bare:
+            with self._optional_for_infer():
+                return self.inputs.declared_length()
+        return None
+
+    @functools.cached_property
+    def declared(self) -> dict[KeyPath, Spec]:
+        """The declared specs of a batch, by the paths of `Epoch.columns`."""
+        with self._optional_for_infer():
+            return by_path(self.inputs.declared_spec)
+        return {}
+
+    def reading(self) -> Reading:
+        first = self.first
+        return Reading(
+            mode=str(self.mode),
+            examples=tuple(epoch.count for epoch in self.epochs),
+            complete=first.complete,
+            limit="endless" if self.endless else first.limit,
+            epoch_length=first.count if first.complete else self.pass_length,
+            batch_size=max(first.batch_sizes) if self.batched else None,
+            seconds=round(self.seconds, 3),
+        )
+
+    def _read(self, batches: Iterable[Element], most: int | None) -> Epoch:
+        return self._reader.read(batches, batched=self.batched, most=most)
+
+    def _read_epochs(self, batches: Iterable[Element]) -> list[Epoch]:
+        def read() -> list[Epoch]:
+            if self.endless:  # Training never restarts such data.
+                return [self._read(batches, self.pass_length and 2 * self.pass_length + 1024)]
+            first = self._read(batches, self.first.count_to_match if self.epochs else None)
+            if not first.complete and not self.has_length:
+                overran = self.declared_length and first.count > 2 * self.declared_length
+                self.endless = bool(overran) or _starts_over(first.whole_keys)
+            if self.endless or self.inputs.loader.is_one_shot:
+                return [first]
+            return [first, self._read(batches, first.count_to_match)]
+
+        return self.inputs.run(read)
+
+    def _yields_sequences(self) -> bool:
+        """Return whether what a bare data set calls batches are windows of one stream, and so single examples."""
+        batch, specs = lengths.batching(self.root), self.inputs.loader.stated_spec()
+        if not self.inputs.is_bare or batch is None or specs is None:
+            return False
+        return self.pipeline.cuts_windows(batch) and not looks_batched(specs)
+
+    def _optional_for_infer(self) -> contextlib.AbstractContextManager[None]:
+        """Many sources are written with only train and eval in mind."""
+        if self.mode is Mode.INFER:
+            return contextlib.suppress(KeyError, ValueError, NotImplementedError)
+        return contextlib.nullcontext()
 
 
 @dataclass
 class Evidence:
     modes: dict[str, ModeData]
     for_training: bool  # False for a bare data set, which may as well be meant for evaluation
-    no_eval: str = "there is no eval data"
+    no_eval: str  # why there is no eval mode, if there is none
 
     @property
     def train(self) -> ModeData:
@@ -32,28 +198,47 @@ class Evidence:
     @property
     def incomparable(self) -> str | None:
         """Why train cannot be compared with eval."""
-        return self.train.unread or (self.eval.unread if self.eval else self.no_eval)
+        if self.eval is None:
+            return self.train.unread or self.no_eval
+        return self.train.unread or self.eval.unread
 
 
-def build_evidence(source: DataSource, batch_size: int | None, *, for_training: bool) -> Evidence:
-    """Build each mode's data, without reading any."""
-    train = ModeData(source, Mode.TRAIN, batch_size)
-    evidence = Evidence({"train": train}, for_training or not train.is_bare)
-    for mode in (Mode.EVAL, Mode.INFER):
+@contextlib.contextmanager
+def open_evidence(
+    source: Source, batch_size: int | None, timeout: float, reader: EpochReader, *, for_training: bool
+) -> Iterator[Evidence]:
+    """Build each mode that the source has, without reading any."""
+    with contextlib.ExitStack() as stack:
+
+        def build(mode: Mode) -> Inputs:
+            inputs = stack.enter_context(open_inputs(source, mode, batch_size, batched=True, timeout=timeout))
+            _ = inputs.loader  # A source may turn the mode down only now.
+            return inputs
+
+        opened, no_eval = [build(Mode.TRAIN)], "there is no eval data"
         try:
-            data = ModeData(source, mode, batch_size)
+            opened.append(build(Mode.EVAL))
+        except MissingModeError:
+            pass
         except Exception as error:
-            is_refusal = isinstance(error, _REFUSALS) or (isinstance(error, ValueError) and _names_a_mode(error))
-            if mode is Mode.EVAL and not is_refusal:
+            if not _turns_a_mode_down(error):
                 raise
-            if mode is Mode.EVAL and not isinstance(error, MissingModeError):
-                evidence.no_eval = f"asking for the eval data raised {type(error).__name__}({str(error)[:80]!r})"
-        else:
-            if data.inputs is not None:
-                evidence.modes[str(mode)] = data
-                evidence.for_training = True
-    return evidence
+            no_eval = f"asking for the eval data raised {type(error).__name__}({str(error)[:80]!r})"
+        with contextlib.suppress(Exception):  # Many sources were never meant to have this mode.
+            opened.append(build(Mode.INFER))
+        budget = Budget(reader.allowance)
+        modes = {str(inputs.mode): ModeData(inputs, reader, budget) for inputs in opened}
+        yield Evidence(modes, for_training or len(opened) > 1 or not opened[0].is_bare, no_eval)
 
 
-def _names_a_mode(error: Exception) -> bool:
-    return any(word in str(error).lower() for word in ("mode", "eval", "train"))
+def _turns_a_mode_down(error: Exception) -> bool:
+    """Return whether this is how a source that was written without MissingModeError lacks a mode."""
+    if isinstance(error, ValueError):
+        return any(word in str(error).lower() for word in ("mode", "eval", "train"))
+    return isinstance(error, NotImplementedError | KeyError | AssertionError)
+
+
+def _starts_over(keys: np.ndarray) -> bool:
+    """Return whether a stream of examples that can be told apart has stopped bringing new ones."""
+    start, half = keys[:32], len(keys) // 2
+    return len(np.unique(start)) > 0.8 * len(start) and half > 0 and np.isin(keys[half:], keys[:half]).mean() > 0.99

@@ -1,11 +1,11 @@
 """Labels read as classes, where they are that: integers, one-hot rows, or names."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from dsource.profiling.audit.epoch import Column, Epoch, Path
+from dsource.nest import KeyPath
+from dsource.profiling.audit.epoch import Column, Epoch
 from dsource.spec import Spec
 
 NO_CLASSES = "the labels are absent, or are neither integer classes nor one-hot rows"
@@ -18,15 +18,16 @@ class Classes:
     values: np.ndarray  # the class of each example
     names: tuple[str, ...] | None
 
-    def name_of(self, value: Any) -> str:
-        known = self.names and not isinstance(value, str) and 0 <= value < len(self.names)
-        return f"{value} ({self.names[value]})" if known and self.names else str(value)
+    def name_of(self, value: int | str) -> str:
+        if self.names and not isinstance(value, str) and 0 <= value < len(self.names):
+            return f"{value} ({self.names[value]})"
+        return str(value)
 
 
-def classes_in(epoch: Epoch, declared: dict[Path, Spec]) -> dict[Path, Classes]:
+def classes_in(epoch: Epoch, declared: dict[KeyPath, Spec]) -> dict[KeyPath, Classes]:
     found = {}
     for column in epoch.of_role("labels"):
-        names = declared[column.path].class_names if column.path in declared else None
+        names = getattr(declared.get(column.path), "class_names", None)
         values = class_values(column)
         if values is None or len(values) != epoch.count:
             continue
@@ -45,7 +46,9 @@ def class_values(column: Column) -> np.ndarray | None:
     if not high.size or column.non_finite().size:
         return None
     if shapes <= {(), (1,)}:
-        return high.astype(np.int64) if np.all(high == np.round(high)) and np.abs(high).max() < 2**62 else None
+        if np.all(high == np.round(high)) and np.abs(high).max() < 2**62:
+            return high.astype(np.int64)
+        return None
     # Smoothed and mixed rows count, as long as one class leads.
     is_one_hot = len(shapes) == 1 and len(column.shape) == 1 and column["sum"].size and column["low"].min() >= 0
     if is_one_hot and np.allclose(column["sum"], 1, atol=0.02) and np.mean(high >= 0.5) > 0.9:

@@ -1,27 +1,58 @@
-"""A mode's tf.data pipeline, and the experiments that checks may run on it."""
-
-from __future__ import annotations
+"""What a check may ask of a loader, whatever its library."""
 
 import functools
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import tensorflow as tf
-
-from dsource.pipeline.tfdata.rebuild import OpaqueStageError, rebuild
-from dsource.pipeline.tfdata.stage import Stage, read_pipeline
-from dsource.profiling.audit import augmentation, tree, views
+from dsource.nest import Element
+from dsource.pipeline.lengths import Length, length_of
+from dsource.pipeline.randomness import BakedDraws
+from dsource.pipeline.stage import Stage
 from dsource.profiling.audit.epoch import Epoch
-from dsource.profiling.audit.forecast import Forecaster, unbuffered
-from dsource.profiling.audit.harmless import HarmlessCopy, UnreadableError
-from dsource.profiling.audit.reader import Reader
-from dsource.profiling.tfdata import randomness
 
-_PAIRS, _BATCHED_PAIRS = 256, 48
-# An experiment builds a pipeline that the user never wrote, so its failure is no fault of theirs.
-_EXPERIMENT_FAILED = (views.NoViewError, OpaqueStageError, tf.errors.OpError, TypeError, ValueError, AttributeError)
+ReadEpochs = Callable[[Iterable[Element]], list[Epoch]]
+
+
+class UnreadableError(Exception):
+    """The pipeline cannot be read within the memory allowed. The message says why."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What a cache or a shuffle buffer will hold."""
+
+    stage: Stage
+    count: float  # elements; infinite for endless data
+    element_bytes: float
+    exact: bool  # otherwise there may be more elements
+    tensor_bytes = 64  # less than TensorFlow really spends on each tensor
+    slot_bytes = 24  # what it spends on each slot of a shuffle buffer
+
+    @property
+    def bytes(self) -> float:
+        slots = max(self.stage.arguments.get("buffer_size", 0), 0)
+        return self.count * (self.element_bytes + self.tensor_bytes) + slots * self.slot_bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What becomes of a cache or a shuffle buffer in the copy that is read."""
+
+    is_cut: bool = False  # a shuffle then gets `buffer_size`, and a store is left out
+    buffer_size: int = 0
+    distortion: str | None = None  # how that alters the order of the examples
+    stored_bytes: float = 0  # they stay after reading
+    buffered_bytes: float = 0  # they are held while reading
+
+
+@dataclass
+class Budget:
+    """What all modes share, so that their caches draw on one allowance and a shuffle that two use keeps one order."""
+
+    allowance: int
+    copies: dict[Any, Any] = field(default_factory=dict)  # by the library's object, as are the plans
+    plans: dict[object, Plan] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -31,94 +62,122 @@ class Variation:
     changed: int
     tried: int
 
+    def __str__(self) -> str:
+        return f"given the same input twice, it changed {self.changed:,} of {self.tried:,}"
+
 
 @dataclass(frozen=True)
-class View:
-    dataset: tf.data.Dataset
+class Variant:
+    """The pipeline with some maps left out, in which an example is recognized despite augmentation or rescaling."""
+
+    batches: Iterable[Element]
     epochs: list[Epoch]
     before: Stage  # the first map that is left out
     has_content: bool  # otherwise its examples are only indices or names
 
 
 class Pipeline:
-    copy: HarmlessCopy  # set by `prepare`
+    """A loader that cannot be seen into, so each answer is "none" or "unknown". A frontend's subclass knows more."""
 
-    def __init__(self, dataset: tf.data.Dataset, reader: Reader) -> None:
-        self.root = read_pipeline(dataset)
-        self.reader = reader
-        self.forecaster = Forecaster(reader.pulse, reader.duration)
-        # Before any data flows, as a prefetching thread could use the generators that this watches.
-        self.baked = augmentation.draws_when_traced(self.root)
-        # Before any experiment builds on them.
-        caches = tree.stages(self.root, "cache")
-        self.shared_caches = [cache for cache in caches if tree.has_other_readers(self.root, cache)]
+    shows_stages = False
+    distortion: str | None = None  # how the copy that is read orders the examples otherwise than the original
 
-    def prepare(self, shared: dict[int, Any]) -> tf.data.Dataset:
-        """The harmless copy to read. Raises UnreadableError if there is none."""
-        self.copy = HarmlessCopy(self.root, self.reader, self.forecaster, shared)
-        return self.copy.datasets[self.root]
+    def __init__(self, root: Stage) -> None:
+        self.root = root
 
-    def read_at(self, stage: Stage, most: int | None = None) -> Epoch | None:
-        """One pass over what `stage` yields."""
-        return self._read_like(stage, self.copy.datasets.get(stage), most)
+    # What the graph shows.
 
-    def read_unshuffled(self, stage: Stage) -> Epoch | None:
-        return self._read_like(stage, unbuffered(stage), None)
+    @functools.cached_property
+    def baked(self) -> dict[Stage, BakedDraws]:
+        """The stages whose function called NumPy's or Python's generators while it was traced."""
+        return {}
+
+    @functools.cached_property
+    def shared_stores(self) -> list[Stage]:
+        """The stores that are read only in part here, but that some other pipeline reads too."""
+        return []
+
+    def augments(self, stage: Stage) -> bool:
+        """Return whether a map draws fresh numbers that alter real features."""
+        return stage.effects.draws and self.draws_alter_data(stage)
+
+    def augments_from_seed(self, stage: Stage) -> bool:
+        """Return whether a map alters real features by draws whose seed is a constant or comes with the element."""
+        return stage.effects.draws_from_seed and not stage.effects.uses_state and self.draws_alter_data(stage)
+
+    def draws_alter_data(self, stage: Stage) -> bool:
+        return False
+
+    def shuffles_in_function(self, stage: Stage) -> bool:
+        return stage.effects.shuffles_inside or stage.effects.permutes
+
+    def is_fixed_transform(self, stage: Stage, held_out: "Pipeline | None") -> bool:
+        """Return whether a map's seeded draws are preprocessing, such as a projection that eval applies too."""
+        return False
+
+    def cuts_windows(self, batch: Stage) -> bool:
+        """Return whether it batches one stream of tokens or readings into sequences, which are examples."""
+        return False
+
+    def forecast(self, stage: Stage, *, may_read: bool = False) -> Forecast | None:
+        return None
+
+    # What takes reading.
+
+    def fit_copy(self) -> None:
+        """Make `inputs.batches` a copy that fits the memory and time allowed, or raise UnreadableError."""
+
+    def length(self, stage: Stage) -> Length:
+        return length_of(stage)
+
+    def was_held_whole(self, stage: Stage) -> bool:
+        """Return whether the copy that is read has this cache or buffer at its full size."""
+        return True
 
     @functools.cached_property
     def varying(self) -> dict[Stage, Variation | None]:
-        """The maps that augment afresh on each call. Those that could not be tried, but have the ops, map to None."""
-        found: dict[Stage, Variation | None] = {}
-        own = set(self.root.walk()) if hasattr(self, "copy") else set()
-        for stage in augmentation.maps(self.root):
-            draws = augmentation.augments(stage)
-            variation = self._try_twice(stage) if stage in own and (draws or randomness.runs_python(stage)) else None
-            if variation.changed if variation else draws:
-                found[stage] = variation
-        return found
+        """The maps that augment afresh on each call. Those that have the ops, but were not tried, map to None."""
+        return {stage: None for stage in maps(self.root) if self.augments(stage)}
 
-    def plain_view(self, read: Callable[[Any], list[Epoch]]) -> View | None:
-        """The pipeline without its augmentation."""
-        random = {*self.varying, *self.baked}
-        found = [s for s in tree.stages(self.root, "map") if s in random or augmentation.augments_from_seed(s)]
-        return self._view(found, read)
+    def read_at(self, stage: Stage, most: int | None = None, *, unshuffled: bool = False) -> Epoch | None:
+        """Return one pass over what `stage` yields."""
+        return None
 
-    def raw_view(self, read: Callable[[Any], list[Epoch]]) -> View | None:
-        """The examples as early as they can be told apart."""
-        return self._view(views.removable_maps(self.root), read)
+    def without_augmentation(self, read: ReadEpochs) -> Variant | None:
+        return None
 
-    def _read_like(self, stage: Stage, dataset: tf.data.Dataset | None, most: int | None) -> Epoch | None:
-        try:
-            return dataset and self.reader.read(dataset, batched=tree.batching(stage) is not None, most=most)
-        except _EXPERIMENT_FAILED:
-            return None
+    def without_preprocessing(self, read: ReadEpochs) -> Variant | None:
+        """Return the examples as early as they can be told apart."""
+        return None
 
-    def _view(self, maps: Collection[Stage], read: Callable[[Any], list[Epoch]]) -> View | None:
-        pinned = views.pinned(self.root)
-        left_out = [stage for stage in maps if stage not in pinned]
-        if not left_out:
-            return None
-        try:
-            dataset = self.copy.of_view(views.example_part(views.without_maps(self.root, left_out, self.copy)))
-            return View(dataset, read(dataset), left_out[0], views.has_content(left_out[0].inputs[0]))
-        except (UnreadableError, *_EXPERIMENT_FAILED):
-            return None
 
-    def _try_twice(self, stage: Stage) -> Variation | None:
-        feeder = stage.inputs[0]
-        sample = unbuffered(feeder) or self.copy.datasets[feeder]
-        sample = tf.data.Dataset.zip((sample.take(_BATCHED_PAIRS if tree.batching(feeder) else _PAIRS),))
-        try:
-            twice = tf.autograph.experimental.do_not_convert(lambda one: tf.data.Dataset.from_tensors(one).repeat(2))
-            seen = self.reader.read(rebuild(stage, [sample.flat_map(twice)]), batched=False)
-        except _EXPERIMENT_FAILED:
-            return None
-        pairs = seen.count // 2
+def maps(root: Stage) -> list[Stage]:
+    """Return the maps, those inside an interleave or flat_map included."""
+    found = []
+    for stage in root.data_stages():
+        if stage.inner:
+            found += maps(stage.inner)
+        elif stage.kind == "map" and stage.function:
+            found.append(stage)
+    return found
 
-        def changed(values: np.ndarray) -> int:
-            return int(np.sum(values[0 : 2 * pairs : 2] != values[1 : 2 * pairs : 2]))
 
-        # Python that returns another label for the same input chooses or makes up examples; it does not augment them.
-        if randomness.runs_python(stage) and any(changed(label["low"]) for label in seen.of_role("labels")):
-            return Variation(0, pairs)
-        return Variation(changed(seen.keys), pairs) if pairs else None
+def splits(root: Stage) -> list[Stage]:
+    return [stage for stage in root.data_stages() if stage.traits.splits]
+
+
+def unfinished_stores(root: Stage) -> list[Stage]:
+    return [stage for stage in root.data_stages() if stage.traits.stores and not stage.is_finished]
+
+
+def named(stage: Stage) -> str:
+    """Return the stage as the user wrote it, such as `map(augment)`."""
+    if stage.function and stage.called == stage.kind and stage.function.name != "<lambda>" and not stage.traits.stores:
+        return f"`{stage.called}({stage.function.name})`"
+    return f"`{stage.called}`"
+
+
+def located(stage: Stage) -> str:
+    if stage.site is None:
+        return named(stage)
+    return f"{named(stage)} on line {stage.site.line}"

@@ -1,19 +1,16 @@
-"""The registries of checks, and what they share to word a finding."""
+"""The registries of checks, what a check may yield, and what checks share to word a finding."""
 
-from __future__ import annotations
-
-import linecache
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import dataclass, replace
 
+from dsource.explain import source_line
+from dsource.pipeline.stage import Stage
+from dsource.profiling.audit.evidence import Evidence
+from dsource.profiling.audit.pipeline import Pipeline
 from dsource.profiling.reports.record import Finding
+from dsource.usercode import Line
 
-if TYPE_CHECKING:
-    from dsource.pipeline.tfdata.stage import Stage
-    from dsource.profiling.audit.evidence import Evidence
-
-Place = tuple[str | None, int | None]
+_MOST_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -25,11 +22,17 @@ class Fault:
     stage: Stage | None = None
     mode: str = "train"
 
-    def finding(self, code: str, fallback: Place = (None, None)) -> Finding:
-        stages = reversed(list(self.stage.walk())) if self.stage else ()
-        file, line = next(((stage.site.file, stage.site.line) for stage in stages if stage.site), fallback)
-        source = linecache.getline(file, line).strip() if file and line else None
-        return Finding(code=code, message=self.message, fix=self.fix, file=file, line=line, source=source or None)
+    def adding(self, sentence: str) -> "Fault":
+        return replace(self, message=f"{self.message} {sentence}")
+
+    def finding(self, code: str, fallback: Line | None = None) -> Finding:
+        file, line = fallback or (None, None)
+        if self.stage:
+            for stage in self.stage.walk():  # The last stage that has a line is the nearest.
+                if stage.site:
+                    file, line = stage.site.file, stage.site.line
+        source = source_line(file, line)
+        return Finding(code=code, message=self.message, fix=self.fix, file=file, line=line, source=source)
 
 
 @dataclass(frozen=True)
@@ -45,42 +48,28 @@ class Remark:
 
 
 Outcomes = Iterator[Fault | CannotTell | Remark]
-Check = Callable[["Evidence"], Outcomes]
-TreeCheck = Callable[["Stage", str], Iterable[Fault]]
-T = TypeVar("T", bound=TreeCheck)
+Check = Callable[[Evidence], Outcomes]
+GraphCheck = Callable[[Pipeline, str], Iterable[Fault]]
 CHECKS: dict[str, Check] = {}
-TREE_CHECKS: dict[str, TreeCheck] = {}
+GRAPH_CHECKS: dict[str, GraphCheck] = {}
 
 
 def check(code: str) -> Callable[[Check], Check]:
     return lambda function: CHECKS.setdefault(code, function)
 
 
-def tree_check(code: str) -> Callable[[T], T]:
-    """Registers the part of a check that needs only a mode's stage tree, and reads no data."""
-
-    def register(function: T) -> T:
-        TREE_CHECKS[code] = function
-        return function
-
-    return register
-
-
-def named(stage: Stage) -> str:
-    """The stage as the user wrote it, such as `map(augment)`."""
-    called = stage.site.called if stage.site and stage.site.called.isidentifier() else stage.kind
-    function = stage.function.name if stage.function and called == stage.kind else "<lambda>"
-    return f"`{called}`" if function == "<lambda>" else f"`{called}({function})`"
-
-
-def located(stage: Stage) -> str:
-    return named(stage) + (f" on line {stage.site.line}" if stage.site else "")
+def graph_check(code: str) -> Callable[[GraphCheck], GraphCheck]:
+    """Register the part of a check that needs only a mode's graph, and reads no data."""
+    return lambda function: GRAPH_CHECKS.setdefault(code, function)
 
 
 def out_of(count: int, total: int) -> str:
     return f"{count:,} of {total:,}"
 
 
-def listed(values: Iterable[object], most: int = 8) -> str:
-    texts = [str(value) for value in values]
-    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+def listed(values: Iterable[str]) -> str:
+    texts = list(values)
+    shown = ", ".join(texts[:_MOST_LISTED])
+    if len(texts) <= _MOST_LISTED:
+        return shown
+    return f"{shown} and {len(texts) - _MOST_LISTED:,} more"

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from dsource import elements
+from dsource.nest import Element
 
 Shape = tuple[int | None, ...]
 
@@ -21,43 +21,52 @@ class Rows:
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
         if len(parts) == 1:
             return parts[0]
+        values = np.concatenate([part.values for part in parts])
+        sizes = np.concatenate([part.sizes for part in parts])
         positions = [part.positions for part in parts if part.positions is not None]
-        return cls(
-            np.concatenate([part.values for part in parts]),
-            np.concatenate([part.sizes for part in parts]),
-            np.concatenate(positions) if len(positions) == len(parts) else None,
-        )
+        if len(positions) < len(parts):
+            return cls(values, sizes)
+        return cls(values, sizes, np.concatenate(positions))
+
+    @property
+    def is_text(self) -> bool:
+        return self.values.dtype.kind in "OSUT"
 
     def hashes(self) -> np.ndarray:
-        """Trailing zeros do not count, so that an example is recognized however far its batch is padded."""
+        """Return a hash of each example. Trailing zeros do not count, since each batch is padded to its own length."""
         ends = np.cumsum(self.sizes)
-        starts = ends - self.sizes
-        if self.values.dtype.kind in "OSUT":
+        spans = zip((ends - self.sizes).tolist(), ends.tolist(), strict=True)
+        if self.is_text:
             texts = [value if isinstance(value, str | bytes) else repr(value) for value in self.values.tolist()]
-            found = [hash(tuple(filter(None, texts[a:b]))) for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
+            found = [hash(tuple(filter(None, texts[start:end]))) for start, end in spans]
         else:
-            spans = zip(starts.tolist(), ends.tolist(), strict=True)
-            found = [hash(self.values[a:b].tobytes().rstrip(b"\0")) for a, b in spans]
-        own = np.array(found, np.int64)
-        return own if self.positions is None else own * 31 + Rows(self.positions, self.sizes).hashes()
+            found = [hash(self.values[start:end].tobytes().rstrip(b"\0")) for start, end in spans]
+        hashes = np.array(found, np.int64)
+        if self.positions is None:
+            return hashes
+        return hashes * 31 + Rows(self.positions, self.sizes).hashes()
 
     def length(self) -> int:
-        """The count of numbers, or of characters."""
-        if self.values.dtype.kind not in "OSUT":
+        """Return the count of numbers, or of characters."""
+        if not self.is_text:
             return self.values.size
         return sum(len(value) for value in self.values.tolist() if isinstance(value, str | bytes))
 
     def numbers(self) -> np.ndarray | None:
-        """The values in a type that NumPy can compare, or None for text."""
+        """Return the values in a type that NumPy can compare, or None for text."""
         kind = self.values.dtype.kind
         if kind == "c":
             return np.abs(self.values)
-        if kind == "V" or (kind == "f" and self.values.itemsize < 4):
-            return self.values.astype(np.float32) if self.values.dtype.names is None else None
-        return self.values.astype(np.uint8) if kind == "b" else self.values if kind in "iuf" else None
+        if kind == "b":
+            return self.values.astype(np.uint8)
+        if (kind == "V" and self.values.dtype.names is None) or (kind == "f" and self.values.itemsize < 4):
+            return self.values.astype(np.float32)
+        if kind in "iuf":
+            return self.values
+        return None
 
     def reduced(self, numbers: np.ndarray, operation: np.ufunc) -> np.ndarray:
-        """One number for each example. An example without values takes its neighbour's, which adds no extreme."""
+        """Return one number for each example. One without values takes its neighbour's, which adds no extreme."""
         if not numbers.size:
             return np.zeros(len(self.sizes), numbers.dtype)
         starts = np.cumsum(self.sizes) - self.sizes
@@ -67,11 +76,12 @@ class Rows:
         return found[np.maximum(np.cumsum(filled) - 1, 0)]
 
 
-def as_rows(leaf: Any, *, batched: bool) -> tuple[Rows, Shape]:
-    """The rows of one array, and the shape of an example."""
+def as_rows(leaf: Element, *, batched: bool) -> tuple[Rows, Shape]:
+    """Return the rows of one array, and the shape of an example."""
     shape = elements.shape_of(leaf)
-    count = (shape[0] or 0) if batched else 1
-    example_shape = shape[1:] if batched else shape
+    count, example_shape = 1, shape
+    if batched:
+        count, example_shape = shape[0] or 0, shape[1:]
     if isinstance(leaf, np.ndarray):
         return Rows(leaf.ravel(), np.full(count, leaf.size // max(count, 1))), example_shape
     if elements.is_ragged(leaf):
@@ -85,6 +95,7 @@ def as_rows(leaf: Any, *, batched: bool) -> tuple[Rows, Shape]:
     else:
         entries = leaf.tocsr().tocoo()
         indices, values = np.stack([entries.row, entries.col], axis=1), entries.data
-    sizes = np.bincount(indices[:, 0], minlength=count) if batched else np.array([len(values)])
-    inside = indices[:, 1:] if batched else indices
-    return Rows(values, sizes, (inside + 1) @ 1_000_003 ** np.arange(inside.shape[1])), example_shape
+    sizes = np.array([len(values)])
+    if batched:
+        sizes, indices = np.bincount(indices[:, 0], minlength=count), indices[:, 1:]
+    return Rows(values, sizes, (indices + 1) @ 1_000_003 ** np.arange(indices.shape[1])), example_shape

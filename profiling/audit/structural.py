@@ -1,16 +1,20 @@
-"""The faults that a stage tree shows without any data being read."""
+"""The faults that a pipeline's graph shows without any data being read."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from dsource.elements import is_tf_dataset
+from dsource.pipeline.stage import Stage
 from dsource.profiling.audit import checks  # noqa: F401
-from dsource.profiling.audit.registry import TREE_CHECKS
+from dsource.profiling.audit.pipeline import Pipeline
+from dsource.profiling.audit.registry import GRAPH_CHECKS
 from dsource.profiling.reports.record import Finding
-
-if TYPE_CHECKING:
-    from dsource.pipeline.tfdata.stage import Stage
 
 
 def structural_findings(root: Stage, mode: str) -> tuple[Finding, ...]:
-    return tuple(fault.finding(code) for code, find in TREE_CHECKS.items() for fault in find(root, str(mode)))
+    pipeline = Pipeline(root)
+    if is_tf_dataset(root.dataset):
+        from dsource.profiling.audit.tfdata.graph import TfGraph
+
+        pipeline = TfGraph(root)
+    findings = []
+    for code, find in GRAPH_CHECKS.items():
+        findings += [fault.finding(code) for fault in find(pipeline, str(mode))]
+    return tuple(findings)

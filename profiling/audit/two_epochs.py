@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dsource.profiling.audit.evidence import ModeData
 from dsource.profiling.audit.labels import classes_in
-from dsource.profiling.audit.mode_data import ModeData
 
 # Fewer examples than this can come in the same order by chance, or be one batch.
 _ENOUGH = 12
@@ -18,7 +18,7 @@ class Pass:
 
 
 def two_passes(data: ModeData) -> tuple[Pass, Pass] | str:
-    """The passes, or why there are none that can be compared."""
+    """Return the passes, or why there are none that can be compared."""
     if data.distortion:
         return data.distortion
     if data.used_up and not data.endless:
@@ -28,7 +28,7 @@ def two_passes(data: ModeData) -> tuple[Pass, Pass] | str:
         if not data.seen_all:
             return "the endless data did not start over within what was read"
         passes = _split_stream(passes[0])
-    elif not data.first.complete and data.pass_length is None and getattr(data.inputs, "num_batches", None) is None:
+    elif not data.first.complete and data.pass_length is None and not data.has_length:
         return "the data was read only in part, and may be endless"
     first, second = passes
     if len(np.unique(first.keys)) < _ENOUGH:
@@ -37,25 +37,27 @@ def two_passes(data: ModeData) -> tuple[Pass, Pass] | str:
 
 
 def same_order(data: ModeData, first: Pass, second: Pass) -> bool | None:
-    """None if the examples cannot be recognized from one epoch to the next."""
+    """Return whether both have one order, or None if the examples cannot be recognized from one to the next."""
     count = min(len(first.keys), len(second.keys))
     if np.mean(first.keys[:count] == second.keys[:count]) > 0.99:
         return True
-    if data.endless or np.isin(second.keys, first.keys).mean() > 0.99:
-        return False if np.isin(second.keys, first.keys).any() else None
-    # Augmentation in Python code hides the examples, but not their labels.
-    before, after = (classes_in(epoch, data.declared) for epoch in data.epochs[:2])
-    for path in before.keys() & after.keys():
-        one, other = before[path].values[:count], after[path].values[:count]
-        if not np.array_equal(one, other):
-            return False
-        if _looks_shuffled(one):
-            return True
-    return False if np.isin(second.keys, first.keys).any() else None
+    recognized = np.isin(second.keys, first.keys)
+    if not data.endless and recognized.mean() <= 0.99:
+        # Augmentation in Python code hides the examples, but not their labels.
+        before, after = (classes_in(epoch, data.declared) for epoch in data.epochs[:2])
+        for path in before.keys() & after.keys():
+            one, other = before[path].values[:count], after[path].values[:count]
+            if not np.array_equal(one, other):
+                return False
+            if _looks_shuffled(one):
+                return True
+    if recognized.any():
+        return False
+    return None
 
 
 def kept_together(first: Pass, second: Pass) -> float | None:
-    """Of the pairs of examples that share a batch in the first pass, the share that do so again in the second."""
+    """Return the share of the pairs of examples in one batch of the first pass that meet again in the second."""
     (keys, batches), (other_keys, other_batches) = _without_twins(first), _without_twins(second)
     _, here, there = np.intersect1d(keys, other_keys, assume_unique=True, return_indices=True)
     before, after = batches[here], other_batches[there]

@@ -1,30 +1,44 @@
-"""What the features that a map returns are computed from."""
+"""Where values come from and go: what a map's features are computed from, and who else reads a cache."""
 
-from typing import Any
+import gc
 
 import tensorflow as tf
 
 from dsource import elements, nest
-from dsource.pipeline.tfdata.functions import PYTHON_OPS
-from dsource.pipeline.tfdata.stage import Stage
-from dsource.profiling.tfdata.randomness import is_random_op
+from dsource.pipeline.lengths import demand_on
+from dsource.pipeline.tfdata.functions import PYTHON_OPS, RANDOM_OPS
+from dsource.pipeline.tfdata.stage import TfStage
 
 _CALLS = {"If", "StatelessIf", "While", "StatelessWhile", "Case", "StatelessCase"}
 _CALLS |= {"PartitionedCall", "StatefulPartitionedCall"}
 _LOADS = {"ReadFile", "GatherV2", "GatherNd", "ResourceGather", *PYTHON_OPS}
 
 
-def features_use_draws(stage: Stage) -> bool:
-    """Whether random numbers may reach the features, and not only a label, a weight or a key for splitting."""
-    return any(op.type in _CALLS or (is_random_op(op.type) and op.type != "RandomShuffle") for op in _ancestors(stage))
+def draws_alter_data(stage: TfStage) -> bool:
+    """Return whether a map's random numbers may reach features that it computes from data.
+
+    Noise in a label or a weight does not count, and nor do features that are made up from an index or from nothing.
+    """
+    ops = _ops_behind_features(stage)
+    return any(map(_may_draw, ops)) and any(map(_brings_data, ops))
 
 
-def features_use_data(stage: Stage) -> bool:
-    """Whether the features are computed from data, as opposed to being made up from an index or from nothing."""
-    return any(op.type in _LOADS or _is_data_argument(op) or _slices_a_table(op) for op in _ancestors(stage))
+def has_other_readers(root: TfStage, cache: TfStage) -> bool:
+    """Return whether a cache that `root` reads only in part has another reader, such as a split's other half."""
+    limiter = demand_on(root, cache).limiter
+    if limiter is None:
+        return False
+    own = {id(stage.dataset) for stage in root.walk()}
+    shared = {id(stage.dataset) for stage in limiter.path_to(cache)[1:]}
+    for other in gc.get_objects():
+        # Not `isinstance`, which would wake lazy modules and proxies.
+        is_dataset = type.__subclasscheck__(tf.data.Dataset, type(other))
+        if is_dataset and id(other) not in own and not shared.isdisjoint(map(id, vars(other).values())):
+            return True
+    return False
 
 
-def _ancestors(stage: Stage) -> set[Any]:
+def _ops_behind_features(stage: TfStage) -> set[tf.Operation]:
     assert stage.function
     features = nest.flatten(elements.unpack(stage.dataset.element_spec)[0])
     waiting = [tensor.op for tensor in stage.function.concrete.graph.outputs[: len(features)]]
@@ -37,18 +51,21 @@ def _ancestors(stage: Stage) -> set[Any]:
     return found
 
 
-def _multiplies_by_zero(op: Any) -> bool:
+def _multiplies_by_zero(op: tf.Operation) -> bool:
     """Noise of strength 0 is how one function often serves both training and evaluation."""
     scalars = (tensor for tensor in op.inputs if tensor.shape.rank == 0)
     return op.type == "Mul" and any(tf.get_static_value(tensor) == 0 for tensor in scalars)
 
 
-def _is_data_argument(op: Any) -> bool:
-    if op.type != "Placeholder":
-        return False
-    tensor = op.outputs[0]
-    return tensor.dtype != tf.resource and not (tensor.dtype.is_integer and tensor.shape.rank == 0)
+def _may_draw(op: tf.Operation) -> bool:
+    return op.type in _CALLS or (op.type != "RandomShuffle" and bool(RANDOM_OPS.search(op.type)))
 
 
-def _slices_a_table(op: Any) -> bool:
-    return op.type == "StridedSlice" and (op.inputs[0].shape.rank or 0) > 1
+def _brings_data(op: tf.Operation) -> bool:
+    if op.type == "Placeholder":
+        argument = op.outputs[0]
+        is_index = argument.dtype.is_integer and argument.shape.rank == 0
+        return argument.dtype != tf.resource and not is_index
+    if op.type == "StridedSlice":
+        return (op.inputs[0].shape.rank or 0) > 1
+    return op.type in _LOADS

@@ -1,16 +1,7 @@
-"""One file per finding code. Importing a file registers its check."""
+"""One file for each finding code. Every file here is imported, which registers its check."""
 
-from dsource.profiling.audit.checks import (  # noqa: F401
-    cache_never_fills,
-    class_coverage,
-    eval_unstable,
-    frozen_augmentation,
-    frozen_batches,
-    frozen_order,
-    memory,
-    non_finite,
-    poor_mixing,
-    scale_mismatch,
-    spec_mismatch,
-    split_leak,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,18 +1,12 @@
 """Classes in eval that training never sees."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dsource.profiling.audit import tree
+from dsource.profiling.audit.evidence import Evidence
 from dsource.profiling.audit.labels import NO_CLASSES, class_values, classes_in
 from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Remark, check, listed, out_of
-
-if TYPE_CHECKING:
-    from dsource.profiling.audit.evidence import Evidence
 
 
 @check("class-coverage")
@@ -23,7 +17,9 @@ def class_coverage(evidence: Evidence) -> Outcomes:
         return
     compared = False
     for path, classes in classes_in(train.first, train.declared).items():
-        tested = class_values(held_out.first.columns[path]) if path in held_out.first.columns else None
+        if path not in held_out.first.columns:
+            continue
+        tested = class_values(held_out.first.columns[path])
         if tested is None or tested.dtype.kind != classes.values.dtype.kind:
             continue
         compared = True
@@ -43,18 +39,18 @@ def class_coverage(evidence: Evidence) -> Outcomes:
         elif len(unseen) <= _by_chance(classes.values, len(tested)):
             yield Remark(f"{message} Classes that rare can miss a random split by chance.")
         else:
-            choosers = list(tree.stages(train.root, "filter", *tree.SPLITS)) if train.root else []
+            choosers = [stage for stage in train.root.data_stages() if stage.traits.splits or stage.kind == "filter"]
             yield Fault(
                 message,
                 "Shuffle or stratify before splitting, and filter and number the classes alike in both modes.",
-                choosers[-1] if choosers else train.root and tree.trunk(train.root)[0],
+                next(reversed(choosers), train.root.trunk()[0]),
             )
     if not compared:
         yield CannotTell(NO_CLASSES)
 
 
 def _by_chance(trained: np.ndarray, tested: int) -> float:
-    """The most examples of unseen classes that a random split would plausibly put in eval (Good and Turing)."""
+    """Return the most examples of unseen classes that a random split would plausibly put in eval (Good and Turing)."""
     counts = np.unique(trained, return_counts=True)[1]
     expected = tested * (np.sum(counts == 1) + 1) / len(trained)
     return 1 + 2 * expected + 4 * math.sqrt(expected)

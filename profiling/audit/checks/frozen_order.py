@@ -1,40 +1,34 @@
 """A shuffle that gives the same training order every epoch."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from dsource.fit_data import FitArrays
-from dsource.profiling.audit import ordering, tree
+from dsource.inputs.arrays import FitArrays
+from dsource.pipeline.kinds import Yields
+from dsource.pipeline.randomness import Order, freezer_of, order_of, shuffles
+from dsource.pipeline.stage import Stage
 from dsource.profiling.audit.checks.poor_mixing import is_poorly_mixed
-from dsource.profiling.audit.ordering import Order
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Remark, check, located, named, tree_check
+from dsource.profiling.audit.evidence import Evidence, ModeData
+from dsource.profiling.audit.pipeline import Pipeline, located, named
+from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Remark, check, graph_check
 from dsource.profiling.audit.two_epochs import same_order, two_passes
-from dsource.profiling.tfdata import randomness
-
-if TYPE_CHECKING:
-    from dsource.pipeline.tfdata.stage import Stage
-    from dsource.profiling.audit.evidence import Evidence
-    from dsource.profiling.audit.mode_data import ModeData
 
 
-@tree_check("frozen-order")
-def in_tree(root: Stage, mode: str, evidence: str = "") -> Iterator[Fault]:
-    shuffles = ordering.shuffles(root)
-    if mode != "train" or not shuffles or ordering.order_of(root, root) is not Order.FIXED:
+@graph_check("frozen-order")
+def in_graph(pipeline: Pipeline, mode: str) -> Iterator[Fault]:
+    root = pipeline.root
+    if mode != "train" or not shuffles(root) or order_of(root, root) is not Order.FIXED:
         return
-    shuffle = shuffles[-1]
-    freezer = ordering.freezer(root, shuffle)
+    shuffle = shuffles(root)[-1]
+    freezer = freezer_of(root, shuffle)
     if freezer is shuffle:
         yield Fault(
-            f"{named(shuffle)} has reshuffle_each_iteration=False, and nothing shuffles after it.{evidence}",
+            f"{named(shuffle)} has reshuffle_each_iteration=False, and nothing shuffles after it.",
             "Remove reshuffle_each_iteration=False. If it fixes a split, add a second shuffle to the training part.",
             shuffle,
         )
     elif freezer:
         yield Fault(
-            f"{named(freezer)} replays the first order that {located(shuffle)} gave.{evidence}",
+            f"{named(freezer)} replays the first order that {located(shuffle)} gave.",
             "Shuffle after the cache and before batching: `ds.cache().shuffle(n).batch(b)`.",
             freezer,
         )
@@ -44,22 +38,27 @@ def in_tree(root: Stage, mode: str, evidence: str = "") -> Iterator[Fault]:
 def frozen_order(evidence: Evidence) -> Outcomes:
     train = evidence.train
     passes = two_passes(train)
-    same = None if isinstance(passes, str) else same_order(train, *passes)
-    numbers = "" if isinstance(passes, str) else f" All {len(passes[0].keys):,} examples came in one order in 2 epochs."
-    shown = list(in_tree(train.root, "train", numbers if same else "")) if train.root else []
-    if shown and same is not False:
-        yield from shown
-    elif train.root and ordering.order_of(train.root, train.root) is Order.FRESH:
-        return  # A shuffle of a few files may repeat an order by chance.
-    elif same is None:
-        yield CannotTell(passes if isinstance(passes, str) else "the examples cannot be recognized in a second epoch")
-    elif same and not is_poorly_mixed(train):
-        yield _unexplained(evidence, numbers.strip())
+    same, doubt = None, "the examples cannot be recognized in a second epoch"
+    if isinstance(passes, str):
+        doubt = passes
+    else:
+        same = same_order(train, *passes)
+    shown = list(in_graph(train.pipeline, "train"))
+    # By the graph alone a fresh order is sound, since a shuffle of a few files may repeat one by chance.
+    if same is False or order_of(train.root, train.root) is Order.FRESH:
+        return
+    if same is None or isinstance(passes, str):
+        yield from shown or [CannotTell(doubt)]
+        return
+    numbers = f"All {len(passes[0].keys):,} examples came in one order in 2 epochs."
+    yield from (fault.adding(numbers) for fault in shown)
+    if not shown and not is_poorly_mixed(train):
+        yield _unexplained(evidence, numbers)
 
 
 def _unexplained(evidence: Evidence, numbers: str) -> Fault | Remark:
     train = evidence.train
-    if isinstance(train.source, FitArrays) and hidden_shuffle(train):
+    if isinstance(train.inputs.source, FitArrays) and hidden_shuffle(train):
         return Fault(
             f"{numbers} This version of Keras shuffles arrays only once on the TensorFlow backend.",
             "Give fit a Dataset: `tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(b)`.",
@@ -80,13 +79,9 @@ def _unexplained(evidence: Evidence, numbers: str) -> Fault | Remark:
 
 
 def hidden_shuffle(data: ModeData) -> Stage | None:
-    """A stage other than a shuffle that is meant to give a random order."""
-    for stage in reversed(list(tree.stages(data.root)) if data.root else []):
-        is_sampler = stage.kind == "sample_from_datasets" and any(tree.stages(stage.inputs[0], "random"))
-        if is_sampler or randomness.shuffles_inside(stage) or any("Shuffle" in op for op in _ops(stage)):
+    """Return the last stage other than a shuffle that is meant to give a random order."""
+    for stage in reversed(list(data.root.data_stages())):
+        is_sampler = stage.traits.yields is Yields.MIXTURE and any(stage.inputs[0].data_stages("random"))
+        if is_sampler or data.pipeline.shuffles_in_function(stage):
             return stage
     return None
-
-
-def _ops(stage: Stage) -> frozenset[str]:
-    return stage.function.op_types if stage.function else frozenset()

@@ -1,19 +1,24 @@
 """A cache or shuffle buffer that is forecast to pass the machine's or container's memory."""
 
-from __future__ import annotations
-
+import dataclasses
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from dsource.profiling.audit import machine, tree
-from dsource.profiling.audit.forecast import Forecast, Forecaster, buffers
-from dsource.profiling.audit.machine import format_bytes
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, located, named, tree_check
-
-if TYPE_CHECKING:
-    from dsource.pipeline.tfdata.stage import Stage
-    from dsource.profiling.audit.evidence import Evidence
+from dsource.machine import memory_limit
+from dsource.pipeline.kinds import Yields
+from dsource.pipeline.lengths import (
+    is_endless,
+)
+from dsource.pipeline.stage import Stage
+from dsource.profiling.audit.evidence import Evidence, ModeData
+from dsource.profiling.audit.pipeline import (
+    Forecast,
+    Pipeline,
+    located,
+    named,
+)
+from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, graph_check
+from dsource.units import format_bytes
 
 _FIXES = {
     "cache": "Cache earlier, where the elements are smaller (before decoding, resizing or casting), or to a file: "
@@ -22,57 +27,63 @@ _FIXES = {
 }
 
 
-@tree_check("memory")
-def in_tree(root: Stage, mode: str) -> Iterator[Fault]:
-    forecaster = Forecaster()
-    forecasts = (forecaster.forecast(stage) for stage in _filled(root))
-    return _too_large({forecast: mode for forecast in forecasts if forecast})
+@graph_check("memory")
+def in_graph(pipeline: Pipeline, mode: str) -> Iterator[Fault]:
+    forecasts = filter(None, map(pipeline.forecast, _held_in_memory(pipeline.root)))
+    return _too_large(dict.fromkeys(forecasts, mode))
 
 
 @check("memory")
 def memory(evidence: Evidence) -> Outcomes:
-    forecasts: dict[int, tuple[Forecast, str]] = {}
-    limit = machine.memory_limit()[0]
-    for mode, data in evidence.modes.items():
-        for stage in _filled(data.root) if data.root and mode != "infer" else ():
-            assert data.pipeline
-            # What was held while a whole epoch was read evidently fits.
-            held = data.epochs and data.first.complete and stage not in data.pipeline.copy.changes
-            forecast = (Forecaster() if held else data.pipeline.forecaster).forecast(stage)
-            if forecast and not forecast.exact and data.declared_length and not any(tree.stages(stage, *tree.BATCHES)):
-                count = min(data.declared_length, abs(stage.arguments.get("buffer_size", math.inf)) or math.inf)
-                forecast = Forecast(stage, max(count, forecast.count), forecast.element_bytes, exact=True)
+    forecasts: dict[int, tuple[Forecast, str]] = {}  # by the stage, which two modes may share
+    for data in filter(None, (evidence.train, evidence.eval)):
+        for stage in _held_in_memory(data.root):
+            # What was held while a whole epoch was read evidently fits, so it is not worth counting.
+            fits = bool(data.epochs) and data.first.complete and data.pipeline.was_held_whole(stage)
+            forecast = _with_declared_length(data, data.pipeline.forecast(stage, may_read=not fits))
             if forecast:
-                forecasts[id(stage.dataset)] = forecast, mode
-            if not held and not (forecast and (forecast.exact or forecast.bytes > limit)):
+                forecasts[id(stage.dataset)] = forecast, data.mode
+            if not fits and not (forecast and (forecast.exact or forecast.bytes > memory_limit()[0])):
                 yield CannotTell(
-                    f"what {located(stage)} holds in {mode} is too long to count; declare get_epoch_length"
+                    f"what {located(stage)} holds in {data.mode} is too long to count; declare get_epoch_length"
                 )
     yield from _too_large(dict(forecasts.values()))
 
 
-def _filled(root: Stage) -> list[Stage]:
-    """A cache of endless data is cache-never-fills' to report."""
-    return [stage for stage in buffers(root) if stage.kind == "shuffle" or not tree.is_endless(stage)]
+def _held_in_memory(root: Stage) -> list[Stage]:
+    """Return the shuffles and the caches in memory. A cache of endless data is for cache-never-fills to report."""
+    stages = [stage for stage in root.data_stages("cache", "shuffle") if not stage.arguments.get("filename")]
+    return [stage for stage in stages if not (stage.traits.stores and is_endless(stage))]
 
 
-def _too_large(forecasts: dict[Forecast, str]) -> Iterator[Fault]:
-    limit, owner = machine.memory_limit()
-    over = [forecast for forecast in forecasts if forecast.bytes > limit]
+def _with_declared_length(data: ModeData, forecast: Forecast | None) -> Forecast | None:
+    if forecast is None or forecast.exact or not data.declared_length:
+        return forecast
+    stage = forecast.stage
+    # The declared length counts examples at the end, so it says little about batches or what a later stage repeats.
+    is_multiplied = any(later.traits.yields in (Yields.REPEATS, Yields.PARTS) for later in data.root.downstream(stage))
+    if (is_multiplied and not data.endless) or any(earlier.traits.batches for earlier in stage.data_stages()):
+        return forecast
+    count = data.declared_length
+    if stage.arguments.get("buffer_size", -1) > 0:
+        count = min(count, stage.arguments["buffer_size"])
+    return dataclasses.replace(forecast, count=max(count, forecast.count), exact=True)
+
+
+def _too_large(modes: dict[Forecast, str]) -> Iterator[Fault]:
+    limit, owner = memory_limit()
+    over = [forecast for forecast in modes if forecast.bytes > limit]
     # Caches add up. A shuffle buffer may share its tensors with a cache, so it is judged alone.
-    caches = [forecast for forecast in forecasts if forecast.stage.kind == "cache"]
+    caches = [forecast for forecast in modes if forecast.stage.traits.stores]
     total = sum(forecast.bytes for forecast in caches)
     others = ""
     if not over and total > limit:
-        over, others = [max(caches, key=lambda one: one.bytes)], f", and all {len(caches)} caches {format_bytes(total)}"
+        over = [max(caches, key=lambda forecast: forecast.bytes)]
+        others = f", and all {len(caches)} caches {format_bytes(total)}"
     for forecast in over:
         size = "all of endless data"
         if forecast.count < math.inf:
             size = f"{'' if forecast.exact else 'about '}{forecast.count:,.0f} elements of "
             size += f"{format_bytes(forecast.element_bytes)}, or {format_bytes(forecast.bytes)}"
-        yield Fault(
-            f"{named(forecast.stage)} will hold {size}{others}. The {owner} has {format_bytes(limit)}.",
-            _FIXES[forecast.stage.kind],
-            forecast.stage,
-            forecasts[forecast],
-        )
+        message = f"{named(forecast.stage)} will hold {size}{others}. The {owner} has {format_bytes(limit)}."
+        yield Fault(message, _FIXES[forecast.stage.kind], forecast.stage, modes[forecast])

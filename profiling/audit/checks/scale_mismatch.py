@@ -1,21 +1,19 @@
 """Train and eval features on clearly different scales, with the stage where they part."""
 
-from __future__ import annotations
-
+import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dsource.profiling.audit import tree
+from dsource.nest import KeyPath
+from dsource.pipeline.stage import Stage
 from dsource.profiling.audit.checks.spec_mismatch import outside_range
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, named
-
-if TYPE_CHECKING:
-    from dsource.pipeline.tfdata.stage import Stage
-    from dsource.profiling.audit.epoch import Column, Epoch, Path
-    from dsource.profiling.audit.evidence import Evidence
-    from dsource.profiling.audit.mode_data import ModeData
+from dsource.profiling.audit.epoch import Column, Epoch
+from dsource.profiling.audit.evidence import Evidence, ModeData
+from dsource.profiling.audit.pipeline import (
+    named,
+)
+from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check
 
 # 0 to 1 against −1 to 1 is a factor of 2; strong noise, or another mix of classes, stays under about 1.6.
 _CLEAR, _GROSS = 1.8, 8.0
@@ -33,11 +31,11 @@ class Scale:
     def __str__(self) -> str:
         return f"{self.low:.3g} to {self.high:.3g} (mean {self.mean:.3g}, deviation {self.deviation:.3g})"
 
-    def differs_grossly(self, other: Scale) -> bool:
-        sizes = [(np.hypot(s.mean, s.deviation), max(abs(s.low), abs(s.high))) for s in (self, other)]
+    def differs_grossly(self, other: "Scale") -> bool:
+        sizes = [(np.hypot(one.mean, one.deviation), max(abs(one.low), abs(one.high))) for one in (self, other)]
         return all(_factor(*pair) >= _GROSS for pair in zip(*sizes, strict=True))
 
-    def differs(self, other: Scale) -> bool:
+    def differs(self, other: "Scale") -> bool:
         spans = (self.high - self.low, other.high - other.low)
         stretched = min(_factor(self.deviation, other.deviation), _factor(*spans)) >= _CLEAR
         moves = np.array([self.low - other.low, self.high - other.high]) * np.sign(self.mean - other.mean)
@@ -64,8 +62,10 @@ def scale_mismatch(evidence: Evidence) -> Outcomes:
         is_wide = np.prod([size or _IMAGE_LIKE for size in one.shape]) >= _IMAGE_LIKE
         many = min(train.first.count, held_out.first.count) >= _MANY_EXAMPLES
         if ours.differs_grossly(theirs) or (many and (culprit or is_wide)):
-            data, stage = culprit or (held_out, held_out.root and tree.trunk(held_out.root)[0])
-            where = f"They part at {named(stage)} in {data.mode}." if culprit and stage else "They differ as loaded."
+            data, stage = culprit or (held_out, held_out.root.trunk()[0])
+            where = "They differ as loaded."
+            if culprit:
+                where = f"They part at {named(stage)} in {data.mode}."
             yield Fault(
                 f"{one.name} runs from {ours} in train, but from {theirs} in eval. {where}",
                 "Apply the same scaling in both modes. Keras' random layers assume 0 to 255 unless given value_range.",
@@ -81,13 +81,15 @@ def _is_quantity(one: Column, other: Column) -> bool:
 
 
 def _explained(data: ModeData, column: Column) -> bool:
-    """Whether non-finite or spec-mismatch already reports these values."""
+    """Return whether non-finite or spec-mismatch already reports these values."""
     mostly_bad = column.non_finite().size > data.first.count / 2
     return mostly_bad or outside_range(column, data.declared.get(column.path)).size > 0
 
 
 def _scale(column: Column | None) -> Scale | None:
-    values = column["sample"].astype(float) if column else np.empty(0)
+    if column is None:
+        return None
+    values = column["sample"].astype(float)
     values = values[np.isfinite(values)]
     if len(values) < _MIN_VALUES:
         return None
@@ -99,44 +101,46 @@ def _scale(column: Column | None) -> Scale | None:
 
 
 def _factor(one: float, other: float) -> float:
-    """1 if either is zero, since a constant has no scale."""
-    return max(one, other) / min(one, other) if min(one, other) > 0 else 1.0
+    """Return the larger over the smaller, or 1 if either is zero, since a constant has no scale."""
+    if min(one, other) <= 0:
+        return 1.0
+    return max(one, other) / min(one, other)
 
 
-def _parting(train: ModeData, held_out: ModeData, path: Path) -> tuple[ModeData, Stage] | None:
-    """The first stage, after the last point where the two agree, that leaves the scale they shared."""
+def _parting(train: ModeData, held_out: ModeData, path: KeyPath) -> tuple[ModeData, Stage] | None:
+    """Return the first stage, after the last point where the two agree, that leaves the scale they shared."""
     ours, theirs = _scales_by_stage(train, path), _scales_by_stage(held_out, path)
-    agreeing = [
-        (i + j, i, j)
-        for i, (_, one) in enumerate(ours)
-        for j, (_, other) in enumerate(theirs)
-        if not one.differs(other)
-    ]
+    places = itertools.product(range(len(ours)), range(len(theirs)))
+    agreeing = [(here + there, here, there) for here, there in places if not ours[here][1].differs(theirs[there][1])]
     if not agreeing:
         return None
-    _, i, j = max(agreeing)
-    rests = ((train, ours[i + 1 :]), (held_out, theirs[j + 1 :]))
-    return next(((data, stage) for data, rest in rests for stage, _ in rest[:1] if stage), None)
+    _, here, there = max(agreeing)
+    for data, rest in ((train, ours[here + 1 :]), (held_out, theirs[there + 1 :])):
+        if rest:
+            return data, rest[0][0]
+    return None
 
 
-def _scales_by_stage(data: ModeData, path: Path) -> list[tuple[Stage | None, Scale]]:
-    if not (data.pipeline and data.root):
-        return [(None, scale)] if (scale := _scale(data.first.columns[path])) else []
-    # Each stage that computes is read as late as possible, where it is best shuffled.
-    found: list[tuple[Stage | None, Scale]] = []
-    chain = tree.trunk(data.root)
+def _scales_by_stage(data: ModeData, path: KeyPath) -> list[tuple[Stage, Scale]]:
+    """Return the scale after each stage that computes. It is read as late as possible, where it is best shuffled."""
+    found = []
+    chain = data.root.trunk()
     maker = chain[0]
-    for stage, reader in zip(chain, [*chain[1:], None], strict=True):
-        maker = stage if stage.function else maker
-        if reader is None or reader.function:
-            epoch = data.pipeline.read_at(stage, _PROBED_EXAMPLES) if reader else data.first
-            if epoch and (scale := _scale(_counterpart(epoch, path))):
-                found.append((maker, scale))
+    for stage, reader in itertools.zip_longest(chain, chain[1:]):
+        if stage.function:
+            maker = stage
+        epoch = None
+        if reader is None:
+            epoch = data.first
+        elif reader.function:
+            epoch = data.pipeline.read_at(stage, _PROBED_EXAMPLES)
+        if epoch and (scale := _scale(_counterpart(epoch, path))):
+            found.append((maker, scale))
     return found
 
 
-def _counterpart(epoch: Epoch, path: Path) -> Column | None:
-    """The same feature at an earlier stage: by its path, or else the largest array that is not an index."""
+def _counterpart(epoch: Epoch, path: KeyPath) -> Column | None:
+    """Return the same feature at an earlier stage: by its path, or else the largest array that is not an index."""
     numeric = [column for column in epoch.of_role("features") if column["sample"].size]
     numeric = [column for column in numeric if column.shape or column.dtype.kind == "f"]
     same = [column for column in numeric if column.path == path]

@@ -1,22 +1,22 @@
 """Examples that are in both train and eval."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dsource.profiling.audit import ordering, tree
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Remark, check, located, named, out_of
-
-if TYPE_CHECKING:
-    from dsource.pipeline.tfdata.stage import Stage
-    from dsource.profiling.audit.evidence import Evidence
-    from dsource.profiling.audit.mode_data import ModeData
+from dsource.pipeline.lengths import store_after
+from dsource.pipeline.randomness import Order, order_of, reshuffles
+from dsource.pipeline.stage import Stage
+from dsource.profiling.audit.evidence import Evidence, ModeData
+from dsource.profiling.audit.pipeline import (
+    located,
+    named,
+    splits,
+)
+from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Remark, check, out_of
 
 # Public data sets have up to a few percent of near duplicates across their splits, and far fewer exact ones.
 _NATURAL_SHARE, _NATURAL_COUNT = 0.025, 3
@@ -45,24 +45,26 @@ class Overlap:
 def split_leak(evidence: Evidence) -> Outcomes:
     train, held_out = evidence.train, evidence.eval
     moving = moving_split(evidence)
-    distortions = (data.distortion for data in (train, held_out) if data and data.root and _splits(data.root))
-    if obstacle := evidence.incomparable or next(filter(None, distortions), None):
-        yield _moving_fault(*moving, "") if moving else CannotTell(obstacle)
+    distortions = (data.distortion for data in (train, held_out) if data and splits(data.root))
+    obstacle = evidence.incomparable or next(filter(None, distortions), None)
+    if obstacle or not held_out:
+        yield moving or CannotTell(str(obstacle))
         return
-    assert held_out
     is_rich = held_out.first.feature_values >= _RICH * held_out.first.count
     pairs = itertools.product(_keys(train), _keys(held_out))
     overlaps = [_overlap(one, other, where or there, is_rich=is_rich) for (one, where), (other, there) in pairs]
     worst = max(overlaps, key=lambda overlap: overlap.excess)
     most = max(overlaps, key=lambda overlap: overlap.shared - overlap.by_chance)
     seen_all = train.seen_all and held_out.seen_all
-    if moving and (most.shared or not seen_all):
-        yield _moving_fault(*moving, f" {most}" if most.shared else "")
+    if moving and most.shared:
+        yield moving.adding(str(most))
+    elif moving and not seen_all:
+        yield moving
     elif worst.excess > 0:
         yield Fault(
             str(worst),
             "Split once, into parts that do not overlap, before any shuffle without a seed; remove duplicates first.",
-            next(reversed(_splits(held_out.root)), tree.trunk(held_out.root)[0]) if held_out.root else None,
+            next(reversed(splits(held_out.root)), held_out.root.trunk()[0]),
             "eval",
         )
     elif all(overlap.by_chance > overlap.distinct / 2 for overlap in overlaps):
@@ -75,32 +77,26 @@ def split_leak(evidence: Evidence) -> Outcomes:
         yield Remark(f"{most} That is few enough to be natural duplicates.")
 
 
-def moving_split(evidence: Evidence) -> tuple[Stage, Stage] | None:
-    """A shuffle that reshuffles before the take and skip, or the shards, that make the two splits; and one of those."""
-    if not (evidence.train.root and evidence.eval and evidence.eval.root):
+def moving_split(evidence: Evidence) -> Fault | None:
+    """Return the fault of a shuffle that reshuffles before the take and skip, or the shards, that make the splits."""
+    if evidence.eval is None:
         return None
-    for one in _splits(evidence.train.root):
-        for other in _splits(evidence.eval.root):
-            halves = ((evidence.train.root, one), (evidence.eval.root, other))
-            # With both halves cached, the split is cut once, and only the data shows whether it was cut alike.
-            if _complement(one, other) and not all(tree.cache_after(*half) for half in halves):
-                for root, split in halves:
-                    if ordering.order_of(root, split) is ordering.Order.FRESH:
-                        return [s for s in ordering.shuffles(split) if ordering.reshuffles(s)][-1], split
+    roots = evidence.train.root, evidence.eval.root
+    for cuts in itertools.product(*map(splits, roots)):
+        # With both halves cached, the split is cut once, and only the data shows whether it was cut alike.
+        if not _complement(*cuts) or all(map(store_after, roots, cuts)):
+            continue
+        for root, split in zip(roots, cuts, strict=True):
+            if order_of(root, split) is Order.FRESH:
+                shuffle = [stage for stage in split.walk() if reshuffles(stage)][-1]
+                return Fault(
+                    f"{named(shuffle)} gives a new order in each epoch, "
+                    f"so {located(split)} cuts a new split each time.",
+                    "Split before shuffling, or give that shuffle a seed and reshuffle_each_iteration=False and "
+                    "shuffle the training part again.",
+                    shuffle,
+                )
     return None
-
-
-def _moving_fault(shuffle: Stage, split: Stage, numbers: str) -> Fault:
-    return Fault(
-        f"{named(shuffle)} gives a new order in each epoch, so {located(split)} cuts a new split each time.{numbers}",
-        "Split before shuffling, or give that shuffle a seed and reshuffle_each_iteration=False and shuffle the "
-        "training part again.",
-        shuffle,
-    )
-
-
-def _splits(root: Stage) -> list[Stage]:
-    return list(tree.stages(root, *tree.SPLITS))
 
 
 def _complement(one: Stage, other: Stage) -> bool:
@@ -108,29 +104,29 @@ def _complement(one: Stage, other: Stage) -> bool:
         cut_alike = one.arguments.get("index") != other.arguments.get("index")
     else:
         cut_alike = {one.kind, other.kind} == {"take", "skip"} and one.arguments == other.arguments
-    sources = [next(tree.stages(split)) for split in (one, other)]
-    return cut_alike and len({(source.kind, source.length) for source in sources}) == 1
+    sources = [next(split.data_stages()) for split in (one, other)]
+    return cut_alike and len({(source.kind, source.stated_length) for source in sources}) == 1
 
 
 def _keys(data: ModeData) -> Iterator[tuple[list[np.ndarray], str]]:
-    """Each way to recognize the examples: hashes by epoch, and where in the pipeline they were taken."""
+    """Yield each way to recognize the examples: hashes by epoch, and where in the pipeline they were taken."""
     if not data.epochs[-1].count:
         yield [data.first.keys], ""
         return
     yield [epoch.keys for epoch in data.epochs], ""
     yield [epoch.whole_keys for epoch in data.epochs], ""
-    for view in (data.plain, data.raw):
-        if view and view.has_content:
-            where = f", as seen before {located(view.before)}"
-            yield [epoch.whole_keys for epoch in view.epochs], where
-            if view is data.plain and view.epochs[0].columns.keys() == data.first.columns.keys():
-                yield [epoch.keys for epoch in view.epochs], where
+    for variant in (data.unaugmented, data.unprocessed):
+        if variant and variant.has_content:
+            where = f", as seen before {located(variant.before)}"
+            yield [epoch.whole_keys for epoch in variant.epochs], where
+            if variant is data.unaugmented and variant.epochs[0].columns.keys() == data.first.columns.keys():
+                yield [epoch.keys for epoch in variant.epochs], where
 
 
 def _hides_examples(data: ModeData) -> bool:
-    """Whether even the plainest view of the examples changes from epoch to epoch."""
-    views = [keys for keys, _ in _keys(data) if len(keys) == 2]
-    return bool(views) and all(np.isin(second, first).mean() < 0.25 for first, second in views)
+    """Return whether the examples change from epoch to epoch in every way of recognizing them."""
+    pairs = [keys for keys, _ in _keys(data) if len(keys) == 2]
+    return bool(pairs) and all(np.isin(second, first).mean() < 0.25 for first, second in pairs)
 
 
 def _overlap(train: list[np.ndarray], held_out: list[np.ndarray], where: str, *, is_rich: bool) -> Overlap:
@@ -138,13 +134,16 @@ def _overlap(train: list[np.ndarray], held_out: list[np.ndarray], where: str, *,
     # By Good and Turing, a new example has a twin in a sample as often as the sample's own examples do.
     # Oversampling makes twins too, so eval's own rate, scaled to train's size, caps the estimate.
     from_train = _twin_rate(train[0]) * len(seen) / len(np.unique(train[0]))
-    from_eval = (_twin_rate(held_out[0]) + (0 if is_rich else 2 / len(tested))) * len(seen) / len(tested)
+    eval_rate = _twin_rate(held_out[0])
+    if not is_rich:
+        eval_rate += 2 / len(tested)
+    from_eval = eval_rate * len(seen) / len(tested)
     rate = min(from_train, from_eval, 1)
     return Overlap(int(np.isin(tested, seen).sum()), len(tested), rate * len(tested), where)
 
 
 def _twin_rate(keys: np.ndarray) -> float:
-    """The chance that a distinct example came more often than the rarest. Repeated passes multiply all counts."""
+    """Return the chance that an example came more often than the rarest. Repeated passes multiply all counts."""
     counts = np.unique(keys, return_counts=True)[1]
     passes = np.quantile(counts, 0.1, method="lower")
     if passes > 1 and np.mean(counts <= passes + 1) > 0.9:

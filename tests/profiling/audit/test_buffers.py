@@ -2,11 +2,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dsource.profiling.audit import machine
-from dsource.profiling.audit.epoch import Epoch
-from dsource.profiling.audit.harmless import UnreadableError
-from dsource.profiling.audit.pipeline import Pipeline
-from dsource.profiling.audit.reader import Reader
+from dsource import DataSource, machine
+from dsource.inputs import open_inputs
+from dsource.pipeline.tfdata.sizes import Sizes
+from dsource.profiling import assert_sound
+from dsource.profiling.audit.epoch import Epoch, EpochReader
+from dsource.profiling.audit.pipeline import Budget, UnreadableError
+from dsource.profiling.audit.tfdata.buffers import forecast
+from dsource.profiling.audit.tfdata.experiments import TfExperiments
 
 
 @pytest.fixture
@@ -61,33 +64,64 @@ def test_buffers_that_fit_are_sound(kit, small_container, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def prepared(dataset, shared):
-    pipeline = Pipeline(dataset, Reader(1000, 3600, 3600, lambda: None, allowance=50_000_000))
-    pipeline.prepare(shared)
+def prepared(dataset, budget=None):
+    with open_inputs(dataset, timeout=3600) as inputs:
+        pipeline = TfExperiments(inputs, EpochReader(1000, 3600, 50_000_000), budget or Budget(50_000_000))
+        pipeline.fit_copy()
     return pipeline
 
 
+def cut_stages(pipeline):
+    return {stage.kind for stage in pipeline.root.walk() if not pipeline.was_held_whole(stage)}
+
+
 def test_caches_and_batches_share_one_allowance(kit):
-    shared = {}
-    first, second = (prepared(kit.held_out().map(enlarge).cache().shuffle(100).batch(4), shared) for _ in range(2))
-    assert not first.copy.changes
-    assert {stage.kind for stage in second.copy.changes} == {"cache", "shuffle"}
-    assert prepared(kit.held_out().map(enlarge).cache().batch(40), {}).copy.changes
+    budget = Budget(50_000_000)
+    first, second = (prepared(kit.held_out().map(enlarge).cache().shuffle(100).batch(4), budget) for _ in range(2))
+    assert (cut_stages(first), cut_stages(second)) == (set(), {"cache", "shuffle"})
+    assert cut_stages(prepared(kit.held_out().map(enlarge).cache().batch(40))) == {"cache"}
     with pytest.raises(UnreadableError, match="smaller batch size"):
-        prepared(kit.held_out().map(enlarge).batch(50), {})
+        prepared(kit.held_out().map(enlarge).batch(50))
+
+
+def test_a_forecast_does_not_rest_on_what_a_filter_keeps_of_its_first_elements():
+    rare = tf.data.Dataset.range(10**12).filter(lambda number: (number < 2000) | (number % 100 == 0))
+    with open_inputs(rare.cache()) as inputs:
+        sizes = Sizes(inputs.loader.copier, seconds=0.1)
+        expected = forecast(inputs.root, sizes)
+    assert not expected.exact
+    assert 0 < expected.count < 10**10
+
+
+def test_no_mode_writes_a_cache_or_a_snapshot(kit, tmp_path):
+    class Stored(DataSource):
+        def get_inputs(self, mode, batch_size=None):
+            rows = kit.train() if mode == "train" else kit.held_out()
+            inside = tf.data.Dataset.range(1).flat_map(lambda _: rows.cache(str(tmp_path / f"inside-{mode}")))
+            stored = inside.cache(str(tmp_path / mode)).snapshot(str(tmp_path / f"snapshot-{mode}"))
+            return stored.shuffle(400).batch(20)
+
+    audit = assert_sound(Stored, duration=3600, timeout=3600)
+    assert [reading.examples for reading in audit.readings] == [(400, 400), (100, 100), (100, 100)]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_snapshot_freezes_order_and_augmentation(kit, tmp_path):
+    frozen = kit.shuffled().map(kit.jitter).snapshot(str(tmp_path)).batch(20)
+    assert kit.codes(frozen) == ["frozen-augmentation", "frozen-order"]
 
 
 def test_uncropped_pictures_are_not_put_into_a_buffer_meant_for_crops(kit):
     def crop(image, label):
         return tf.image.random_crop(image, (8, 8, 1)), label
 
-    def view_with(buffer):
-        pipeline = prepared(kit.train().map(enlarge).map(crop).shuffle(buffer).batch(4), {})
+    def variant_with(buffer):
+        pipeline = prepared(kit.train().map(enlarge).map(crop).shuffle(buffer).batch(4))
         pipeline.varying = {pipeline.root.inputs[0].inputs[0]: None}
-        return pipeline.plain_view(lambda dataset: [])
+        return pipeline.without_augmentation(lambda dataset: [])
 
-    assert view_with(10) is not None
-    assert view_with(400) is None
+    assert variant_with(10) is not None
+    assert variant_with(400) is None
 
 
 def test_long_strings_are_not_held():
@@ -97,8 +131,8 @@ def test_long_strings_are_not_held():
 
 
 def test_records_are_counted_from_the_sizes_of_their_files(kit, monkeypatch, tmp_path):
-    monkeypatch.setattr("dsource.profiling.audit.forecast._COUNTING_SHARE", 0)
-    monkeypatch.setattr(machine, "memory_limit", lambda: (10**9, "machine"))
+    monkeypatch.setattr("dsource.profiling.audit.tfdata.experiments._COUNTING_SHARE", 0)
+    monkeypatch.setattr(machine, "cgroup_limits", lambda: [10**9])
     with tf.io.TFRecordWriter(str(tmp_path / "a.tfrecord")) as writer:
         for image in np.tile(kit.x, (10, 1, 1, 1)):
             writer.write(image.tobytes())

@@ -22,10 +22,14 @@ WITHOUT_TENSORFLOW = """
 import sys
 sys.modules["tensorflow"] = None
 import numpy as np
+from dsource.inputs import open_inputs
 from dsource.profiling import check
+from dsource.profiling.audit.structural import structural_findings
 from dsource.sources import ArraySource
 x, y = np.random.default_rng(0).random((200, 64)), np.arange(200) % 4
 audit = check(ArraySource(x, y, validation_data=(x[:50], y[:50])), duration=3600, timeout=3600)
+with open_inputs([(x, y)]) as inputs:
+    assert structural_findings(inputs.root, "train") == structural_findings(inputs.root, "eval") == ()
 print(*(finding.code for finding in audit.findings))
 """
 
@@ -78,6 +82,27 @@ def test_a_stalled_source_hits_the_timeout(kit):
     with pytest.raises(DsourceError, match="No batch arrived"):
         kit.check(Stuck(), timeout=0.3)
     release.set()
+
+
+@pytest.mark.parametrize("stuck_mode", ["eval", "infer"])
+def test_a_stuck_mode_names_its_own_line(kit, stuck_mode):
+    release = threading.Event()
+
+    def wait(x):
+        release.wait()
+        return x
+
+    class Stuck(DataSource):
+        def get_inputs(self, mode, batch_size=None):
+            if mode != stuck_mode:
+                return [(kit.x, kit.y)]
+            return kit.held_out().map(lambda x, y: tf.numpy_function(wait, [x], tf.float32)).batch(20)
+
+    try:
+        with pytest.raises(DsourceError, match=r"(?s)`map` stage is stuck.*numpy_function.*release\.wait"):
+            check(Stuck, timeout=2)
+    finally:
+        release.set()
 
 
 def test_a_one_shot_generator_is_not_used_up_silently(kit):
@@ -145,7 +170,7 @@ def test_an_example_has_one_hash_however_it_is_batched(examples, padding):
         (lambda kit: kit.train().cache().shuffle(9).map(kit.jitter).batch(20).shuffle(2), "train", []),
     ],
 )
-def test_what_the_tree_alone_shows(kit, build, mode, codes):
+def test_what_the_graph_alone_shows(kit, build, mode, codes):
     assert [finding.code for finding in structural_findings(read_pipeline(build(kit)), mode)] == codes
 
 

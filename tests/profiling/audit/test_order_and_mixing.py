@@ -69,6 +69,11 @@ def test_sound_orders(kit, name):
     kit.assert_sound(SOUND[name](kit))
 
 
+def test_windows_of_one_stream_are_examples_and_not_batches():
+    audit = check(tf.data.Dataset.range(2000).batch(20).shuffle(100), duration=3600)
+    assert (audit.findings, audit.readings[0].examples) == ((), (100, 100))
+
+
 def test_global_seed_freezes_a_shuffle_inside_a_function(kit):
     tf.random.set_seed(0)
     read = shards(kit, 4)

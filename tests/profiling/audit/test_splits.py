@@ -56,6 +56,12 @@ def test_a_seeded_split_that_both_halves_cache_is_sound(kit):
     kit.assert_sound(train.take(400).cache().shuffle(400).batch(20), held_out.skip(400).cache().batch(20))
 
 
+def test_a_split_of_a_shuffled_cache_is_sound_once_that_is_filled(kit):
+    mixed = kit.rows(ALL).shuffle(500).cache()
+    assert len(list(mixed)) == 500
+    kit.assert_sound(mixed.take(400).shuffle(400).map(kit.jitter).batch(20), mixed.skip(400).batch(20))
+
+
 def test_a_few_duplicates_are_only_noted(kit):
     kit.x[400:402] = kit.x[:2]
     assert "2 of 100" in kit.assert_sound().notes[0]
