@@ -1,7 +1,7 @@
 """What takes the batches: a Keras model on one of its backends, or a wait that stands in for an accelerator.
 
-`base` is the interface. `keras_model` holds what `on_tensorflow`, `on_jax` and `on_torch` share, `devices` says where
-a model runs, and `rewind` undoes its steps. Importing this package imports no framework.
+`base` is the interface. `keras_model` holds what `on_tensorflow`, `on_jax` and `on_torch` share, and `devices` says
+where a model runs. Importing this package imports no framework.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 from typing import cast
 
 from dsource.explain import source_line
+from dsource.inputs import Inputs
 from dsource.machine import usable_cores
 from dsource.pipeline.python.loader import PythonLoader
 from dsource.profiling.probes.base import Blame, InputTime, Probe, dense_bytes
@@ -19,24 +20,20 @@ _BUSY_CORES = 0.75
 class PythonProbe(Probe):
     """The data is one stage, so the blame goes to the line on which its threads are seen most."""
 
-    @property
-    def _loader(self) -> PythonLoader:
-        return cast(PythonLoader, self.inputs.loader)
-
-    @property
-    def _workers(self) -> int:
-        data = self._loader.original.original
-        return getattr(data, "workers", 0) or getattr(data, "num_workers", 0) or 1
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs)
+        self._loader = cast(PythonLoader, inputs.loader)
+        self._data = self._loader.original.original  # the user's own object
+        self._workers = getattr(self._data, "workers", 0) or getattr(self._data, "num_workers", 0) or 1
 
     def count_examples(self, observed: int | None) -> int | None:
         if self._loader.is_one_shot:
             return None
         if observed is not None or self.inputs.root.kind != "DataLoader" or not self.batches_per_epoch():
             return observed
-        data = self._loader.original.original
-        if data.drop_last:
-            return len(data) * data.batch_size
-        return len(data.sampler)
+        if self._data.drop_last:
+            return len(self._data) * self._data.batch_size
+        return len(self._data.sampler)
 
     def blame(self, seconds: float, alone: InputTime) -> Blame:
         with BackgroundPass(self.inputs.batches).running() as reading:
@@ -86,7 +83,7 @@ class PythonProbe(Probe):
             if more > workers:
                 ideas.append(f"Pass num_workers={more} and persistent_workers=True to the DataLoader.")
         elif kind == "PyDataset":
-            if more > workers or (cause == "gil" and not self._loader.original.original.use_multiprocessing):
+            if more > workers or (cause == "gil" and not self._data.use_multiprocessing):
                 processes = " and use_multiprocessing=True" if cause == "gil" else ""
                 ideas.append(f"Pass workers={max(more, workers)}{processes} to PyDataset.__init__.")
         else:

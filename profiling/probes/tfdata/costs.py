@@ -16,7 +16,6 @@ from dsource.pipeline.tfdata.stage import TfStage
 from dsource.pipeline.tfdata.trace import Trace, record
 from dsource.profiling.probes.cpu import Crowding
 from dsource.profiling.probes.tfdata import causes
-from dsource.profiling.probes.tfdata.activity import Activities
 from dsource.profiling.probes.tfdata.stage_times import StageTimes, elements_per_batch, own_ms, times_of_stages
 from dsource.profiling.reports.profile import Cause, Part
 from dsource.reading import BackgroundPass, working
@@ -120,10 +119,7 @@ class _Recording:
 def _traced_costs(
     root: TfStage, recording: _Recording, sizes: dict[TfStage, float], slowdown: float
 ) -> dict[TfStage, Cost]:
-    activities = Activities()
-    for trace in recording.traces:
-        activities.add(trace.threads())
-    times = times_of_stages(root, activities)
+    times = times_of_stages(root, recording.traces)
     counts = elements_per_batch(root, times)
     off_cpu = max(0.0, sum(seen.total for seen in times.values()) - recording.cpu_seconds * 1e12)
     least_overlap = 1

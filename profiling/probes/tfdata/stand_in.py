@@ -17,7 +17,7 @@ from dsource.pipeline.tfdata.hooks import set_site, site_of
 from dsource.pipeline.tfdata.rebuild import OpaqueStageError
 from dsource.pipeline.tfdata.sizes import Sizes, bytes_in, markers
 from dsource.pipeline.tfdata.stage import TfStage, read_pipeline, unwrap
-from dsource.reading import pulsing
+from dsource.reading import LimitedPass, pulsing
 
 _MOST_STORED_BYTES = 256 * 2**20
 _FILL_PIECES = 64
@@ -63,16 +63,13 @@ def stored_part(
 
 def _affordable_elements(source: tf.data.Dataset, seconds: float) -> int:
     """Return how many elements fit the time and the memory. It is one more than all, if all do."""
-    start, count, size = 0.0, 0, 1
-    for count, element in enumerate(pulsing(source), 1):
-        if count == 1:
-            start = time.perf_counter()
+    pilot = LimitedPass(source, seconds=seconds / 5)
+    count, size = 0, 1
+    for count, element in enumerate(pilot, 1):
         if count <= 8:
             size = max(size, bytes_in(element))
-        elapsed = time.perf_counter() - start
-        if count > 1 and elapsed > seconds / 5:
-            return max(2, min(int(count * 0.8 * seconds / elapsed), _MOST_STORED_BYTES // size))
-    return max(2, min(count + 1, _MOST_STORED_BYTES // size))
+    wanted = 4 * (count - 1) if pilot.limit else count + 1
+    return max(2, min(wanted, _MOST_STORED_BYTES // size))
 
 
 def is_scaffold(stage: TfStage) -> bool:
