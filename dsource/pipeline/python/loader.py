@@ -1,6 +1,7 @@
 """Python data as a pipeline of one stage."""
 
 import functools
+import math
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,11 +43,14 @@ class PythonLoader(Loader):
         line = definition_of(maker, getattr(maker, "__getitem__", None), getattr(maker, "__iter__", None))
         if line:
             site = CallSite(line.file, line.number, called=kind, library="python")
+        length: float | None = self.original.num_batches
+        if length is None and kind == "PyDataset":  # That is how Keras marks an endless one.
+            length = math.inf
         return Stage(
             kind=kind,
             dataset=self.original,
             functions=(PythonFunction(getattr(maker, "__name__", type(maker).__name__)),),
-            stated_length=self.original.num_batches,
+            stated_length=length,
             site=site,
         )
 
