@@ -6,7 +6,15 @@ from pathlib import Path
 import click
 
 from dsource.cli.model_option import MODEL_HELP, load_model_object, resolve_model_name
-from dsource.cli.options import TARGET_HELP, OutputFile, batch_size_option, count_option, json_option, target_arguments
+from dsource.cli.options import (
+    TARGET_HELP,
+    Duration,
+    OutputFile,
+    batch_size_option,
+    count_option,
+    json_option,
+    target_arguments,
+)
 from dsource.cli.output import claim_outputs, deliver_text, say
 from dsource.cli.running import guarded
 from dsource.cli.target import load_target
@@ -38,6 +46,7 @@ from dsource.models.scoring.table import RANKINGS
 )
 @click.option("--picture", type=OutputFile(), help="A .png, .jpg, .svg or .pdf file.  [default: --output, as .png]")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="Seeds the training.")
+@click.option("--timeout", type=Duration(), default="60s", show_default=True, help="The longest to wait for one batch.")
 @json_option
 @guarded
 def command(
@@ -55,6 +64,7 @@ def command(
     output: str,
     picture: str | None,
     seed: int | None,
+    timeout: float,
     json_path: str | None,
 ) -> None:
     """Rank examples by loss, which finds wrong labels, and by self-influence.
@@ -85,6 +95,7 @@ def command(
         output=output,
         picture=picture,
         seed=seed,
+        timeout=timeout,
     )
     load = functools.partial(load_target, target, settings, script_args)
     deliver_text(run(options, load_target=load, load_object=load_model_object, say=say), json_path)

@@ -29,10 +29,10 @@ def service_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextlib.contextmanager
-def serving(address: str | None, workers: int | None) -> Iterator[Serve]:
+def serving(address: str | None, workers: int | None) -> Iterator[Serve | None]:
     """Give `serve(source, mode)`, the source to read inside the block: the same one if neither is set."""
     if address is None and workers is None:
-        yield lambda source, mode: source
+        yield None
         return
     if address is not None and workers is not None:
         raise DsourceError("--workers starts its own service, and --service names one that runs. Give one of them.")

@@ -14,12 +14,11 @@ from dsource.cli.running import guarded
 from dsource.cli.scripts.guard import current_guard
 from dsource.cli.scripts.loading import load_object
 from dsource.cli.service_option import service_options, serving
-from dsource.cli.target import Target, load_target
+from dsource.cli.target import load_target
 from dsource.errors import DsourceError
 from dsource.models.methods import METHODS, require_tensorflow
 from dsource.models.training.checkpoints import RunFolder
-from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, Settings
-from dsource.profiling.service.source import NOT_PRIVATE
+from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, NOT_PRIVATE, Settings
 
 _MAX_DEVICES = 64
 
@@ -122,9 +121,6 @@ def command(
         require_tensorflow("dsource train")
         from dsource.models.training.launch import run
 
-        def load() -> Target:
-            loaded = load_target(target, settings, script_args)
-            return dataclasses.replace(loaded, source=serve(loaded.source, "train"))
-
-        result = run(flags, folder, load_target=load, load_object=load_model_or_loss, say=say)
+        load = functools.partial(load_target, target, settings, script_args)
+        result = run(flags, folder, load_target=load, load_object=load_model_or_loss, say=say, serve=serve)
     deliver_text(result, json_path)

@@ -2,22 +2,30 @@
 
 import contextlib
 import json
+import math
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import keras
 import numpy as np
+import tensorflow as tf
 from tqdm import tqdm
 
-from dsource import DsourceError, elements
+from dsource import DsourceError, elements, keras_compat
 from dsource.explain import summary
+from dsource.inputs import Inputs
 from dsource.models.saving import load_saved
+from dsource.models.scoring.reading import epochs_of
 from dsource.models.training.checkpoints import list_checkpoints
-from dsource.models.training.feeding import Feed
+from dsource.models.training.compiling import bare_network, has_diverged
+from dsource.models.training.feeding import Feed, own_errors_unwrapped
+from dsource.models.training.reporting import no_batches_error
+from dsource.nest import Element
+from dsource.reading import working
 
 # They are all held in memory, so that the data is read only once.
 MAX_CHECKPOINTS = 10
@@ -25,13 +33,9 @@ Weights = list[np.ndarray]
 T = TypeVar("T")
 
 
-def bare_network(model: keras.Model) -> keras.Model:
-    return model.network if elements.is_a(model, "dsource", "PerExampleModel") else model
-
-
 @contextlib.contextmanager
 def restored_afterwards(network: keras.Model) -> Iterator[None]:
-    """The model may be an object of the user's, which others still hold."""
+    """Put the weights and the optimizer back after the block. The model may be an object that the user holds."""
     if not network.optimizer.built:
         network.optimizer.build(network.trainable_variables)
     variables = [*network.variables, *network.optimizer.variables]
@@ -44,7 +48,7 @@ def restored_afterwards(network: keras.Model) -> Iterator[None]:
 
 
 def saved_weights(network: keras.Model, path: Path) -> list[Weights]:
-    """From a run of `dsource train`, or a folder of files such as ModelCheckpoint writes. Changes `network`."""
+    """Return the weights in a run of `dsource train`, or in files as ModelCheckpoint writes. Changes `network`."""
     found = []
     if (path / "run.json").exists():
         for checkpoint in spread(list_checkpoints(path)):
@@ -64,36 +68,56 @@ def loose_files(path: Path) -> list[Path]:
     return [file for file in path.iterdir() if file.name.endswith((".keras", ".weights.h5"))]
 
 
-def trained_weights(network: keras.Model, feed: Feed, epochs: int, class_weight: Any) -> list[Weights]:
-    """The weights after epochs of ordinary training. Changes `network`."""
+def trained_weights(
+    network: keras.Model, inputs: Inputs, feed: Feed, epochs: int, class_weight: Mapping[int, float] | None
+) -> list[Weights]:
+    """Return the weights after epochs of ordinary training. Changes `network`.
+
+    `fit` waits for a batch and takes its step in one call, where a stall could not be told from a slow step.
+    """
     found, kept = [], spread(range(epochs))
     total = feed.expected_steps and feed.expected_steps * epochs
-
-    def keep(epoch: int, logs: Any) -> None:
-        if epoch in kept:
-            found.append(network.get_weights())
-        if not all(np.isfinite(variable.numpy()).all() for variable in network.trainable_variables):
-            raise DsourceError(
-                f"The weights became NaN or infinite in epoch {epoch + 1}. Look at the data with `dsource check`, or "
-                "train with `dsource train --lr ... --output RUN` and give --model RUN."
-            )
-
-    with tqdm(total=total, desc="Training", unit="step", leave=False, disable=None) as bar, warnings.catch_warnings():
-        if not feed.steps:  # Keras says this of any data whose length it did not know.
-            warnings.filterwarnings("ignore", "Your input ran out of data")
-        watch = keras.callbacks.LambdaCallback(on_epoch_end=keep, on_train_batch_end=lambda step, logs: bar.update())
-        options = {"steps_per_epoch": feed.steps, "class_weight": class_weight, "shuffle": False}
-        network.fit(feed.dataset, epochs=epochs, verbose=0, callbacks=[watch], **options)
+    with tqdm(total=total, desc="Training", unit="step", leave=False, disable=None) as bar:
+        for epoch, batches in zip(range(epochs), epochs_of(inputs, feed), strict=False):
+            steps = 0
+            for batch in batches:
+                with working(), own_errors_unwrapped():
+                    _take_step(network, batch, class_weight)
+                steps += 1
+                bar.update()
+            if not steps:
+                raise no_batches_error(epoch + 1)
+            if has_diverged(network):
+                raise DsourceError(
+                    f"The weights became NaN or infinite in epoch {epoch + 1}. Look at the data with `dsource check`, "
+                    "or train with `dsource train --lr ... --output RUN` and give --model RUN."
+                )
+            if epoch in kept:
+                found.append(network.get_weights())
     return found
 
 
+def _take_step(network: keras.Model, batch: Element, class_weight: Mapping[int, float] | None) -> None:
+    if class_weight:
+        x, y, weights = elements.unpack(batch)
+        if weights is not None:
+            raise DsourceError("The script passes fit class_weight for data that has sample weights. Give one of them.")
+        batch = x, y, tf.constant(keras_compat.class_to_sample_weights(y, class_weight))
+    strategy = keras_compat.own_strategy(network)
+    if strategy and network.train_function is None:  # Its replicas cannot make the metrics' variables.
+        with strategy.scope():
+            keras_compat.build_for_training(network, batch)
+    network.make_train_function()
+    network.train_function(iter([batch]))
+
+
 def spread(items: Sequence[T]) -> list[T]:
-    """At most MAX_CHECKPOINTS, evenly spaced and ending with the last."""
+    """Return at most MAX_CHECKPOINTS, evenly spaced and ending with the last."""
     count = min(len(items), MAX_CHECKPOINTS)
-    return [items[-(-len(items) * place // count) - 1] for place in range(1, count + 1)]
+    return [items[math.ceil(len(items) * place / count) - 1] for place in range(1, count + 1)]
 
 
-def _natural_order(file: Path) -> list[Any]:
+def _natural_order(file: Path) -> list[int | str]:
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", file.name))]
 
 
@@ -127,7 +151,7 @@ class _Holder(keras.Model):
         super().__init__()
         self.network, self.built = network, True
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: object) -> None:
         pass
 
 

@@ -2,27 +2,33 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
-from tqdm import tqdm
 
 from dsource import DsourceError, Mode, nest
+from dsource.inputs import Inputs, open_inputs
+from dsource.inputs.sources import declared_spec
 from dsource.models import prepare
 from dsource.models.data_sample import DataSample, read_sample
 from dsource.models.networks import REFERENCE_NETWORKS
-from dsource.models.scoring import checkpoints, picture, reading, scorer
-from dsource.models.scoring.result import Result
+from dsource.models.scoring import checkpoints, reading, scorer
+from dsource.models.scoring.table import Result, Row
 from dsource.models.training.checkpoints import list_checkpoints
-from dsource.models.training.compiling import compile_options
+from dsource.models.training.compiling import bare_network
 from dsource.models.training.feeding import Feed, make_feed
-from dsource.models.training.launch import Target
+from dsource.models.training.launch import SAMPLE_SECONDS, LoadObject, Say, Target
+from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS
+from dsource.nest import Element
+from dsource.pipeline.tfdata.hooks import watch_call_sites
+from dsource.pipeline.tfdata.loader import TfLoader
+from dsource.pipeline.tfdata.stage import read_pipeline
+from dsource.reading import pulsing, supervised
+from dsource.vis.examples import add_example
 from dsource.vis.gallery import Gallery
-
-_EPOCHS, _BATCH_SIZE, _SAMPLE_SECONDS = 5, 128, 5
+from dsource.vis.panels import to_panel
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,69 +44,76 @@ class Options:
     output: str
     picture: str | None
     seed: int | None
+    timeout: float
 
     @property
     def run_folder(self) -> Path | None:
-        is_run = self.model not in (None, *REFERENCE_NETWORKS) and Path(str(self.model)).is_dir()
-        return Path(str(self.model)) if is_run else None
+        if self.model and self.model not in REFERENCE_NETWORKS and Path(self.model).is_dir():
+            return Path(self.model)
+        return None
+
+    @property
+    def saved(self) -> Path | None:
+        return self.checkpoints or self.run_folder
 
 
-def run(
-    options: Options,
-    *,
-    load_target: Callable[[], Target],
-    load_object: Callable[[str], Any],
-    say: Callable[[str], None],
-) -> Result:
-    saved = options.checkpoints or options.run_folder
-    if saved and options.epochs:
+def run(options: Options, *, load_target: Callable[[], Target], load_object: LoadObject, say: Say) -> Result:
+    if options.saved and options.epochs:
         raise DsourceError("--epochs is for training here, but there are checkpoints to score. Leave it out.")
     picture_path = Path(options.picture or Path(options.output).with_suffix(".png"))
     if picture_path == Path(options.output):
         raise DsourceError(f"The scores and the picture would both go to {picture_path}. End --output in .csv.")
-    mode = Mode(options.mode)
-    gallery = Gallery(options.count, picture_path, mode)
+    gallery = Gallery(options.count, picture_path)
     if options.seed is not None:
         keras.utils.set_random_seed(options.seed)
-    target = load_target()
-    source, batch_size = target.source, options.batch_size or target.batch_size or _BATCH_SIZE
-    gallery.specs = source._declared_spec(mode, None)
-    length = reading.indexed_length(source, mode)
-    names = None if length is None else reading.example_names(source, mode, length)
-    sample = read_sample(source, Mode.TRAIN if not saved else mode, batch_size, seconds=_SAMPLE_SECONDS)
-    network = _network(options, target, sample, load_object)
+    with watch_call_sites():
+        target = load_target()
+    batch_size = options.batch_size or target.batch_size or DEFAULT_BATCH_SIZE
+    with open_inputs(target.source, options.mode, batch_size, timeout=options.timeout) as inputs:
+        if options.saved or inputs.mode is Mode.TRAIN:
+            return _score(options, target, inputs, inputs, gallery, load_object, say)
+        with open_inputs(target.source, Mode.TRAIN, batch_size) as training:
+            return _score(options, target, inputs, training, gallery, load_object, say)
 
-    def feed(mode: Mode) -> Feed:
-        script_steps = target.fit_options.get("steps_per_epoch" if mode is Mode.TRAIN else "validation_steps")
-        found = make_feed(source, mode, batch_size, network, options.steps_per_epoch or script_steps)
-        if found.is_endless:
-            raise DsourceError(f"The {mode} data is endless. Give --steps-per-epoch, or leave out its repeat().")
-        return found
 
-    stream = feed(mode) if length is None else None
-    is_trained = int(network.optimizer.iterations) > 0
-    epochs = 0 if saved else options.epochs if options.epochs is not None else 0 if is_trained else _EPOCHS
+def _score(
+    options: Options, target: Target, inputs: Inputs, training: Inputs, gallery: Gallery, load: LoadObject, say: Say
+) -> Result:
+    """Score `inputs`, with a network that fits `training` and, unless it has weights to score at, is trained on it."""
+    # Random access does not go through the pipeline, so a stall there is not looked for in its stages.
+    length, names = supervised(lambda: reading.indexed_examples(inputs), timeout=options.timeout)
+    sample = read_sample(training, seconds=SAMPLE_SECONDS)
+    network = _network(options, target, sample, load)
+    stream = None if length else _feed(options, target, inputs, network)
+    epochs = options.epochs or 0
+    if options.epochs is None and not options.saved and int(network.optimizer.iterations) == 0:
+        epochs = DEFAULT_EPOCHS
+
     with checkpoints.restored_afterwards(network):
-        if saved:
-            weights = checkpoints.saved_weights(network, saved)
+        if options.saved:
+            weights = checkpoints.saved_weights(network, options.saved)
         elif epochs:
             say(f"Training {network.name} for {epochs} epoch{'s' * (epochs > 1)}. The result is not saved.")
-            weights = checkpoints.trained_weights(
-                network, feed(Mode.TRAIN), epochs, target.fit_options.get("class_weight")
-            )
+            feed, class_weight = _feed(options, target, training, network), target.fit_options.get("class_weight")
+            weights = training.run(lambda: checkpoints.trained_weights(network, training, feed, epochs, class_weight))
         else:
             say("Scoring at the model's own weights. Several checkpoints rank better: see --checkpoints and --epochs.")
             weights = [network.get_weights()]
-        batches = reading.streamed_batches(stream) if stream else reading.indexed_batches(source, mode, length or 0)
-        with tqdm(total=length, desc="Scoring", unit=" examples", unit_scale=True, leave=False, disable=None) as bar:
-            scores, top = scorer.score(network, weights, batches, by=options.by, keep=options.count, advance=bar.update)
+        measure = scorer.Scorer(network, weights, by=options.by, keep=options.count, total=length)
+        if stream:
+            scores, top = inputs.run(lambda: measure(next(reading.epochs_of(inputs, stream))))
+        else:
+            batches = reading.indexed_batches(inputs, length or 0)
+            scores, top = supervised(lambda: measure(batches), timeout=options.timeout)
 
-    labels = nest.flatten(sample.label_specs)
-    scores = dataclasses.replace(scores, names=names, class_names=labels[0].class_names if labels else None)
+    scores = dataclasses.replace(scores, names=names)
+    if sample.label_specs is not None:
+        scores = dataclasses.replace(scores, class_names=nest.flatten(sample.label_specs)[0].class_names)
     scores.write_csv(options.output, options.by)
     rows = list(itertools.islice(scores.rows(options.by), options.count))
-    drawn = picture.draw(gallery, source, rows, top, options.by)
-    if stream and not reading.is_repeatable(stream):
+    supervised(lambda: _collect(gallery, inputs, rows, top, options.by), timeout=options.timeout)
+    picture = gallery.show()
+    if stream and not inputs.run(lambda: reading.is_repeatable(stream)):
         say(
             "Warning: the data changes from pass to pass, so the indices will not find these examples again. "
             "Turn off its shuffling and augmentation, or give a source with get_examples."
@@ -113,28 +126,51 @@ def run(
         not_finite=int((~np.isfinite(scores.loss + scores.self_influence)).sum()),
         top=rows,
         csv_file=options.output,
-        picture_file=str(drawn) if drawn else None,
+        picture_file=str(picture) if picture else None,
     )
 
 
-def _network(options: Options, target: Target, sample: DataSample, load_object: Callable[[str], Any]) -> keras.Model:
-    """Built and compiled. A model that clips or adds noise is scored, and trained, as its bare network."""
-    name = options.model or ("mlp" if target.model is None else None)
-    run = options.run_folder or (options.checkpoints if options.model is None and target.model is None else None)
-    if run is not None:
+def _network(options: Options, target: Target, sample: DataSample, load_object: LoadObject) -> keras.Model:
+    """Return the network, built and compiled. A model that clips or adds noise is scored, and trained, without."""
+    name, run = options.model, options.run_folder
+    if name is None and target.model is None:
+        name, run = "mlp", options.checkpoints
+    if run:
         if not (run / "run.json").exists() and checkpoints.loose_files(run):
             raise DsourceError(
                 f"{run} is no run of `dsource train`, so name the model too: "
                 f"--model FILE.keras (or file.py:name) --checkpoints {run}"
             )
         model = list_checkpoints(run)[-1].load_network()
+    elif name is None:
+        model = target.model
     elif name in REFERENCE_NETWORKS:
-        model = prepare.reference_network(str(name), sample)
+        model = prepare.reference_network(name, sample)
     else:
-        model = prepare.own_model(name, load_object) if name else target.model
-    network = checkpoints.bare_network(model)
-    if network is not model and model.compiled:
-        network.compile(**compile_options(model))
+        model = prepare.own_model(name, load_object)
+    network = bare_network(model)
     prepare.make_ready(network, sample)
     scorer.check_has_example_losses(network)
     return network
+
+
+def _feed(options: Options, target: Target, inputs: Inputs, network: keras.Model) -> Feed:
+    script_steps = target.fit_options.get("steps_per_epoch" if inputs.mode is Mode.TRAIN else "validation_steps")
+    batch_size = inputs.batch_size or DEFAULT_BATCH_SIZE
+    feed = make_feed(inputs, inputs.batches, batch_size, options.steps_per_epoch or script_steps).for_network(network)
+    if feed.is_endless:
+        raise DsourceError(f"The {inputs.mode} data is endless. Give --steps-per-epoch, or leave out its repeat().")
+    if isinstance(inputs.loader, TfLoader):
+        inputs.loader.running = read_pipeline(feed.dataset)
+    return feed
+
+
+def _collect(gallery: Gallery, inputs: Inputs, rows: Sequence[Row], examples: Mapping[int, Element], by: str) -> None:
+    """Add the top examples to the gallery as their source draws them, each with its score."""
+    gallery.specs = declared_spec(inputs.source, inputs.source_mode)
+    with gallery.collecting():
+        for row in pulsing(rows):
+            drawn = len(gallery.panels)
+            add_example(inputs.source, examples[row.index])
+            if len(gallery.panels) > drawn:
+                gallery.panels[-1] = to_panel([gallery.panels[-1], *row.caption(by)])

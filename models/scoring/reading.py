@@ -1,66 +1,78 @@
-"""One pass over the examples, in the order that their indices refer to."""
+"""Passes over the data, in which only the wait for a batch counts against the timeout."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from dsource import DataSource, DsourceError, Mode, elements, nest
-from dsource.errors import NoRandomAccessError
-from dsource.models.training.feeding import Feed
+from dsource import DsourceError, elements, nest
+from dsource.inputs import Inputs
+from dsource.models.training.feeding import Feed, own_errors_unwrapped
+from dsource.models.training.launch import has_random_access
+from dsource.nest import Element
+from dsource.reading import pulse, pulsing
 
 MAX_EXAMPLES = 20_000_000
 _BATCH_SIZE = 256
-_CHUNK_BYTES = 64 * 2**20
+_CHUNK_BATCHES, _CHUNK_BYTES = 64, 64 * 2**20
 
 
-def indexed_length(source: DataSource, mode: Mode) -> int | None:
-    """None unless the source has random access."""
-    try:
-        source.get_examples(mode, [0])
-    except NoRandomAccessError:
-        return None
-    length = source.get_epoch_length(mode)
-    _check_size(length or 0)
-    return length
-
-
-def example_names(source: DataSource, mode: Mode, length: int) -> Sequence[str] | None:
-    names = source.get_example_ids(mode)
+def indexed_examples(inputs: Inputs) -> tuple[int | None, Sequence[str] | None]:
+    """Return the number of examples and their names, if the source has random access."""
+    if not has_random_access(inputs):
+        return None, None
+    length = inputs.declared_length() or inputs.counted_length()
+    if length is None:
+        return None, None
+    _check_size(length)
+    names = inputs.example_ids()
     if names is not None and len(names) != length:
         raise DsourceError(f"get_example_ids gives {len(names):,} names for {length:,} examples. Give one for each.")
-    return names
+    return length, names
 
 
-def indexed_batches(source: DataSource, mode: Mode, length: int) -> Iterator[Any]:
+def indexed_batches(inputs: Inputs, length: int) -> Iterator[Element]:
     for start in range(0, length, _BATCH_SIZE):
         indices = list(range(start, min(start + _BATCH_SIZE, length)))
-        batch = elements.to_numpy(source.get_examples(mode, indices))
+        batch = elements.to_numpy(inputs.get_examples(indices))
+        pulse()
         if elements.batch_length(batch) != len(indices):
             raise DsourceError(f"Asked for {len(indices)} examples, get_examples did not return one row for each.")
         yield batch
 
 
-def streamed_batches(feed: Feed) -> Iterator[Any]:
-    return map(elements.to_numpy, itertools.islice(feed.dataset, feed.steps))
+def epochs_of(inputs: Inputs, feed: Feed) -> Iterator[Iterator[Element]]:
+    """Yield each epoch's batches. As in `fit`, an epoch that is cut short leaves the rest of its pass to the next."""
+
+    def new_pass() -> Iterator[Element]:
+        with inputs.explaining_errors(), own_errors_unwrapped():
+            yield from pulsing(feed.dataset)
+
+    rest: Iterator[Element] = iter(())
+    while True:
+        first = list(itertools.islice(rest, 1))
+        if not first:
+            rest = new_pass()
+        yield itertools.islice(itertools.chain(first, rest), feed.steps)
 
 
 def is_repeatable(feed: Feed) -> bool:
-    """Whether two passes begin alike."""
-    one, other = (nest.flatten(elements.peek(feed.dataset)[0]) for _ in range(2))
-    return all(np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in zip(one, other, strict=True))
+    """Return whether two passes begin alike."""
+    one, other = (tf.nest.flatten(elements.peek(feed.dataset), expand_composites=True) for _ in range(2))
+    pairs = zip(map(np.asarray, one), map(np.asarray, other), strict=True)
+    return all(np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in pairs)
 
 
-def in_chunks(batches: Iterable[Any]) -> Iterator[list[Any]]:
-    """Lists of batches, long enough that changing the weights for each costs little."""
+def in_chunks(batches: Iterable[Element]) -> Iterator[list[Element]]:
+    """Yield lists of NumPy batches, long enough that changing the weights for each costs little."""
     chunk, size, examples = [], 0, 0
-    for batch in batches:
+    for batch in map(elements.to_numpy, batches):
         chunk.append(batch)
         size += sum(getattr(part, "nbytes", 0) for part in nest.flatten(batch))
         examples += elements.batch_length(batch) or 0
         _check_size(examples)
-        if size >= _CHUNK_BYTES or len(chunk) == 64:
+        if size >= _CHUNK_BYTES or len(chunk) == _CHUNK_BATCHES:
             yield chunk
             chunk, size = [], 0
     if chunk:

@@ -1,58 +1,26 @@
 """Each example's loss and squared gradient norm, averaged over checkpoints in one pass over the data."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from tqdm import tqdm
 
-from dsource import DsourceError, elements, nest
+from dsource import DsourceError, elements
 from dsource.keras_compat import CompiledLoss, compiled_loss
 from dsource.models.scoring.checkpoints import Weights
 from dsource.models.scoring.reading import in_chunks
-from dsource.models.scoring.table import Scores, highest_first
+from dsource.models.scoring.table import RANKINGS, Scores, highest_first
 from dsource.models.step.recipe import Clipping
 from dsource.models.tensorflow.batches import Batch, as_batch, map_leaves, specs_of
 from dsource.models.tensorflow.engine import Engine
 from dsource.models.tensorflow.graphs import trace
 from dsource.models.tensorflow.network import Network
-
-
-def score(
-    network: keras.Model,
-    checkpoints: Sequence[Weights],
-    batches: Iterable[Any],
-    *,
-    by: str,
-    keep: int,
-    advance: Callable[[float], object],
-) -> tuple[Scores, dict[int, Any]]:
-    """The scores, and the `keep` highest examples themselves by index. Changes the weights of `network`."""
-    measure = _Measure(network)
-    means, classes, top, start = [], [], [], 0
-    for chunk in in_chunks(batches):
-        totals = [np.zeros((2, elements.batch_length(batch) or 0)) for batch in chunk]
-        for weights in checkpoints:
-            network.set_weights(weights)
-            for batch, total in zip(chunk, totals, strict=True):
-                losses, norms, outputs = measure(batch)
-                total += losses, np.square(norms, dtype=np.float64)
-                advance(len(losses) / len(checkpoints))
-                if weights is checkpoints[-1]:
-                    classes.append(_classes(elements.unpack(batch)[1], outputs))
-        for batch, total in zip(chunk, totals, strict=True):
-            means.append(total / len(checkpoints))
-            values = means[-1][0 if by == "loss" else 1]
-            top += [(values[row], start + row, batch, row) for row in sorted(highest_first(values)[:keep].tolist())]
-            top = [top[place] for place in sorted(highest_first(np.array([item[0] for item in top]))[:keep])]
-            start += len(values)
-    if not start:
-        raise elements.empty_error()
-    loss, self_influence = np.concatenate(means, axis=1)
-    known = [part for part in classes if part is not None]
-    examples = {index: _example(batch, row) for _, index, batch, row in top}
-    return Scores(loss, self_influence, np.concatenate(known) if len(known) == len(classes) else None), examples
+from dsource.models.training.compiling import loss_has_value
+from dsource.nest import Element
+from dsource.reading import pulse, working
 
 
 def check_has_example_losses(network: keras.Model) -> None:
@@ -60,44 +28,86 @@ def check_has_example_losses(network: keras.Model) -> None:
         raise DsourceError(
             "The model computes its own loss for a whole batch, so an example has none. Compile it with a loss."
         )
-    if any(getattr(loss, "value", True) is None for loss in nest.flatten(network.loss)):
+    if not loss_has_value(network):
         raise DsourceError("The model's PythonLoss has a gradient but no value, so it cannot rank. Give it `value`.")
 
 
-class _Measure:
-    """Losses, gradient norms and outputs, as in inference: dropout would only add noise to a score."""
+class Scorer:
+    """Measures as in inference, since dropout would only add noise to a score. It changes the network's weights."""
 
-    def __init__(self, network: keras.Model) -> None:
-        self._network = network
-        self._spec: Any = None
-        self._function: Any = None
+    def __init__(
+        self, network: keras.Model, checkpoints: Sequence[Weights], *, by: str, keep: int, total: int | None
+    ) -> None:
+        self._network, self._checkpoints, self._by, self._keep, self._total = network, checkpoints, by, keep, total
+        self._spec: Batch | None = None
 
-    def __call__(self, element: Any) -> tuple[np.ndarray, np.ndarray, Any]:
-        batch = as_batch(elements.unpack(element))
-        spec = specs_of(batch) if self._spec is None else map_leaves(_covering, self._spec, specs_of(batch))
+    def __call__(self, batches: Iterable[Element]) -> tuple[Scores, dict[int, Element]]:
+        """Return the scores, and the `keep` highest examples themselves by index."""
+        means, classes = [], []
+        top: list[tuple[float, int, Element, int]] = []  # score, index, batch and row, in the order of the indices
+        start = 0
+        bar = tqdm(total=self._total, desc="Scoring", unit=" examples", unit_scale=True, leave=False, disable=None)
+        with bar:
+            for chunk in in_chunks(batches):
+                with working():
+                    chunk_means, chunk_classes = self._score_chunk(chunk, bar)
+                means += chunk_means
+                classes += chunk_classes
+                for batch, mean in zip(chunk, chunk_means, strict=True):
+                    values = mean[RANKINGS.index(self._by)]
+                    top += [(values[row], start + row, batch, row) for row in self._highest(values)]
+                    top = [top[place] for place in self._highest([score for score, *_ in top])]
+                    start += len(values)
+        if not start:
+            raise elements.empty_error()
+        loss, self_influence = np.concatenate(means, axis=1)
+        examples = {index: _example(batch, row) for _, index, batch, row in top}
+        known = [part for part in classes if part is not None]
+        if len(known) < len(classes):
+            return Scores(loss, self_influence), examples
+        return Scores(loss, self_influence, np.concatenate(known)), examples
+
+    def _highest(self, scores: Sequence[float] | np.ndarray) -> list[int]:
+        return sorted(highest_first(np.asarray(scores))[: self._keep].tolist())
+
+    def _score_chunk(self, chunk: list[Element], bar: tqdm) -> tuple[list[np.ndarray], list[np.ndarray | None]]:
+        """Return each batch's mean scores, of shape (2, examples), and its classes at the last checkpoint."""
+        totals = [np.zeros((2, elements.batch_length(batch) or 0)) for batch in chunk]
+        classes = []
+        for weights in self._checkpoints:
+            self._network.set_weights(weights)
+            for batch, total in zip(chunk, totals, strict=True):
+                losses, norms, outputs = self._measure(as_batch(elements.unpack(batch)))
+                pulse()  # After Ctrl-C this ends the work, before it changes the weights again.
+                total += losses.numpy(), np.square(norms.numpy(), dtype=np.float64)
+                bar.update(len(losses) / len(self._checkpoints))
+                if weights is self._checkpoints[-1]:
+                    classes.append(_classes(elements.unpack(batch)[1], outputs))
+        return [total / len(self._checkpoints) for total in totals], classes
+
+    def _measure(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor, Element]:
+        """Return the losses, gradient norms and outputs. A batch of a new shape is traced for all shapes so far."""
+        spec = specs_of(batch)
+        if self._spec is not None:
+            spec = map_leaves(lambda old, new: old.most_specific_common_supertype([new]), self._spec, spec)
         if spec != self._spec:
             self._spec, self._function = spec, self._traced(spec, batch)
-        losses, norms, outputs = self._function(batch)
-        return losses.numpy(), norms.numpy(), outputs
+        return self._function(batch)
 
-    def _traced(self, spec: Batch, sample: Batch) -> Any:
+    def _traced(self, spec: Batch, sample: Batch) -> Callable[[Batch], Element]:
         network = self._network
         loss = compiled_loss(network) or CompiledLoss(None)
         engine = Engine(Network(network, network.trainable_variables, training=False), loss, spec, sample)
 
-        def measure(batch: Batch) -> Any:
+        def measure(batch: Batch) -> Element:
             report = engine.clipped_sum(engine.seeded(batch), Clipping(None)).rows
             return report.losses[0], report.norms, report.prediction.values
 
         return trace(measure, spec)
 
 
-def _covering(one: tf.TensorSpec, other: tf.TensorSpec) -> tf.TensorSpec:
-    return one.most_specific_common_supertype([other])
-
-
-def _classes(labels: Any, outputs: Any) -> np.ndarray | None:
-    """Rows of (label, prediction), if there is one class per example and one output per class."""
+def _classes(labels: Element, outputs: Element) -> np.ndarray | None:
+    """Return rows of (label, prediction), if there is one class per example and one output per class."""
     if not isinstance(labels, np.ndarray) or not tf.is_tensor(outputs) or outputs.shape.rank != 2:
         return None
     examples, width = outputs.shape
@@ -110,5 +120,5 @@ def _classes(labels: Any, outputs: Any) -> np.ndarray | None:
     return np.stack([labels.ravel().astype(np.int64), np.argmax(outputs.numpy(), axis=1)], axis=1)
 
 
-def _example(batch: Any, row: int) -> Any:
-    return next(example for place, example in enumerate(elements.examples_in(batch)) if place == row)
+def _example(batch: Element, row: int) -> Element:
+    return next(itertools.islice(elements.examples_in(batch), row, None))

@@ -1,1 +1,5 @@
-"""What `dsource train` does: settings, checkpoints and the loop. Nothing here is public."""
+"""What `dsource train` does. Nothing here is public.
+
+`launch` runs it, from `settings` to a result. `feeding` gives it batches, `compiling` readies the network, `reporting`
+shows each epoch and the result, and `checkpoints` keeps the run's folder.
+"""

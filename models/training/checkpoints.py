@@ -12,7 +12,7 @@ import uuid
 import warnings
 import zipfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from dsource.errors import DsourceError
 from dsource.explain import summary
@@ -35,8 +35,7 @@ class Epoch:
     epoch: int
     steps: int
     seconds: float
-    step_ms: float | None
-    """The mean time from one step's end to the next's, which leaves out tracing."""
+    step_ms: float | None  # the mean time from one step's end to the next's, which leaves out tracing
     learning_rate: float
     metrics: dict[str, float | None]
 
@@ -70,7 +69,7 @@ class Checkpoint:
         return self.state.history[-1].learning_rate
 
     def load_network(self, *, compile: bool = True) -> "keras.Model":
-        """The bare network with this epoch's weights, compiled as in the run."""
+        """Return the bare network with this epoch's weights, compiled as in the run."""
         if self._file.suffix != ".keras":
             raise DsourceError(f"{self.folder} holds only weights. Name the model too, as --model file.py:name.")
         if not zipfile.is_zipfile(self._file):
@@ -93,7 +92,7 @@ class Checkpoint:
 
 
 def list_checkpoints(folder: str | os.PathLike[str]) -> list[Checkpoint]:
-    """A run's checkpoints, oldest first."""
+    """Return a run's checkpoints, oldest first."""
     found = _epoch_folders(Path(folder))
     if not found:
         raise DsourceError(f"{folder} holds no checkpoints. Give the --output folder of `dsource train`.")
@@ -111,8 +110,9 @@ class RunFolder:
         if finals and not epochs:
             raise DsourceError(f"{path} holds {finals[0]}, which training would replace. Choose another --output.")
         self.last = _read_checkpoint(epochs[-1]) if epochs else None
-        is_started = resume and (epochs or (self.path / "run.json").exists())
-        self.settings = _read(_RunFile, self.path / "run.json").settings if is_started else None
+        self.settings: Settings | None = None
+        if resume and (epochs or (self.path / "run.json").exists()):
+            self.settings = _read(_RunFile, self.path / "run.json").settings
 
     def begin(self, settings: Settings) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -153,7 +153,7 @@ def _load_weights(model: "keras.Model", file: Path) -> None:
 
 
 def _save_network(network: "keras.Model", stem: Path) -> Path:
-    """Both formats hold the optimizer's state. Only weights can be saved of a model that has no config."""
+    """Save the model or, if it has no config, its weights, and return the file. Both hold the optimizer's state."""
     try:
         with atomic_path(stem.with_suffix(".keras")) as draft:
             network.save(draft)
@@ -173,7 +173,7 @@ def _read_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(folder, _read(State, folder / "state.json"))
 
 
-def _write(document: Any, path: Path) -> None:
+def _write(document: State | _RunFile, path: Path) -> None:
     write_text(path, json.dumps(dataclasses.asdict(document), indent=2, allow_nan=False) + "\n")
 
 

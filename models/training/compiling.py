@@ -1,13 +1,19 @@
-"""Applying a run's settings to its network: loss, optimizer, and the wrapper that clips."""
+"""Applying a run's settings to its network: devices, loss, optimizer, and the wrapper that clips."""
 
+import copy
+import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 
-from dsource import DsourceError, elements, models, nest
+from dsource import DsourceError, elements, keras_compat, models, nest
+from dsource.explain import summary
+from dsource.keras_compat import Config, LossArgument
 from dsource.models.data_sample import DataSample
 from dsource.models.prepare import DEFAULT_LEARNING_RATE, make_ready
+from dsource.models.step.independence import runs_in_python
 from dsource.models.training.checkpoints import Checkpoint
 from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_DELTA, Settings, flag
 
@@ -17,7 +23,105 @@ _CLIPPED_STEP = 0.3
 _NOISY_STEP_PER_EXAMPLE = 0.0002
 
 
-def find_loss(name: str | None, load_object: Callable[[str], Any]) -> Any:
+def mirrored(model: keras.Model) -> keras.Model:
+    """Return `model`, or a copy with variables on each device if it was made outside the current strategy."""
+    if not tf.distribute.has_strategy() or keras_compat.own_strategy(model) is tf.distribute.get_strategy():
+        return model
+    try:
+        return copy.deepcopy(model)
+    except Exception as error:
+        raise DsourceError(
+            f"The model cannot be copied to the devices: {summary(error)}\n"
+            "Give a function that makes it, as --model file.py:name."
+        ) from error
+
+
+def is_private(model: keras.Model) -> bool:
+    return elements.is_a(model, "dsource", "PrivateModel")
+
+
+def bare_network(model: keras.Model) -> keras.Model:
+    """Return the network in a PerExampleModel or PrivateModel, compiled as that is. Its ledger stays with it."""
+    if not elements.is_a(model, "dsource", "PerExampleModel"):
+        return model
+    if model.compiled:
+        model.network.compile(**keras_compat.compile_arguments(model))
+    return model.network
+
+
+def unwrap(model: keras.Model, settings: Settings) -> tuple[keras.Model, Settings]:
+    """Return the bare network, and the settings with the wrapper's own filled in. A user's subclass stays whole."""
+    if not (type(model).__module__.startswith("dsource.") and elements.is_a(model, "dsource", "PerExampleModel")):
+        return model, settings
+    own = Settings(clip_norm=model.clip_norm, microbatches=model.microbatches, method=model.method)
+    if is_private(model):
+        own = dataclasses.replace(own, delta=model.delta)
+        if not settings.is_private:
+            own = dataclasses.replace(own, noise_multiplier=model.noise_multiplier, epsilon=model.target_epsilon)
+    return bare_network(model), settings.over(own)
+
+
+def prepare_model(
+    network: keras.Model,
+    sample: DataSample,
+    settings: Settings,
+    load_object: Callable[[str], object],
+    resumed: Checkpoint | None,
+) -> keras.Model:
+    """Compile `network` and resume it. Return the model to fit, which shares its weights and optimizer."""
+    has_own_optimizer = getattr(network, "optimizer", None) is not None
+    make_ready(network, sample, loss=_find_loss(settings.loss, load_object))
+    if not network.trainable_variables:
+        raise DsourceError("The model has no trainable weights.")
+    options = keras_compat.compile_arguments(network)
+    if settings.momentum is not None:
+        options["optimizer"] = _with_momentum(options["optimizer"], settings.momentum)
+    if runs_in_python(network.loss):
+        options["jit_compile"] = False
+    network.compile(**options)
+
+    optimizer = network.optimizer
+    if not optimizer.built:
+        optimizer.build(network.trainable_variables)
+    if resumed:
+        resumed.load_weights(network)
+        if int(optimizer.iterations.numpy()) != resumed.state.iterations:
+            raise DsourceError(
+                f"The optimizer's state in {resumed.folder} does not fit this optimizer. "
+                "A resumed run cannot change its optimizer, or turn momentum on or off."
+            )
+    model = _wrap(network, settings)
+    if resumed and settings.is_private:
+        resumed.load_ledger(model)
+    # Last, since loading a checkpoint puts its learning rate back.
+    if settings.lr is not None or not has_own_optimizer:
+        try:
+            network.optimizer.learning_rate = settings.lr or _default_learning_rate(settings)
+        except TypeError:
+            raise DsourceError("--lr cannot replace the schedule of the model's own optimizer. Leave it out.") from None
+    return model
+
+
+def describe(network: keras.Model) -> str:
+    losses = [getattr(loss, "name", getattr(loss, "__name__", str(loss))) for loss in nest.flatten(network.loss)]
+    optimizer = getattr(network.optimizer, "inner_optimizer", network.optimizer)
+    return " and ".join([*losses, f"{type(optimizer).__name__} at a learning rate of {learning_rate(optimizer):.3g}"])
+
+
+def learning_rate(optimizer: keras.Optimizer) -> float:
+    return float(keras.ops.convert_to_numpy(optimizer.learning_rate))  # A mirrored variable has no __float__.
+
+
+def loss_has_value(network: keras.Model) -> bool:
+    """Return False for a PythonLoss that has only a gradient."""
+    return all(getattr(loss, "value", True) is not None for loss in nest.flatten(network.loss))
+
+
+def has_diverged(network: keras.Model) -> bool:
+    return not all(np.isfinite(variable.numpy()).all() for variable in network.trainable_variables)
+
+
+def _find_loss(name: str | None, load_object: Callable[[str], object]) -> LossArgument:
     if name is None:
         return None
     if name == "hinge":
@@ -38,87 +142,27 @@ def find_loss(name: str | None, load_object: Callable[[str], Any]) -> Any:
         ) from None
 
 
-def prepare_network(
-    network: keras.Model, sample: DataSample, settings: Settings, loss: Any, resumed: Checkpoint | None
-) -> None:
-    """Compile `network` as the settings say, and put a resumed run's weights and optimizer state into it."""
-    make_ready(network, sample, loss=loss)
-    if not network.trainable_variables:
-        raise DsourceError("The model has no trainable weights.")
-    options = compile_options(network)
-    if settings.momentum is not None:
-        options["optimizer"] = _with_momentum(options["optimizer"], settings.momentum)
-    if _runs_in_python(network):
-        options["jit_compile"] = False
-    network.compile(**options)
-
-    optimizer = network.optimizer
-    if not optimizer.built:
-        optimizer.build(network.trainable_variables)
-    if resumed is not None:
-        resumed.load_weights(network)
-        if int(optimizer.iterations.numpy()) != resumed.state.iterations:
-            raise DsourceError(
-                f"The optimizer's state in {resumed.folder} does not fit this optimizer. "
-                "A resumed run cannot change its optimizer, or turn momentum on or off."
-            )
-
-
-def set_learning_rate(optimizer: keras.Optimizer, settings: Settings, *, is_users_own: bool) -> None:
-    """Call this last, since loading a checkpoint puts its learning rate back."""
-    if settings.lr is not None or not is_users_own:
-        try:
-            optimizer.learning_rate = settings.lr or _default_learning_rate(settings)
-        except TypeError:
-            raise DsourceError("--lr cannot replace the schedule of the model's own optimizer. Leave it out.") from None
-
-
-def wrap(network: keras.Model, settings: Settings) -> keras.Model:
-    """The model whose `fit` does what the settings ask. It shares the network's weights and optimizer."""
+def _wrap(network: keras.Model, settings: Settings) -> keras.Model:
     asked = [name for name in ("clip_norm", "method") if getattr(settings, name) is not None]
-    own = [
-        name
-        for name in ("train_step", "compute_loss")
-        if getattr(type(network), name) is not getattr(keras.Model, name)
-    ]
-    if own:
-        if asked:
-            raise DsourceError(f"{flag(asked[0])} would bypass the model's own {own[0]}. Give the plain network.")
-        return network
-    # Plain Keras gives each device's share equal weight, however uneven the shares are.
-    is_spread = (settings.devices or 1) > 1 and not any(map(_mixes_examples, network._flatten_layers()))
+    for method in ("train_step", "compute_loss"):
+        if getattr(type(network), method) is not getattr(keras.Model, method):
+            if asked:
+                raise DsourceError(f"{flag(asked[0])} would bypass the model's own {method}. Give the plain network.")
+            return network
+    # Plain Keras gives each device's part of a batch equal weight, however uneven the parts are.
+    is_spread = (settings.devices or 1) > 1 and not any(map(_mixes_examples, keras_compat.all_layers(network)))
     if not asked and not is_spread:
         return network
-    clipping: dict[str, Any] = {
-        "clip_norm": settings.clip_norm,
-        "microbatches": settings.microbatches,
-        "method": settings.method or "auto",
-    }
+    options: Config = {"clip_norm": settings.clip_norm, "microbatches": settings.microbatches}
+    options["method"] = settings.method or "auto"
     if settings.is_private:
         # The seed is left out on purpose: noise that can be replayed protects nothing.
-        noise: dict[str, Any] = {"noise_multiplier": settings.noise_multiplier, "target_epsilon": settings.epsilon}
-        model = models.PrivateModel(network, **clipping, **noise, delta=settings.delta or DEFAULT_DELTA)
+        options |= {"noise_multiplier": settings.noise_multiplier, "target_epsilon": settings.epsilon}
+        model = models.PrivateModel(network, **options, delta=settings.delta or DEFAULT_DELTA)
     else:
-        model = models.PerExampleModel(network, **clipping)
-    model.compile(**compile_options(network))
+        model = models.PerExampleModel(network, **options)
+    model.compile(**keras_compat.compile_arguments(network))
     return model
-
-
-def describe(network: keras.Model) -> str:
-    losses = [getattr(loss, "name", getattr(loss, "__name__", str(loss))) for loss in nest.flatten(network.loss)]
-    optimizer = getattr(network.optimizer, "inner_optimizer", network.optimizer)
-    rate = f"{type(optimizer).__name__} at a learning rate of {learning_rate(optimizer):.3g}"
-    return " and ".join([*losses, rate])
-
-
-def learning_rate(optimizer: keras.Optimizer) -> float:
-    # A mirrored variable has no __float__.
-    return float(keras.ops.convert_to_numpy(optimizer.learning_rate))
-
-
-def compile_options(model: keras.Model) -> dict[str, Any]:
-    """The arguments of the model's last `compile`, as objects: `get_compile_config` would lose unregistered ones."""
-    return {**model._compile_config.config, "optimizer": model.optimizer}
 
 
 def _default_learning_rate(settings: Settings) -> float:
@@ -130,12 +174,8 @@ def _default_learning_rate(settings: Settings) -> float:
     return max(DEFAULT_LEARNING_RATE, _CLIPPED_STEP / settings.clip_norm)
 
 
-def _runs_in_python(model: keras.Model) -> bool:
-    return any(getattr(loss, "runs_in_python", False) for loss in nest.flatten(model.loss))
-
-
 def _mixes_examples(layer: keras.Layer) -> bool:
-    return elements.is_a(layer, "keras", "BatchNormalization") and layer.trainable
+    return isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
 
 
 def _with_momentum(optimizer: keras.Optimizer, momentum: float) -> keras.Optimizer:

@@ -1,34 +1,43 @@
-"""From flags to a prepared network, in the order that TensorFlow needs: devices, seed, data, then variables."""
+"""One run of `dsource train`, in the order that TensorFlow needs: devices, seed, data, variables, and then `fit`."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, Protocol
+import contextlib
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import keras
+import tensorflow as tf
 
-from dsource import DataSource, DsourceError, Mode, elements
+from dsource import DataSource, DsourceError, MissingModeError, Mode
+from dsource.errors import NoRandomAccessError
+from dsource.inputs import Inputs, Source, open_inputs
+from dsource.keras_compat import Config
 from dsource.models import prepare
 from dsource.models.data_sample import DataSample, read_sample
 from dsource.models.networks import DEFAULT_ACTIVATION, DEFAULT_WIDTHS, REFERENCE_NETWORKS
-from dsource.models.training import compiling, devices
-from dsource.models.training.checkpoints import RunFolder
-from dsource.models.training.loop import train
-from dsource.models.training.result import Result
-from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, Settings
+from dsource.models.training import compiling
+from dsource.models.training.checkpoints import Checkpoint, Epoch, RunFolder, State
+from dsource.models.training.feeding import Feed, make_feed, own_errors_unwrapped
+from dsource.models.training.reporting import Progress, Result, privacy_of
+from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, NOT_PRIVATE, Settings
+from dsource.nest import Element
 
 # Longer than when profiling, since a class that is missed here stops the run later.
-_SAMPLE_SECONDS = 5
+SAMPLE_SECONDS = 5
+
+Say = Callable[[str], None]
+LoadObject = Callable[[str], object]
 
 
 class Target(Protocol):
     @property
-    def source(self) -> DataSource: ...
+    def source(self) -> Source: ...
     @property
     def model(self) -> keras.Model | None: ...
     @property
     def batch_size(self) -> int | None: ...
     @property
-    def fit_options(self) -> dict[str, Any]: ...
+    def fit_options(self) -> Config: ...
 
 
 def run(
@@ -36,43 +45,94 @@ def run(
     folder: RunFolder | None,
     *,
     load_target: Callable[[], Target],
-    load_object: Callable[[str], Any],
-    say: Callable[[str], None],
+    load_object: LoadObject,
+    say: Say,
+    serve: Callable[[Inputs], tf.data.Dataset] | None = None,
 ) -> Result:
-    strategy = devices.make_strategy(settings.devices or 1, say)
+    """Train up to `settings.epochs`. `serve` has other processes make the inputs' batches, and returns those."""
+    strategy = _make_strategy(settings.devices or 1, say)
     _seed(settings)
     target = load_target()
     settings = _with_defaults(settings, target)
+    assert settings.batch_size
     if target.fit_options.get("callbacks"):
         say("The script's callbacks are not run.")
-    sample = read_sample(target.source, Mode.TRAIN, settings.batch_size, seconds=_SAMPLE_SECONDS)
+    with open_inputs(target.source, Mode.TRAIN, settings.batch_size) as inputs:
+        data = serve(inputs) if serve else inputs.loader.original
+        sample = read_sample(inputs, seconds=SAMPLE_SECONDS)
+        feed = make_feed(inputs, data, settings.batch_size, settings.steps_per_epoch)
     resumed = folder.last if folder else None
 
     # Again, so that the weights do not depend on how many numbers were drawn while the data was loaded.
     _seed(settings)
     with strategy.scope():
-        if settings.model in REFERENCE_NETWORKS:
-            # Another sample of the data might give a network of another shape.
-            network = resumed.load_network(compile=False) if resumed else _reference_network(settings, sample, say)
-        else:
-            own = prepare.own_model(settings.model, load_object) if settings.model else target.model
-            is_new_private_run = (
-                settings.is_private and not resumed and not elements.is_a(own, "dsource", "PrivateModel")
-            )
-            if is_new_private_run and str(settings.model).endswith(".keras"):
-                say(
-                    f"The weights in {settings.model} count as public: epsilon covers only this run. "
-                    "To continue a private run, use --resume or its model.keras."
-                )
-            network, settings = _unwrapped(devices.mirrored(own), settings)
-        has_own_optimizer = getattr(network, "optimizer", None) is not None
-        compiling.prepare_network(network, sample, settings, compiling.find_loss(settings.loss, load_object), resumed)
-        model = compiling.wrap(network, settings)
-        if resumed and settings.is_private:
-            resumed.load_ledger(model)
-        compiling.set_learning_rate(network.optimizer, settings, is_users_own=has_own_optimizer)
+        model = _load_model(settings, target, sample, resumed, load_object, say)
+        network, settings = compiling.unwrap(model, settings)
+        model = compiling.prepare_model(network, sample, settings, load_object, resumed)
+    assert settings.batch_size
+    if serve and settings.is_private:
+        raise DsourceError(NOT_PRIVATE)
     say(f"Training {network.name} ({network.count_params():,} weights) with {compiling.describe(network)}.")
-    return train(model, network, target.source, settings, folder, fit_options=target.fit_options, say=say)
+
+    options = {"steps_per_epoch": settings.steps_per_epoch, "class_weight": target.fit_options.get("class_weight")}
+    if settings.is_private and has_random_access(inputs):
+        source = inputs.source if isinstance(inputs.source, DataSource) else _Arrays(inputs)
+        options |= {"x": source, "batch_size": settings.batch_size}
+        expected_steps = None
+    elif feed.is_endless:
+        raise DsourceError("The training data is endless, so an epoch would never finish. Give --steps-per-epoch.")
+    else:
+        options |= {"x": feed.for_network(network).dataset, "steps_per_epoch": feed.steps, "shuffle": False}
+        expected_steps = feed.expected_steps
+    validation = _validation(target, settings.batch_size, say)
+    if validation:
+        options |= {"validation_data": validation.for_network(network).dataset, "validation_steps": validation.steps}
+    return _fit(model, network, settings, folder, options, expected_steps, say)
+
+
+def has_random_access(inputs: Inputs) -> bool:
+    try:
+        inputs.get_examples([0])
+    except NoRandomAccessError:
+        return False
+    return True
+
+
+class _Arrays(DataSource):
+    """Bare arrays, such as a script's, as a source that a PrivateModel can sample."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+
+    def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Element:
+        return self._inputs.source.get_inputs(mode, batch_size)
+
+    def get_epoch_length(self, mode: Mode | str) -> int | None:
+        return self._inputs.declared_length()
+
+    def get_examples(self, mode: Mode | str, indices: Sequence[int]) -> Element:
+        return self._inputs.get_examples(indices)
+
+
+def _make_strategy(count: int, say: Say) -> tf.distribute.Strategy:
+    """Return what spreads a step over `count` devices. TensorFlow's set of devices is fixed once it runs anything."""
+    if count == 1:
+        return tf.distribute.get_strategy()
+    kind = "GPU"
+    if not tf.config.get_visible_devices("GPU"):
+        kind = "CPU"
+        with contextlib.suppress(RuntimeError):  # The devices are fixed already; there may be enough.
+            cpu = tf.config.list_physical_devices("CPU")[0]
+            tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
+    devices = tf.config.list_logical_devices(kind)
+    if len(devices) < count:
+        raise DsourceError(f"--devices {count} needs {count} {kind} devices, but there are {len(devices)}.")
+    names = [device.name for device in devices[:count]]
+    if kind == "GPU":
+        return tf.distribute.MirroredStrategy(names)
+    say(f"No GPU found: using {count} logical CPU devices. They share the same cores, so this is no faster.")
+    # The default, collective ops, clash with those of any earlier strategy in the process.
+    return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
 
 
 def _seed(settings: Settings) -> None:
@@ -88,20 +148,39 @@ def _with_defaults(settings: Settings, target: Target) -> Settings:
         steps_per_epoch=target.fit_options.get("steps_per_epoch"),
         batch_size=target.batch_size or DEFAULT_BATCH_SIZE,
     )
-    settings = dataclasses.replace(defaults, **settings.given())
+    settings = settings.over(defaults)
     if settings.model == "mlp":
-        shape = Settings(widths=DEFAULT_WIDTHS, activation=DEFAULT_ACTIVATION)
-        settings = dataclasses.replace(shape, **settings.given())
-    elif settings.widths is not None or settings.activation is not None:
+        return settings.over(Settings(widths=DEFAULT_WIDTHS, activation=DEFAULT_ACTIVATION))
+    if settings.widths is not None or settings.activation is not None:
         raise DsourceError("--widths and --activation apply only to --model mlp.")
     return settings
 
 
-def _reference_network(settings: Settings, sample: DataSample, say: Callable[[str], None]) -> keras.Model:
-    assert settings.model is not None
-    shape = {name: value for name, value in settings.given().items() if name in ("widths", "activation")}
-    network = prepare.reference_network(settings.model, sample, **shape)
-    if (task := prepare.reference_task(sample)).has_spare_outputs:
+def _load_model(
+    settings: Settings,
+    target: Target,
+    sample: DataSample,
+    resumed: Checkpoint | None,
+    load_object: LoadObject,
+    say: Say,
+) -> keras.Model:
+    name = settings.model
+    if name is None:
+        return compiling.mirrored(target.model)
+    if name not in REFERENCE_NETWORKS:
+        model = prepare.own_model(name, load_object)
+        if settings.is_private and not resumed and name.endswith(".keras") and not compiling.is_private(model):
+            say(
+                f"The weights in {name} count as public: epsilon covers only this run. "
+                "To continue a private run, use --resume or its model.keras."
+            )
+        return compiling.mirrored(model)
+    if resumed:  # Another sample of the data might give a network of another shape.
+        return resumed.load_network(compile=False)
+    activation = settings.activation or DEFAULT_ACTIVATION
+    network = prepare.reference_network(name, sample, widths=settings.widths or (), activation=activation)
+    task = prepare.reference_task(sample)
+    if task.has_spare_outputs:
         say(
             f"The first {len(sample.labels[0]):,} labels do not show how many classes there are, so the network has "
             f"{task.outputs} outputs. Declare them with Spec(class_names=...)."
@@ -109,14 +188,61 @@ def _reference_network(settings: Settings, sample: DataSample, say: Callable[[st
     return network
 
 
-def _unwrapped(model: keras.Model, settings: Settings) -> tuple[keras.Model, Settings]:
-    """A PerExampleModel or PrivateModel as its network and flags. A privacy ledger stays with the network."""
-    if not (type(model).__module__.startswith("dsource.") and elements.is_a(model, "dsource", "PerExampleModel")):
-        return model, settings
-    own = Settings(clip_norm=model.clip_norm, microbatches=model.microbatches, method=model.method)
-    if elements.is_a(model, "dsource", "PrivateModel"):
-        noise = {"noise_multiplier": model.noise_multiplier, "epsilon": model.target_epsilon}
-        own = dataclasses.replace(own, delta=model.delta, **({} if settings.is_private else noise))
-    if model.compiled:
-        model.network.compile(**compiling.compile_options(model))
-    return model.network, dataclasses.replace(own, **settings.given())
+def _validation(target: Target, batch_size: int, say: Say) -> Feed | None:
+    try:
+        with open_inputs(target.source, Mode.EVAL, batch_size) as inputs:
+            feed = make_feed(inputs, inputs.loader.original, batch_size, target.fit_options.get("validation_steps"))
+    except MissingModeError:
+        say("No validation: the data has no eval mode.")
+        return None
+    if feed.is_endless or feed.is_unlabelled:
+        say(f"No validation: the eval data {'is endless' if feed.is_endless else 'has no labels'}.")
+        return None
+    return feed
+
+
+def _fit(
+    model: keras.Model,
+    network: keras.Model,
+    settings: Settings,
+    folder: RunFolder | None,
+    options: Config,
+    expected_steps: int | None,
+    say: Say,
+) -> Result:
+    """Fit `model`, which is `network` or wraps it, and save each epoch. `options` give `fit` its data."""
+    assert settings.epochs
+    history: list[Epoch] = []
+    if folder and folder.last:
+        history += folder.last.state.history
+    first_epoch = len(history)
+    private = model if settings.is_private else None
+
+    def keep(epoch: Epoch) -> None:
+        if compiling.has_diverged(network):
+            raise DsourceError(
+                f"The weights became NaN or infinite in epoch {epoch.epoch}, which was not saved. Lower --lr (it was "
+                f"{epoch.learning_rate:.3g}), add --clip-norm, or look at the data with `dsource check`."
+            )
+        history.append(epoch)
+        if folder:
+            state = State(history=tuple(history), iterations=int(network.optimizer.iterations.numpy()))
+            folder.save_epoch(network, state, private)
+
+    if folder:
+        folder.begin(settings)
+    progress = Progress(settings.epochs, expected_steps, keep, shows_loss=compiling.loss_has_value(network))
+    with own_errors_unwrapped(), contextlib.closing(progress), warnings.catch_warnings():
+        if not options["steps_per_epoch"]:  # Keras says this of any data whose length it did not know.
+            warnings.filterwarnings("ignore", "Your input ran out of data")
+        warnings.showwarning = lambda message, *where, **more: say(f"Warning: {message}")
+        if first_epoch < settings.epochs:
+            model.fit(**options, initial_epoch=first_epoch, epochs=settings.epochs, verbose=0, callbacks=[progress])
+    return Result(
+        settings=settings,
+        resumed_after_epoch=first_epoch or None,
+        history=history,
+        metrics=history[-1].metrics,
+        privacy=privacy_of(private),
+        model_file=str(folder.save_model(private or network)) if folder else None,
+    )

@@ -1,15 +1,17 @@
 """The choices that make up a training run. None means that the user left one open."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 from dsource.errors import DsourceError
 
 DEFAULT_EPOCHS = 5
 DEFAULT_BATCH_SIZE = 128
 DEFAULT_DELTA = 1e-5
-# Either of these replaces the other when a run is resumed.
-_NOISE = ("noise_multiplier", "epsilon")
+NOT_PRIVATE = (
+    "Private training draws its own batches, which its guarantee rests on, so it cannot read from the tf.data "
+    "service. Leave out --service and --workers."
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,17 +40,19 @@ class Settings:
     def is_private(self) -> bool:
         return self.noise_multiplier is not None or self.epsilon is not None
 
-    def given(self) -> dict[str, Any]:
-        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+    def over(self, defaults: Self) -> Self:
+        """Return these settings, with what they leave open taken from `defaults`."""
+        return dataclasses.replace(defaults, **{name: value for name, value in vars(self).items() if value is not None})
 
     def continuing(self, earlier: Self) -> Self:
-        """These settings, with what they leave open taken from the run that they resume."""
-        kept = dataclasses.replace(earlier, **dict.fromkeys(_NOISE)) if self.is_private else earlier
-        merged = dataclasses.replace(kept, **self.given())
+        """Return these settings over those of the run that they resume."""
+        merged = self.over(earlier)
+        if self.is_private:  # Either kind of noise replaces the other.
+            merged = dataclasses.replace(merged, noise_multiplier=self.noise_multiplier, epsilon=self.epsilon)
         # A file may have moved, and its weights are checked when they load.
         is_reference = {earlier.model, merged.model} & {"mlp", "lenet5"}
-        for name in ("model", "widths", "activation") if is_reference else ():
-            if getattr(merged, name) != getattr(earlier, name):
+        for name in ("model", "widths", "activation"):
+            if is_reference and getattr(merged, name) != getattr(earlier, name):
                 raise DsourceError(
                     f"{flag(name)} cannot change when a run is resumed. Leave it out, or start a new run."
                 )
@@ -59,7 +63,7 @@ class Settings:
         return merged
 
     def check(self) -> None:
-        for name in ("microbatches", *_NOISE):
+        for name in ("microbatches", "noise_multiplier", "epsilon"):
             if getattr(self, name) is not None and self.clip_norm is None:
                 raise DsourceError(f"{flag(name)} needs clipping. Add --clip-norm, such as --clip-norm 1.")
         if self.delta is not None and not self.is_private:

@@ -1,6 +1,9 @@
 import csv
+import itertools
 import json
 import sys
+import threading
+import time
 import types
 from pathlib import Path
 
@@ -148,6 +151,84 @@ def test_a_reference_network_on_a_shuffled_stream_warns_about_its_indices(user):
     result = run("score user:stream --model mlp --epochs 1")
     assert "changes from pass to pass" in result.stderr
     assert len(read()) == 300
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_no_cache_or_snapshot_is_filled_or_deleted(user, mode):
+    Path("stores").mkdir()
+    Path("stores/train_0.lockfile").write_text("held by a live run")
+    examples = tf.data.Dataset.from_tensor_slices((user.points.x, user.points.y))
+    user.stored = lambda mode: examples.cache(f"stores/{mode}").snapshot(f"stores/snapshot-{mode}").batch(100)
+    run(f"score user:stored --model user:model --epochs 2 --mode {mode} -n 1")
+    assert len(read()) == 300
+    assert [path.name for path in Path("stores").iterdir()] == ["train_0.lockfile"]
+
+
+@pytest.mark.parametrize("kind", ["dataset", "generator"])
+@pytest.mark.parametrize("stuck_at", [2, 5, 8], ids=["sample", "training", "scoring"])
+def test_a_stall_anywhere_names_the_users_line(user, kind, stuck_at):
+    released, calls = threading.Event(), itertools.count(1)
+
+    def fetch(start):
+        if next(calls) == stuck_at:
+            released.wait()
+        return user.points.x[start : start + 100], user.points.y[start : start + 100]
+
+    def batch(start):
+        x, y = tf.numpy_function(fetch, [start], ["float32", "int64"])
+        return tf.ensure_shape(x, (100, 3)), tf.ensure_shape(y, (100,))
+
+    user.dataset = tf.data.Dataset.range(0, 300, 100).map(tf.autograph.experimental.do_not_convert(batch))
+    user.generator = lambda: map(fetch, range(0, 300, 100))
+    if kind == "generator" and stuck_at > 2:
+        stuck_at += 4  # Its shapes are read first.
+    before = user.model.get_weights()
+    try:
+        result = run(f"score user:{kind} --model user:model --epochs 1 --timeout 1s", status=2)
+    finally:
+        released.set()
+    assert "No batch arrived" in result.stderr
+    assert "released.wait()" in result.stderr
+    assert not list(Path().iterdir())
+    np.testing.assert_equal(user.model.get_weights(), before)
+
+
+def test_a_stuck_get_examples_names_its_line(user):
+    released = threading.Event()
+    user.points.get_examples = lambda mode, indices: released.wait()
+    result = run("score user:points --timeout 0.3s", status=2)
+    released.set()
+    assert "released.wait()" in result.stderr
+
+
+def test_a_slow_step_is_no_stall(user):
+    def slow_to_trace(labels, logits):
+        if tf.inside_function():
+            time.sleep(1.3)
+        return keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
+
+    user.model.compile("sgd", slow_to_trace)
+    user.stream = user.points.get_inputs("train", 300)
+    run("score user:stream --model user:model --epochs 1 --timeout 1s -n 1")
+    assert len(read()) == 300
+
+
+def test_brief_training_takes_the_steps_that_fit_would(user):
+    Path("script.py").write_text(
+        "import user\nuser.model.fit(user.stream, steps_per_epoch=2, class_weight={0: 3.0, 1: 0.5, 2: 1.0})"
+    )
+    user.model.layers[0].rate = 0
+    user.stream = tf.data.Dataset.from_tensor_slices((user.points.x, user.points.y)).batch(60)
+    run("score script.py --epochs 2 -n 1")
+    checkpoints = []
+    keep = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: checkpoints.append(user.model.get_weights()))
+    options = {"steps_per_epoch": 2, "class_weight": {0: 3.0, 1: 0.5, 2: 1.0}, "shuffle": False, "verbose": 0}
+    user.model.fit(user.stream, epochs=2, callbacks=[keep], **options)
+    losses, _ = expected(user.points, checkpoints)
+    rows = read()
+    indices = [int(row["index"]) for row in rows]
+    assert sorted(indices) == list(range(120))
+    np.testing.assert_allclose([float(row["loss"]) for row in rows], losses[indices], rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,15 @@ def generator():
     yield from numpy_batches
 once = generator()
 
+class Forever(keras.utils.PyDataset):
+    num_batches = None
+    def __getitem__(self, index):
+        return X, Y
+forever = Forever()
+
+def cached(mode):
+    return examples.cache(f"{mode}-cache").batch(8)
+
 def late_class(mode):
     return tf.data.Dataset.from_tensor_slices((X, Y + (mode == "eval"))).batch(16)
 
@@ -212,6 +221,18 @@ def test_epsilon_covers_every_part_of_a_resumed_run_and_the_seed_does_not_fix_th
     assert first["epsilon"] < second["epsilon"] < third["epsilon"]
 
 
+def test_training_fills_the_users_caches(train):
+    train(f"@cached {SMALL} --epochs 1")
+    assert sorted(path.name for path in Path().glob("*.index")) == ["eval-cache.index", "train-cache.index"]
+
+
+def test_a_scripts_arrays_are_sampled_for_private_training(train):
+    Path("script.py").write_text(f"{USER_FILE}\nbuilt.fit(X, Y, batch_size=8)")
+    privacy = train("script.py --epochs 1 --clip-norm 1 --noise-multiplier 3 --delta 1e-3")["privacy"]
+    expected = models.epsilon(sampling_rate=8 / 41, noise_multiplier=3, steps=6, delta=1e-3)
+    assert privacy["epsilon"] == pytest.approx(expected, rel=1e-3)
+
+
 def test_a_budget_chooses_the_noise_and_a_stream_gets_no_guarantee(train, invoke):
     assert 0.9 < train(f"@arrays {SMALL} --epochs 2 --clip-norm 1 --epsilon 1")["privacy"]["epsilon"] <= 1
     stream = invoke(f"@examples {SMALL} --epochs 1 --clip-norm 1 --noise-multiplier 1")
@@ -234,6 +255,7 @@ def test_a_budget_chooses_the_noise_and_a_stream_gets_no_guarantee(train, invoke
         ("@arrays --lr 1e30 --batch-size 8", "Lower --lr"),
         ("@arrays --loss @broken", "Error: The loss's gradient function <lambda> raised IndexError"),
         ("@endless", "Give --steps-per-epoch"),
+        ("@forever", "Give --steps-per-epoch"),
         ("@once", "can be read only once"),
         ("@late_class", "Error: A label is outside the classes of the model, 0 to 2."),
     ],

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from dsource.models.scoring.checkpoints import spread
-from dsource.models.scoring.result import Result
-from dsource.models.scoring.table import Scores
+from dsource.models.scoring.table import Result, Scores
 
 
 def written(scores, path, by="loss"):
