@@ -48,7 +48,9 @@ def frozen_order(evidence: Evidence) -> Outcomes:
     if same is False or order_of(train.root, train.root) is Order.FRESH:
         return
     if same is None or isinstance(passes, str):
-        yield from shown or [CannotTell(doubt)]
+        yield from shown
+        if not shown:
+            yield CannotTell(doubt)
         return
     numbers = f"All {len(passes[0].keys):,} examples came in one order in 2 epochs."
     yield from (fault.adding(numbers) for fault in shown)

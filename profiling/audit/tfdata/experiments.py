@@ -130,7 +130,7 @@ class TfExperiments(TfGraph):
         return Variation(changed(seen.keys), pairs)
 
     def _variant(self, unwanted: list[TfStage], read: ReadEpochs) -> Variant | None:
-        pinned = set()
+        pinned: set[Stage] = set()
         for stage in _stages_not_to_copy_again(self.root):
             pinned.update(stage.walk())
         left_out = [stage for stage in unwanted if stage not in pinned]
