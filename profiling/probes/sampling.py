@@ -14,6 +14,7 @@ from dsource.usercode import Line, other_frames, user_line
 WAITS_BELOW = 0.4
 SHOWN_ABOVE = 0.02
 _HOLD = 0.0004
+_SWITCH = 0.002
 _SAMPLE_EVERY = 0.001
 
 
@@ -43,15 +44,17 @@ def computing_cause(threads: Callable[[], Iterable[int]], seconds: float) -> Cau
     """
     held = gained_while_held = watched = gained = 0.0
     deadline = time.perf_counter() + seconds
-    with _switch_interval(0.002):
+    with _switch_interval(_SWITCH):
         while time.perf_counter() < deadline:
             cpu = _cpu_clock(threads())
             start, at_start = time.perf_counter(), cpu()
             while time.perf_counter() < start + _HOLD:
                 pass
-            held += time.perf_counter() - start
-            at_release = cpu()
+            at_release, hold = cpu(), time.perf_counter() - start
             time.sleep(_HOLD)
+            if hold > _SWITCH:  # This thread lost its core meanwhile, and so perhaps the lock.
+                continue
+            held += hold
             watched += time.perf_counter() - start
             gained_while_held += max(0.0, at_release - at_start)
             gained += max(0.0, cpu() - at_start)
