@@ -1,19 +1,23 @@
 """Every private name of Keras that dsource uses, and so every difference between its versions.
 
-Each function says what is wanted and imports Keras itself, so importing this file costs nothing.
+Each function says what is wanted and imports Keras itself, so importing this file costs nothing. One whose private
+part a newer Keras lacks raises MissingPartError, so that its caller can go on without it or say why it cannot.
 """
 
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from dsource import nest
+from dsource.errors import DsourceError
 from dsource.nest import Element
 
 if TYPE_CHECKING:
@@ -29,18 +33,43 @@ LossArgument: TypeAlias = Any
 Config: TypeAlias = dict[str, Any]
 Logs: TypeAlias = dict[str, Element]
 StepFunction: TypeAlias = Callable[[Element], Logs]
-# For each step: the numbers of its first and last batch, and the iterator that it reads.
-EpochSteps: TypeAlias = Iterator[tuple[int, int, Any]]
+# For each step: the number of its first batch, in later versions that of its last, and the iterator that it reads.
+EpochSteps: TypeAlias = Iterator[tuple[Any, ...]]
+
+
+class MissingPartError(DsourceError):
+    """The installed Keras lacks a private part."""
+
+    def __init__(self, part: str) -> None:
+        version = sys.modules["keras"].__version__
+        super().__init__(
+            f"dsource needs a private part of Keras that version {version} lacks ({part}). "
+            "It is tested with Keras 3.10 to 3.16: install one of those, or upgrade dsource."
+        )
+
+
+@contextmanager
+def _private_parts() -> Iterator[None]:
+    """Raise MissingPartError for a name that this very file fails to find. It also serves as a decorator."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        *_, innermost = traceback.extract_tb(error.__traceback__)
+        if innermost.filename != __file__ or "keras" not in sys.modules:
+            raise
+        raise MissingPartError(str(error).partition(" (")[0]) from error
 
 
 # Layers, variables and tensors
 
 
+@_private_parts()
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
     """Return the model itself, then every layer in it at any depth."""
     return model._flatten_layers()
 
 
+@_private_parts()
 def takes_training(model: keras.Layer) -> bool:
     return model._call_has_training_arg
 
@@ -66,6 +95,7 @@ def pass_inputs_unchanged(layer: keras.Layer) -> None:
     layer._allow_non_tensor_positional_args = True
 
 
+@_private_parts()
 def seed_generators(model: keras.Layer) -> list[keras.random.SeedGenerator]:
     return [generator for layer in all_layers(model) for generator in layer._seed_generators]
 
@@ -74,11 +104,32 @@ def is_seed_state(variable: keras.Variable) -> bool:
     return variable.name == "seed_generator_state"
 
 
+def check_seed_states(model: keras.Layer) -> None:
+    """Raise unless `is_seed_state` knows the model's generators. Private training must replace their draws."""
+    if not all(is_seed_state(generator.state) for generator in seed_generators(model)):
+        raise MissingPartError("the name of a seed generator's state")
+
+
+@contextmanager
+def without_cudnn(model: keras.Layer) -> Iterator[None]:
+    """Inside the block, LSTM and GRU layers are made of ordinary ops on a GPU too."""
+    settings = [(layer, layer.use_cudnn) for layer in all_layers(model) if getattr(layer, "use_cudnn", False)]
+    for layer, _ in settings:
+        layer.use_cudnn = False
+    try:
+        yield
+    finally:
+        for layer, setting in settings:
+            layer.use_cudnn = setting
+
+
+@_private_parts()
 def stored_value(variable: keras.Variable) -> Element:
     """Return the backend's own variable, whatever scope is active."""
     return variable._value
 
 
+@_private_parts()
 def tracker_class() -> type:
     """Return the class of the object in which a layer lists its variables, layers and metrics."""
     from keras.src.utils.tracking import Tracker
@@ -86,12 +137,14 @@ def tracker_class() -> type:
     return Tracker
 
 
+@_private_parts()
 def get_mask(tensor: Element) -> Element:
     from keras.src.backend.common.masking import get_keras_mask
 
     return get_keras_mask(tensor)
 
 
+@_private_parts()
 def set_mask(tensor: Element, mask: Element) -> None:
     from keras.src.backend.common.masking import set_keras_mask
 
@@ -118,22 +171,26 @@ class CompiledLoss(NamedTuple):
     output_names: Sequence[str] | None = None
 
 
+@_private_parts()
 def compiled_loss(model: keras.Model) -> CompiledLoss | None:
-    loss = getattr(model, "_compile_loss", None)
-    if loss is None:
+    if getattr(model, "loss", None) is None:
         return None
+    loss = model._compile_loss
     return CompiledLoss(loss._user_loss, loss._user_loss_weights, loss.output_names)
 
 
+@_private_parts()
 def compile_arguments(model: keras.Model) -> Config:
     """Return the arguments of the last `compile` as objects. `get_compile_config` would lose unregistered ones."""
     return {**model._compile_config.config, "optimizer": model.optimizer}
 
 
+@_private_parts()
 def require_compiled(model: keras.Model, method_name: str) -> None:
     model._assert_compile_called(method_name)
 
 
+@_private_parts()
 def track_losses(model: keras.Model, total: Element, of_outputs: Sequence[Element]) -> None:
     """Add to the logged `loss`, and to each output's own loss if there are several."""
     model._loss_tracker.update_state(total)
@@ -142,6 +199,7 @@ def track_losses(model: keras.Model, total: Element, of_outputs: Sequence[Elemen
             metric.update_state(values)
 
 
+@_private_parts()
 def builtin_loss_function(loss: keras.Loss) -> tuple[object, Config]:
     """Return the function that one of Keras' own loss classes calls, and its options. Other losses give None."""
     from keras.src.losses.losses import LossFunctionWrapper
@@ -151,6 +209,7 @@ def builtin_loss_function(loss: keras.Loss) -> tuple[object, Config]:
     return None, {}
 
 
+@_private_parts()
 def reduce_loss(loss: keras.Loss, values: Element, sample_weight: Element, mask: Element) -> Element:
     """Mask, weight and reduce the values as `loss` would its own."""
     from keras.src.losses.loss import reduce_weighted_values
@@ -158,6 +217,7 @@ def reduce_loss(loss: keras.Loss, values: Element, sample_weight: Element, mask:
     return reduce_weighted_values(values, sample_weight, mask, loss.reduction, loss.dtype)
 
 
+@_private_parts()
 def pair_losses(
     compiled: CompiledLoss,
     evaluate: Callable[[keras.Loss, Element, Element, Element], Element],
@@ -174,32 +234,44 @@ def pair_losses(
         def build(self, y_true: Element, y_pred: Element) -> None:
             with build_scope():
                 super().build(y_true, y_pred)
+            self._flat_losses: list[Any] = [
+                paired._replace(loss=functools.partial(self._part, paired.loss)) for paired in self._flat_losses
+            ]
 
         @property
         def metrics(self) -> list[None]:
             return [None] * len(self._flat_losses)
 
-        def _call_loss(self, loss: keras.Loss, y: Element, output: Element, weight: Element, name: str) -> Element:
+        def _part(self, loss: keras.Loss, y: Element, output: Element, weight: Element) -> Element:
             self.parts.append(keras.ops.cast(evaluate(loss, y, output, weight), self.dtype))
             return self.parts[-1]
 
         def total_and_parts(self, y: Element, outputs: Element, weights: Element) -> tuple[Element, list[Element]]:
             self.parts: list[Element] = []
-            return self(y, outputs, weights), self.parts
+            with _private_parts():
+                total = self(y, outputs, weights)
+            if total is not None and not self.parts:
+                # The total would be the batch's loss, and every example's gradient wrong.
+                raise MissingPartError("the list of a compiled model's losses")
+            return total, self.parts
 
     return Paired(compiled.loss, compiled.weights, output_names=compiled.output_names).total_and_parts
 
 
+@_private_parts()
 def is_ready_to_train(model: keras.Model) -> bool:
     """Return whether the layers, loss, metrics and optimizer are all built."""
-    return not any(model._get_unbuilt_components())
+    parts = [*all_layers(model), model._compile_metrics, model._compile_loss, model.optimizer]
+    return all(part.built for part in parts if part is not None)
 
 
+@_private_parts()
 def build_for_training(model: keras.Model, batch: Element) -> None:
     """Build the layers, loss, metrics and optimizer from the shapes of a batch, without running it."""
     model._symbolic_build(data_batch=batch)
 
 
+@_private_parts()
 def build_layers(model: keras.Layer, inputs: Element, *, training: bool) -> None:
     """Create the model's variables from a nest of `KerasTensor`s, without running it."""
     from keras.src.backend import compute_output_spec
@@ -207,18 +279,23 @@ def build_layers(model: keras.Layer, inputs: Element, *, training: bool) -> None
     compute_output_spec(model, inputs, training=training)
 
 
+@_private_parts()
 def own_strategy(model: keras.Model) -> tf.distribute.Strategy | None:
     """Return the strategy under which a TensorFlow model was made, if any."""
     return model._distribute_strategy
 
 
 class TensorFlowTrainerHooks:
-    """A mixin, to list before `keras.Model`, with two hooks into how Keras runs steps on TensorFlow."""
+    """A mixin, to list before `keras.Model`, with hooks into how Keras runs steps on TensorFlow."""
 
     _jit_compile: bool
 
     def _adapt_step(self, step: StepFunction) -> tuple[StepFunction, bool]:
         """Return what to run for a train or test step, and whether XLA compiles the whole of it."""
+        raise NotImplementedError
+
+    def _step_scope(self, step: StepFunction) -> AbstractContextManager[None]:
+        """Return a context to be open whenever the traced step runs."""
         raise NotImplementedError
 
     def _build_under_strategy(self, batch: Element) -> None:
@@ -227,11 +304,18 @@ class TensorFlowTrainerHooks:
 
     def _make_function(self, step_function: StepFunction) -> Callable[..., Logs]:
         as_compiled = self._jit_compile
-        step_function, self._jit_compile = self._adapt_step(step_function)
+        adapted, self._jit_compile = self._adapt_step(step_function)
         try:
-            return super()._make_function(step_function)  # type: ignore[misc]
+            function = super()._make_function(adapted)  # type: ignore[misc]
         finally:
             self._jit_compile = as_compiled
+
+        @functools.wraps(function)
+        def in_scope(iterator: Iterator[Element]) -> Logs:
+            with self._step_scope(step_function):
+                return function(iterator)
+
+        return in_scope
 
     def _maybe_symbolic_build(self: keras.Model, iterator: Any = None, data_batch: Element = None) -> None:
         # Keras averages the replicas' first batches to learn their shapes, which fails for uneven or remote ones.
@@ -249,7 +333,10 @@ class TensorFlowTrainerHooks:
 
 def settings_of_this_thread() -> Callable[[], None]:
     """Return a function that gives another thread this one's dtype policy and other settings."""
-    from keras.src.backend.common.global_state import GLOBAL_STATE_TRACKER
+    try:
+        from keras.src.backend.common.global_state import GLOBAL_STATE_TRACKER
+    except ImportError:  # Data can still be read under the default settings.
+        return lambda: None
 
     settings = dict(vars(GLOBAL_STATE_TRACKER))
     for name, value in settings.items():
@@ -258,6 +345,7 @@ def settings_of_this_thread() -> Callable[[], None]:
     return lambda: vars(GLOBAL_STATE_TRACKER).update(settings)
 
 
+@_private_parts()
 def is_saving_legacy_h5() -> bool:
     from keras.src.backend.common import global_state
 
@@ -267,6 +355,7 @@ def is_saving_legacy_h5() -> bool:
 # Data, read as `fit` reads it
 
 
+@_private_parts()
 def are_arrays(data: Element) -> bool:
     """Return whether `fit` would slice every leaf as an array."""
     from keras.src.trainers.data_adapters import array_data_adapter
@@ -274,12 +363,14 @@ def are_arrays(data: Element) -> bool:
     return array_data_adapter.can_convert_arrays(data)
 
 
+@_private_parts()
 def split_for_validation(arrays: Element, validation_split: float) -> tuple[Element, Element]:
     from keras.src.trainers.data_adapters import array_slicing
 
     return array_slicing.train_validation_split(arrays, validation_split)
 
 
+@_private_parts()
 def row_reader(arrays: Element, *, backend: str | None = None) -> Callable[[Sequence[int] | np.ndarray], Element]:
     """Return a function that takes rows of every array, as NumPy.
 
@@ -297,6 +388,7 @@ def row_reader(arrays: Element, *, backend: str | None = None) -> Callable[[Sequ
     return lambda rows: nest.map_structure(lambda sliceable: take(sliceable, rows), sliceables)
 
 
+@_private_parts()
 def class_to_sample_weights(labels: Element, class_weight: Mapping[int, float]) -> Element:
     from keras.src.trainers.data_adapters import data_adapter_utils
 
@@ -306,6 +398,7 @@ def class_to_sample_weights(labels: Element, class_weight: Mapping[int, float]) 
 class ArrayBatcher:
     """Batches `(x, y, sample_weight)` arrays with Keras' own adapter."""
 
+    @_private_parts()
     def __init__(self, arrays: Element, *, batch_size: int, shuffle: bool | str) -> None:
         from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
@@ -324,7 +417,8 @@ class ArrayBatcher:
 
 def py_dataset_epoch(dataset: keras.utils.PyDataset, *, epoch: int, shuffle: bool) -> Iterator[Element]:
     """Yield one epoch's batches, with the data set's workers and epoch hooks."""
-    from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
+    with _private_parts():
+        from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
     # A new adapter for each pass, since one that was left early would start with its stale queue.
     adapter = PyDatasetAdapter(dataset, shuffle=shuffle)
@@ -341,6 +435,7 @@ def py_dataset_epoch(dataset: keras.utils.PyDataset, *, epoch: int, shuffle: boo
         raise
 
 
+@_private_parts()
 def python_batches_as_dataset(
     batches: Iterable[Element], first: Sequence[Element], adjust_spec: Callable[[tf.TypeSpec], tf.TypeSpec]
 ) -> tf.data.Dataset:
@@ -355,6 +450,7 @@ def python_batches_as_dataset(
     return adapter.get_tf_dataset()
 
 
+@_private_parts()
 def scipy_to_tf_sparse(matrix: Element) -> tf.SparseTensor:
     from keras.src.trainers.data_adapters import data_adapter_utils
 
@@ -374,7 +470,7 @@ class RunningFit:
     @property
     def runs_ahead_of_device(self) -> bool:
         """Whether Keras starts the next step without waiting for the last one's logs."""
-        return self.callbacks._async_train
+        return getattr(self.callbacks, "_async_train", True)
 
     @property
     def is_intercepted(self) -> bool:
@@ -402,23 +498,47 @@ def running_fit() -> RunningFit | None:
     return None
 
 
+def _step_behind(train_function: object) -> object:
+    """Return the function of one batch inside the `train_function` that Keras makes on TensorFlow, or None."""
+    if not inspect.isfunction(train_function):
+        return None
+    step = inspect.getclosurevars(inspect.unwrap(train_function)).nonlocals.get("one_step_on_data")
+    if inspect.isfunction(step):  # Later versions wrap the `tf.function` once more.
+        return getattr(step, "__wrapped__", step)
+    return step
+
+
 def has_stock_train_function(model: keras.Model) -> bool:
     """Return whether a TensorFlow model's `train_function` is the one that Keras makes."""
-    code = getattr(model.train_function, "__code__", None)
-    return "one_step_on_data" in getattr(code, "co_freevars", ())
+    return _step_behind(model.train_function) is not None
 
 
 def tracing_counter(model: keras.Model) -> Callable[[], int]:
     """Return a function that counts the traces of the `tf.function` behind `train_function`: 0 if there is none."""
-    step = None
-    if inspect.isfunction(model.train_function):
-        step = inspect.getclosurevars(model.train_function).nonlocals.get("one_step_on_data")
-    return getattr(getattr(step, "__wrapped__", None), "experimental_get_tracing_count", lambda: 0)
+    return getattr(_step_behind(model.train_function), "experimental_get_tracing_count", lambda: 0)
+
+
+def trace_as_fit_would(model: keras.Model, element_spec: Element) -> None:
+    """Prepare a TensorFlow model for batches that are fetched in Python and handed to `train_function`.
+
+    Older versions of Keras fetch inside the graph, and so trace the step once, for the data set's spec. Given
+    batches, they would trace it for each batch's own shapes, unless that first trace is there to be reused.
+    """
+    import tensorflow as tf
+
+    step = _step_behind(model.train_function)
+    if step is None or not hasattr(step, "get_concrete_function"):
+        return
+    fetches_in_python = "get_next_as_optional" in inspect.unwrap(model.train_function).__code__.co_names
+    has_optionals = any(isinstance(spec, tf.OptionalSpec) for spec in tf.nest.flatten(element_spec))
+    if not fetches_in_python and not has_optionals:
+        step.get_concrete_function(element_spec)
 
 
 # The JAX backend
 
 
+@_private_parts()
 def jax_state(model: keras.Model, *, optimizer: bool, metrics: bool) -> Element:
     """Return the state that a step function takes: all weights, and the optimizer's and metrics' if asked."""
     return model._get_jax_state(
@@ -431,8 +551,11 @@ def jax_state_in_fit(model: keras.Model) -> Mapping[str, Sequence[Element]]:
     return getattr(model, "_jax_state", None) or {}
 
 
+@_private_parts()
 def distribute_jax_batch(batch: Element) -> Element:
     """Lay a batch out over the devices of the current `keras.distribution`."""
-    from keras.src.backend.jax.trainer import _data_to_jax_arrays_on_devices
+    from keras.src.backend.jax import trainer
 
-    return _data_to_jax_arrays_on_devices(batch)
+    if hasattr(trainer, "_distribute_data"):  # Its name in Keras 3.13 and earlier.
+        return trainer._distribute_data(batch)
+    return trainer._data_to_jax_arrays_on_devices(batch)

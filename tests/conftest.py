@@ -16,6 +16,13 @@ if importlib.util.find_spec("tensorflow"):
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
 
+if os.environ.get("DSOURCE_TEST_XLA"):
+    import keras
+    from keras.src.trainers.trainer import model_supports_jit
+
+    # What jit_compile="auto" means on a machine with a GPU.
+    keras.Model._resolve_auto_jit_compile = lambda model: not model._distribute_strategy and model_supports_jit(model)
+
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)
 )

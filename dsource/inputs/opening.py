@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -130,11 +131,8 @@ class Inputs:
             data = build()
         if data is None and self.mode is not Mode.TRAIN:
             raise MissingModeError(f"get_inputs returned None for the {self.mode} mode.")
-        loader: Loader
         if elements.is_tf_dataset(data):
-            from dsource.pipeline.tfdata.loader import TfLoader
-
-            loader = TfLoader(data, self._visit.workspace)
+            loader = _open_tf_dataset(data, self._visit.workspace)
         else:
             loader = PythonLoader(as_batches(data, shuffle=self.mode is Mode.TRAIN, make_again=build))
         self._visit.loaders.append(loader)
@@ -308,6 +306,23 @@ class Inputs:
         if get_ids is None:
             return None
         return get_ids(self.source_mode)
+
+
+def _open_tf_dataset(dataset: Iterable[Element], workspace: Workspace) -> Loader:
+    from dsource.pipeline.tfdata.untested import refuse_if_writing, why_stages_are_hidden
+
+    reason = why_stages_are_hidden()
+    if reason is None:
+        from dsource.pipeline.tfdata.loader import TfLoader
+
+        return TfLoader(dataset, workspace)
+    refuse_if_writing(dataset)
+    loader = PythonLoader(as_batches(dataset, shuffle=False))
+    loader.blocks_interrupts = True
+    warnings.warn(
+        f"{reason} The pipeline is read as a whole, through Python: no stage is timed, checked or tuned.", stacklevel=1
+    )
+    return loader
 
 
 def _ranks(specs: Element) -> list[int]:

@@ -8,6 +8,7 @@ import itertools
 import os
 import struct
 import tempfile
+import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ MAX_RECORD_BYTES = 2**28
 # A record is its length, that length's checksum, its data, and the data's checksum.
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 _CHUNK = 2**20
+_seeking = threading.Lock()
 
 
 class RecordFiles:
@@ -65,7 +67,7 @@ class RecordFiles:
             with self._plain_file(number) as file:
                 for place in places:
                     length = lengths[place]
-                    stored = os.pread(file.fileno(), length + _FOOTER.size, offsets[place])
+                    stored = _read_at(file, offsets[place], length + _FOOTER.size)
                     records[place] = stored[:length]
                     if stored[length:] != _FOOTER.pack(_checksum(records[place])):
                         raise DsourceError(
@@ -98,6 +100,15 @@ class RecordFiles:
             if error.errno != errno.ENOSPC:
                 raise
             raise DsourceError(f"No room to unpack {path}. Set TMPDIR to a larger disk, or unpack the files.") from None
+
+
+def _read_at(file: IO[bytes], offset: int, size: int) -> bytes:
+    """Read from a file that other threads may be reading too."""
+    if hasattr(os, "pread"):
+        return os.pread(file.fileno(), size, offset)
+    with _seeking:  # Windows has no pread, and no forked process that would share the position.
+        file.seek(offset)
+        return file.read(size)
 
 
 def starts_like_records(path: Path) -> bool:

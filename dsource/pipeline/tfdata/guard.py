@@ -44,10 +44,15 @@ class _Guard:
     def harmless(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         import tensorflow as tf
 
-        if tf.is_symbolic_tensor(dataset._variant_tensor):
+        from dsource.pipeline.tfdata.untested import refuse_if_writing, why_stages_are_hidden
+
+        if tf.is_symbolic_tensor(tf.data.experimental.to_variant(dataset)):
             return dataset
         if dataset not in self._twins:
             with tf.init_scope():
+                if why_stages_are_hidden():
+                    refuse_if_writing(dataset)
+                    return dataset
                 twin = copier_for(self._workspace).without_writes(dataset)
             if twin is dataset:
                 return dataset
@@ -61,7 +66,6 @@ _guards: list[_Guard] = []
 @contextlib.contextmanager
 def _reading_twins() -> Iterator[None]:
     import tensorflow as tf
-    from tensorflow.python.data.ops.dataset_ops import DatasetV2
 
     def on_twin(method: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(method)
@@ -75,7 +79,7 @@ def _reading_twins() -> Iterator[None]:
 
     with contextlib.ExitStack() as patches:
         for name in _READING_METHODS:
-            patches.enter_context(patched(DatasetV2, name, on_twin(getattr(DatasetV2, name))))
+            patches.enter_context(patched(tf.data.Dataset, name, on_twin(getattr(tf.data.Dataset, name))))
         yield
 
 

@@ -69,19 +69,18 @@ class TensorFlowPatch:
 
 def _tagging_datasets() -> contextlib.AbstractContextManager[None]:
     import tensorflow as tf
-    from tensorflow.python.data.ops import dataset_ops
 
-    original = dataset_ops.DatasetV2.__init__
+    original = tf.data.Dataset.__init__
 
     @functools.wraps(original)
-    def init(dataset: tf.data.Dataset, variant_tensor: tf.Tensor) -> None:
-        original(dataset, variant_tensor)
+    def init(dataset: tf.data.Dataset, variant_tensor: tf.Tensor, *more: object, **options: object) -> None:
+        original(dataset, variant_tensor, *more, **options)
         set_site(dataset, _finder.current_site())
         if tf.is_symbolic_tensor(variant_tensor):
             graph = variant_tensor.graph
             setattr(graph, _BUILT_IN_GRAPH, [*getattr(graph, _BUILT_IN_GRAPH, []), dataset])
 
-    return patched(dataset_ops.DatasetV2, "__init__", init)
+    return patched(tf.data.Dataset, "__init__", init)
 
 
 _finder = SiteFinder()

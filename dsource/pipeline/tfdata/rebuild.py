@@ -47,6 +47,9 @@ def rebuild(stage: TfStage, inputs: Sequence[tf.data.Dataset], **changes: object
         build = _PARALLEL_CLASSES[stage.kind]
         arguments.pop("force_synchronous", None)
         arguments.setdefault("deterministic", None)
+    if stage.kind == "prefetch" and "buffer_size" not in changes:
+        # Older versions of TensorFlow take a number here, and not the tensor that they keep.
+        arguments["buffer_size"] = stage.arguments.get("buffer_size", tf.data.AUTOTUNE)
     traced = []
     if inputs[0].element_spec == stage.inputs[0].dataset.element_spec:
         traced = [value for value in arguments.values() if hasattr(value, "_func")]

@@ -31,7 +31,10 @@ def write(path, serialized, compression=None):
     return path
 
 
-def test_contract_over_plain_and_compressed_shards(tmp_path, keeps_contract):
+@pytest.mark.parametrize("has_pread", [True, False])
+def test_contract_over_plain_and_compressed_shards(tmp_path, keeps_contract, has_pread, monkeypatch):
+    if not has_pread:  # As on Windows.
+        monkeypatch.delattr("os.pread", raising=False)
     rows = [example(image=tf.io.encode_png(x).numpy(), label=i % 3, name=b"%d" % i) for i, x in enumerate(IMAGES)]
     write(tmp_path / "train-00000-of-00003", rows[:6])
     write(tmp_path / "train-00001-of-00003", rows[6:12], "GZIP")
