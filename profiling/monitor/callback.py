@@ -9,9 +9,9 @@ import keras
 
 from dsource import keras_compat
 from dsource.keras_compat import Logs, RunningFit
-from dsource.profiling.monitor.feed import Feed, TraceWatch
+from dsource.profiling.monitor.feed import Feed, TensorFlowFeed, TraceWatch
 from dsource.profiling.monitor.ledger import EpochStall, Ledger, find_contention, find_retracing, find_slow_start
-from dsource.profiling.monitor.overlap import Overlap, latest_jax_result
+from dsource.profiling.monitor.overlap import Overlap, QueuedCudaWork, latest_jax_result, torch_accelerators
 from dsource.profiling.reports.record import Finding
 
 # Past the hook, the callback list, `fit` and its traceback filter.
@@ -26,7 +26,7 @@ class StallMonitor(keras.callbacks.Callback):
 
     Args:
         synchronize: On JAX and PyTorch, wait for the device after each step. Loading then no longer overlaps with
-            computing, which can slow training. PyTorch on an accelerator can be measured only this way.
+            computing, which can slow training. PyTorch on an accelerator other than CUDA needs it.
 
     Attributes:
         epochs: A record of each epoch of the latest `fit`.
@@ -45,10 +45,13 @@ class StallMonitor(keras.callbacks.Callback):
         self.epochs, self.findings, self._retraced_shapes, self._feed = [], [], [], None
         fit = keras_compat.running_fit()
         if fit is None:
-            cause = "this training loop is not Keras' own Model.fit"
+            cause = f"this training loop is not Keras' own Model.fit, or Keras {keras.__version__} has changed that"
             self._report(_unmeasured(cause, "Use dsource.profiling.profile instead."))
             return
-        obstacle = _find_obstacle(self.model, fit)
+        try:
+            obstacle = _find_obstacle(self.model, fit)
+        except keras_compat.MissingPartError as error:
+            obstacle = _unmeasured("a part of Keras is missing", str(error))
         if obstacle:
             self._report(obstacle)
             return
@@ -58,10 +61,7 @@ class StallMonitor(keras.callbacks.Callback):
         if self in callbacks:
             callbacks.remove(self)
             callbacks.insert(0, self)
-        overlap = None
-        if keras.backend.backend() == "jax" and fit.runs_ahead_of_device:
-            overlap = Overlap(functools.partial(latest_jax_result, self.model), time.perf_counter)
-        self._feed = Feed(TraceWatch(self.model), overlap, time.perf_counter)
+        self._feed = _make_feed(self.model, fit)
         fit.intercept_epochs(self._feed.epoch)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
@@ -96,13 +96,25 @@ class StallMonitor(keras.callbacks.Callback):
         self.findings = [*others, finding]
 
 
+def _make_feed(model: keras.Model, fit: RunningFit) -> Feed:
+    backend, clock = keras.backend.backend(), time.perf_counter
+    if backend == "tensorflow":
+        return TensorFlowFeed(TraceWatch(model), clock, functools.partial(keras_compat.trace_as_fit_would, model))
+    overlap = None
+    if fit.runs_ahead_of_device and backend == "jax":
+        overlap = Overlap(functools.partial(latest_jax_result, model), clock)
+    elif fit.runs_ahead_of_device and backend == "torch" and (gpus := torch_accelerators(model)):
+        overlap = Overlap(functools.partial(QueuedCudaWork, gpus), clock)
+    return Feed(TraceWatch(model), overlap, clock)
+
+
 def _find_obstacle(model: keras.Model, fit: RunningFit) -> Finding | None:
     """Return why waiting cannot be measured in this run, if it cannot."""
     instead = "Run `dsource profile` on the script instead."
     if fit.is_intercepted:
         return _unmeasured("another StallMonitor is already watching this fit", "Pass only one.")
     if keras.backend.backend() == "torch" and fit.runs_ahead_of_device:
-        if any(parameter.device.type != "cpu" for parameter in model.parameters()):
+        if any(device.type != "cuda" for device in torch_accelerators(model)):
             cause = "PyTorch computes on the accelerator while the next batch loads"
             return _unmeasured(cause, "Pass StallMonitor(synchronize=True), which gives up that overlap.")
     elif keras.backend.backend() == "tensorflow":

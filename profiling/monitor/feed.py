@@ -53,7 +53,7 @@ class Feed:
         self._traces = traces
         self._overlap = overlap
         self._clock = clock
-        self._source: tf.data.Iterator = None
+        self._source: Element = None
         self._batch: Element = None
         self._began = self._waiting = 0.0
         self._usual_computing = math.nan  # kept from one epoch to the next
@@ -68,8 +68,8 @@ class Feed:
         self._began, self._waiting = began, self._clock() - began
         try:
             while step := self._wait_for(next, steps, None):
-                first, last, self._source = step
-                yield first, last, self
+                *batch_numbers, self._source = step
+                yield *batch_numbers, self
                 self._book_step()
             self._book_ending()
         finally:
@@ -85,7 +85,6 @@ class Feed:
         return self
 
     def __next__(self) -> Element:
-        """What JAX and PyTorch call."""
         try:
             self._batch = self._wait_for(next, self._source)
         except StopIteration:
@@ -93,25 +92,6 @@ class Feed:
                 self._book_step()
             self._book_ending()
             raise
-        return self._batch
-
-    def get_next_as_optional(self) -> "Feed":
-        """What TensorFlow calls. It then asks the result `has_value` and `get_value`."""
-        optional = self._wait_for(self._source.get_next_as_optional)
-        start = self._clock()
-        self._batch = optional.get_value() if optional.has_value() else None
-        # These two ops take microseconds, unless the pipeline's threads keep this one from running.
-        unpacking = self._clock() - start
-        self._waiting += unpacking
-        self.ledger.held_up_steps += unpacking > _HELD_UP_SECONDS
-        if self._batch is None:
-            self._book_ending()
-        return self
-
-    def has_value(self) -> bool:
-        return self._batch is not None
-
-    def get_value(self) -> Element:
         return self._batch
 
     def _wait_for(self, call: Callable[..., Element], *arguments: object) -> Element:
@@ -158,8 +138,27 @@ class Feed:
         self._began, self._waiting = now, 0.0
 
 
-if keras.backend.backend() == "tensorflow":
-    import tensorflow as tf
+class TensorFlowFeed(Feed):
+    """Keras takes its batches in Python, one for each step, since it is no iterator of TensorFlow's own."""
 
-    # Keras calls `get_next_as_optional` only on what claims to be one of these.
-    tf.data.Iterator.register(Feed)
+    def __init__(self, traces: TraceWatch, clock: Callable[[], float], prepare: Callable[[Element], None]) -> None:
+        super().__init__(traces, None, clock)
+        self._prepare = prepare  # is given the spec of the batches, before the first
+
+    def __next__(self) -> Element:
+        import tensorflow as tf
+
+        if self._is_first_step:
+            self._prepare(self._source.element_spec)
+        optional = self._wait_for(self._source.get_next_as_optional)
+        start = self._clock()
+        self._batch = optional.get_value() if optional.has_value() else None
+        # These two ops take microseconds, unless the pipeline's threads keep this one from running.
+        unpacking = self._clock() - start
+        self._waiting += unpacking
+        self.ledger.held_up_steps += unpacking > _HELD_UP_SECONDS
+        if self._batch is None:
+            self._book_ending()
+            # Keras' loop over a step's batches would swallow StopIteration.
+            raise tf.errors.OutOfRangeError(None, None, "End of sequence")
+        return self._batch

@@ -2,12 +2,16 @@
 
 import statistics
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
 
 import keras
 
 from dsource import keras_compat
 from dsource.nest import Element
+
+if TYPE_CHECKING:
+    import torch
 
 # A probe gives up the overlap of one step. The gap between probes grows to this, which keeps their cost under 1%.
 _LONGEST_GAP = 128
@@ -83,3 +87,24 @@ def latest_jax_result(model: keras.Model) -> Element:
         if arrays and not arrays[0].is_deleted():
             return arrays[0]
     return None
+
+
+def torch_accelerators(model: keras.Model) -> "set[torch.device]":
+    """Return the devices, other than the CPU, that hold a PyTorch model's weights."""
+    return {parameter.device for parameter in model.parameters() if parameter.device.type != "cpu"}
+
+
+class QueuedCudaWork:
+    """All that PyTorch has queued on these GPUs so far, with the two methods of a JAX array that `Overlap` calls."""
+
+    def __init__(self, devices: "Collection[torch.device]") -> None:
+        import torch
+
+        self._events = [torch.cuda.current_stream(device).record_event() for device in devices]
+
+    def is_ready(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def block_until_ready(self) -> None:
+        for event in self._events:
+            event.synchronize()

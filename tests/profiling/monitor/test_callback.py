@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import pytest
 
+from dsource import keras_compat
 from dsource.profiling import StallMonitor
 
 BACKEND = keras.backend.backend()
@@ -172,9 +173,12 @@ def test_compiling_for_each_shape_is_reported():
 
 @on_tensorflow
 def test_shapes_that_tensorflow_stops_retracing_for_are_counted_as_it_traces():
-    monitor = StallMonitor()
+    monitor, unwatched = StallMonitor(), network(jit_compile=False)
+    fit(unwatched, Batches((3, 4, 5, 6, 7, 8)))
+    traces = keras_compat.tracing_counter(unwatched)()
+    assert traces in (1, 2)  # Older versions of Keras trace once, for the data set's spec.
     fit(network(jit_compile=False), Batches((3, 4, 5, 6, 7, 8)), monitor)
-    assert [epoch.retraces for epoch in monitor.epochs] == [1, 0]
+    assert [epoch.retraces for epoch in monitor.epochs] == [traces - 1, 0]
     assert "retracing" not in [finding.code for finding in monitor.findings]
 
 
@@ -205,6 +209,38 @@ def test_mirrored_replicas_are_measured(clock):
         model = network()
     history = fit(model, Batches(clock=clock, between_epochs=2), StallMonitor(), Work(clock))
     assert history["stall_fraction"] == [0.25, 0.25]
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="is about the PyTorch backend")
+def test_waiting_behind_queued_cuda_work_is_no_stall(model, clock, monkeypatch):
+    class Stream:
+        """Its work never ends unless the host waits for it, and every batch takes a second to load."""
+
+        is_done = False
+
+        def record_event(self):
+            return self
+
+        def query(self):
+            return self.is_done
+
+        def synchronize(self):
+            self.is_done = True
+
+    class Slow(Batches):
+        def __getitem__(self, index):
+            clock.now += 1
+            return super().__getitem__(index)
+
+    import torch
+
+    monkeypatch.setattr("dsource.profiling.monitor.callback.torch_accelerators", lambda _: {torch.device("cuda")})
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream())
+    queued, synchronized = StallMonitor(), StallMonitor(synchronize=True)
+    for monitor in (queued, synchronized):
+        fit(model, Slow((3,) * 30), monitor)
+    assert synchronized.epochs[1].waiting_seconds == 30
+    assert queued.epochs[1].waiting_seconds <= 2
 
 
 def test_a_second_monitor_stands_down_at_the_user_s_line(model, clock):

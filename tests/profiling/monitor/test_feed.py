@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from dsource.profiling.monitor.feed import Feed
+from dsource.profiling.monitor.feed import Feed, TensorFlowFeed
 from dsource.profiling.monitor.ledger import Ledger, find_contention, find_slow_start
 from dsource.profiling.monitor.overlap import Overlap
 
@@ -102,6 +102,8 @@ def test_a_start_is_slow_only_if_it_stands_out_and_matters(first_wait, other_wai
 @pytest.mark.parametrize(("unpacking", "found"), [(0.005, True), (0.0001, False)])
 def test_slow_trivial_ops_show_that_the_pipeline_holds_the_lock(unpacking, found):
     class Source(Machine):
+        element_spec = None
+
         def get_next_as_optional(self):
             return self
 
@@ -113,9 +115,9 @@ def test_slow_trivial_ops_show_that_the_pipeline_holds_the_lock(unpacking, found
             return "batch"
 
     source = Source()
-    feed = Feed(SlowStepsAreTraced(), None, source.clock)
+    feed = TensorFlowFeed(SlowStepsAreTraced(), source.clock, prepare=lambda spec: None)
     for _, _, iterator in feed.epoch((step, step, source) for step in range(10)):
-        assert iterator.get_next_as_optional().get_value() == "batch"
+        assert next(iterator) == "batch"
     assert feed.ledger.waiting == pytest.approx(10 * unpacking)
     assert (find_contention(feed.ledger, 0) is not None) == found
 
