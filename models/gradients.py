@@ -16,6 +16,7 @@ from dsource.models.tensorflow.batches import Batch, as_batch, leaves, map_leave
 from dsource.models.tensorflow.engine import Engine
 from dsource.models.tensorflow.graphs import Traced, build_scope, trace
 from dsource.models.tensorflow.network import Network
+from dsource.models.tensorflow.precision import full_float32
 from dsource.nest import Element
 
 _ENGINES_PER_MODEL = 8
@@ -105,7 +106,8 @@ def _compute(
         return quantity(engine, batch)
     if quantity not in graphs:
         graphs[quantity] = trace(lambda batch: quantity(engine, batch), engine.spec)
-    return graphs[quantity](batch)
+    with full_float32():
+        return graphs[quantity](batch)
 
 
 def _chosen_variables(model: keras.Model, variables: Sequence[keras.Variable] | None) -> list[keras.Variable]:

@@ -129,4 +129,8 @@ def along_examples(values: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
 
 def sum_of_squares(tensor: tf.Tensor) -> tf.Tensor:
     """Return each example's sum of squares, in one pass with no squared copy of the tensor."""
-    return tf.square(tf.math.reduce_euclidean_norm(tensor, list(range(1, tensor.shape.rank))))
+    axes = list(range(1, tensor.shape.rank))
+    if not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context():
+        # XLA fuses these two, and in older versions lacks the one op.
+        return tf.reduce_sum(tf.square(tensor), axes)
+    return tf.square(tf.math.reduce_euclidean_norm(tensor, axes))

@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 
 import tensorflow as tf
 
-from dsource.keras_compat import CompiledLoss
+from dsource.keras_compat import CompiledLoss, check_seed_states
 from dsource.models.methods import MEMORY_LIMIT
 from dsource.models.step import independence
 from dsource.models.step.recipe import Clipping
@@ -20,6 +20,7 @@ from dsource.models.tensorflow.graphs import SCALAR, Traced, in_isolation, trace
 from dsource.models.tensorflow.network import Network, given_gradients, keras_objective
 from dsource.models.tensorflow.passes import MappedPass, PassResult, TracedPass
 from dsource.models.tensorflow.planning import Pass, make_plan
+from dsource.models.tensorflow.precision import full_float32
 from dsource.models.tensorflow.probe import make_probes
 from dsource.models.tensorflow.rules.forms import cheapest
 from dsource.models.tensorflow.traits import read_traits
@@ -54,10 +55,12 @@ class Engine:
         self._objective = keras_objective(loss)
         self._has_python_loss = independence.runs_in_python(loss.loss)
         self._graphs: dict[Hashable, Traced] = {}
-        in_isolation(lambda: self._plan(spec, batches.specs_of(sample.x), method))
+        with full_float32():
+            in_isolation(lambda: self._plan(spec, batches.specs_of(sample.x), method))
 
     def _plan(self, spec: Batch, sample_x: Element, method: str) -> None:
         independence.refuse_stateful(self.network.model)
+        check_seed_states(self.network.model)
         self.spec = spec._replace(seeds=tf.TensorSpec([None, 2], tf.int64))
         self.traits = read_traits(self.network, self._objective, self.spec)
         independence.refuse_batch_statistics(self.network.model, self.traits.data_updated_layers)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.ops.parallel_for import pfor
 
 from dsource.errors import DsourceError
 from dsource.models.tensorflow.batches import leaves, with_leaves
@@ -61,7 +62,7 @@ def map_examples(traced: Traced, batch: Element, *more: tf.Tensor, vectorize: bo
 
     results = leaves(traced.structured_outputs)
     if vectorize:
-        with _without_logs():
+        with _without_logs(), _without_rank_4_products():
             joined = tf.vectorized_map(one, leaves(batch), warn=False)
     else:
         signature = [tf.TensorSpec(tensor.shape[1:], tensor.dtype) for tensor in results]
@@ -84,6 +85,31 @@ def _without_logs() -> Iterator[None]:
         yield
     finally:
         tf.get_logger().removeFilter(silent)
+
+
+@contextlib.contextmanager
+def _without_rank_4_products() -> Iterator[None]:
+    """Make vectorized_map multiply in five dimensions where it would in four.
+
+    Before TensorFlow 2.22, oneDNN writes past its buffer when it multiplies shape (n, 1, rows, columns) by a
+    matrix, which is what a Dense layer on one sequence turns into.
+    """
+    converters = pfor._pfor_converter_registry
+    stock = converters["BatchMatMulV2"]
+
+    def convert(product: pfor._PforInput) -> pfor.WrappedTensor:
+        if product.op.outputs[0].shape.rank != 3:
+            return stock(product)
+        product.expanddim_inputs_for_broadcast()
+        left, right = (tf.expand_dims(operand.t, 0) for operand in product.inputs)
+        result = tf.matmul(left, right, adjoint_a=product.get_attr("adj_x"), adjoint_b=product.get_attr("adj_y"))
+        return pfor.wrap(tf.squeeze(result, 0), True)
+
+    converters["BatchMatMulV2"] = convert
+    try:
+        yield
+    finally:
+        converters["BatchMatMulV2"] = stock
 
 
 def is_random(op: tf.Operation) -> bool:

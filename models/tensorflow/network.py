@@ -69,7 +69,8 @@ class Network:
         """Call the model, with random draws that follow from the first of the seeds."""
         if seeds is None:
             seeds = tf.zeros([1, 2], tf.int64)
-        with _Scope(self, seeds[0]) as scope:
+        # cuDNN's one op cannot be vectorized, and refuses the masks of the probe's examples and of blank ones.
+        with keras_compat.without_cudnn(self.model), _Scope(self, seeds[0]) as scope:
             outputs = self.model(x, training=self.training)
         return Run(Prediction.of(map_leaves(tf.convert_to_tensor, outputs)), scope.losses, scope.updates)
 

@@ -11,6 +11,7 @@ from dsource.errors import DsourceError
 from dsource.keras_compat import Logs
 from dsource.models.step.recipe import PrivateRecipe
 from dsource.models.tensorflow.batches import slice_rows, specs_of
+from dsource.models.tensorflow.precision import full_float32
 from dsource.models.tensorflow.trainer import Trainer
 from dsource.nest import Element
 
@@ -40,7 +41,8 @@ class SampledStep:
         noise = self._recipe.draws.noise(self._drawn_ahead, self._recipe.noise_stddev())
         # The concrete function saves a look-up. The other traces again if, say, sequences are of another length.
         function = self._concrete if _example_shapes(batch) == self._shapes else self._function
-        return function(nest.map_structure(tf.constant, batch), tf.constant(noise))
+        with full_float32():
+            return function(nest.map_structure(tf.constant, batch), tf.constant(noise))
 
     def _step(self, batch: Element, noise: tf.Tensor | None) -> Logs:
         strategy = self._model.distribute_strategy

@@ -1,5 +1,6 @@
 """A train step that follows a recipe, with the same result on several replicas as on one."""
 
+import contextlib
 import functools
 import warnings
 
@@ -19,6 +20,7 @@ from dsource.models.tensorflow.chunks import Sum, dense_sum, scale_sums
 from dsource.models.tensorflow.engine import Engine
 from dsource.models.tensorflow.graphs import build_scope
 from dsource.models.tensorflow.network import Network
+from dsource.models.tensorflow.precision import full_float32
 from dsource.nest import Element
 
 
@@ -76,7 +78,8 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
             x_for_state = batch.x
         if engine.traits.updates_state:
             # The engine's passes change no state, so layers such as SpectralNormalization get an ordinary call.
-            self.network(x_for_state, training=True)
+            with keras_compat.without_cudnn(self.network):
+                self.network(x_for_state, training=True)
         gradients, penalty = _add_weight_penalties(gradients, variables, loss_scale / _replica_count())
         self._apply(gradients, variables)
 
@@ -127,6 +130,11 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
 
         # XLA compiles a train step's parts and not the whole, since chunks and Python losses lie between them.
         return adapted, self.jit_compile and step != self.train_step and not runs_in_python(self.loss)
+
+    def _step_scope(self, step: StepFunction) -> contextlib.AbstractContextManager[None]:
+        if step == self.train_step:
+            return full_float32()
+        return contextlib.nullcontext()
 
     def _build_under_strategy(self, batch: Element) -> None:
         keras_compat.build_for_training(self, specs_of(batch, 1))

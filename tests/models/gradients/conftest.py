@@ -29,7 +29,7 @@ def _assert_close(found, expected, tolerance=1e-4):
     scale = max(np.abs(part).max() for part in expected)
     assert scale > 0
     for a, b in zip(found, expected, strict=True):
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, strict=False)
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale)
         assert a.shape == b.shape
 
 

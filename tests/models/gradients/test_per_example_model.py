@@ -32,7 +32,7 @@ def one_step(model, x=X, y=Y, loss=LOSS, **options):
     """The gradients that one step applies, and its logs."""
     before = model.get_weights()
     model.compile(keras.optimizers.SGD(1.0), loss, **options)
-    logs = model.train_on_batch(x, y, return_dict=True)
+    logs = {name: float(value) for name, value in model.train_on_batch(x, y, return_dict=True).items()}
     return [old - new for old, new in zip(before, model.get_weights(), strict=True)], logs
 
 
