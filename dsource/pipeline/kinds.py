@@ -71,6 +71,11 @@ class Traits:
         return self.holds is Holds.STORE
 
     @property
+    def gathers(self) -> bool:
+        """Whether it must see all the elements, but takes them in any order."""
+        return self.holds is Holds.SUMMARY and not self.by_position
+
+    @property
     def is_one_for_one(self) -> bool:
         """Whether each element read gives one element, whatever the others are."""
         return self.yields is Yields.AS_MANY and self.holds is not Holds.SUMMARY

@@ -97,12 +97,12 @@ class Copier:
         """Return an unused name for a file cache or a snapshot."""
         return str(Path(tempfile.mkdtemp(dir=self.folder), "store"))
 
-    def without_writes(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+    def without_writes(self, dataset: tf.data.Dataset, *, in_memory: bool = False) -> tf.data.Dataset:
         """Return `dataset`, or a twin of it if something that cannot be rebuilt would write outside the folder."""
         writes = self._writes(dataset)
         if writes is not False:
             try:
-                dataset = redirected(dataset, self.new_path(), keep_under=self.folder)
+                dataset = redirected(dataset, self.new_path(), keep_under=self.folder, in_memory=in_memory)
             except (tf.errors.OpError, ValueError) as error:
                 if writes:
                     raise _cannot_copy(dataset, error) from error

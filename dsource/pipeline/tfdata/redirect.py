@@ -21,13 +21,16 @@ from dsource.pipeline.tfdata.stage import unwrap
 WRITING_OPS = {"CacheDataset": 1, "CacheDatasetV2": 1, "SnapshotDataset": 1, "SnapshotDatasetV2": 1, "WriteFile": 0}
 
 
-def redirected(dataset: tf.data.Dataset, prefix: str, *, keep_under: Path) -> tf.data.Dataset:
-    """Return a twin that writes to paths which start with `prefix`, or `dataset` itself if it writes no file."""
+def redirected(dataset: tf.data.Dataset, prefix: str, *, keep_under: Path, in_memory: bool = False) -> tf.data.Dataset:
+    """Return a twin that writes to paths which start with `prefix`, or `dataset` itself if it writes no file.
+
+    `in_memory` turns unfinished file caches into ones in memory, which several readers can use at once.
+    """
     serialized = dataset._as_serialized_graph(external_state_policy=ExternalStatePolicy.IGNORE)
     graph = GraphDef.FromString(serialized.numpy())
     if not graph.node:
         raise ValueError("It holds more than 2 GB of arrays.")
-    paths = _Paths(prefix, keep_under)
+    paths = _Paths(prefix, keep_under, in_memory)
     bodies = [function.node_def for function in graph.library.function]
     is_changed = paths.redirect_constants(graph.node)
     for body in bodies:
@@ -47,7 +50,8 @@ def redirected(dataset: tf.data.Dataset, prefix: str, *, keep_under: Path) -> tf
 class _Paths:
     """Graph functions that give each path its stand-in, for the paths that a pipeline computes as it runs."""
 
-    def __init__(self, prefix: str, keep_under: Path) -> None:
+    def __init__(self, prefix: str, keep_under: Path, in_memory: bool) -> None:
+        self._in_memory = in_memory
         self._prefix = prefix
         self._keep_under = str(keep_under)
         self._used: dict[str, tf.types.experimental.ConcreteFunction] = {}
@@ -97,6 +101,8 @@ class _Paths:
         if op.startswith("Cache"):
             # No name means a cache in memory, and a finished one is only read.
             keeps |= (path == "") | _exists(path + ".index")
+            if self._in_memory:
+                stand_in = tf.constant("")
         return tf.where(keeps, path, stand_in)
 
 
