@@ -11,7 +11,7 @@ import time
 import tensorflow as tf
 
 from dsource.cli.service_option import serving
-from dsource.inputs import as_source
+from dsource.inputs import open_inputs
 from dsource.profiling import profile
 
 WAIT_MICROSECONDS = 20_000
@@ -40,7 +40,9 @@ def batches_per_second(workers: int) -> float:
     """Over one whole epoch, its start and end included, in which each example must arrive once."""
     batches = BATCHES_PER_WORKER * workers
     with serving(None, workers) as serve:
-        dataset = serve(as_source(waiting_pipeline(batches)), "train").get_inputs("train")
+        assert serve
+        with open_inputs(waiting_pipeline(batches)) as inputs:
+            dataset = serve(inputs).dataset
         next(iter(dataset))  # A process's first iterator loads much that later ones find ready.
         start = time.perf_counter()
         seen = [index for _, indices in dataset.as_numpy_iterator() for index in indices]

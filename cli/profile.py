@@ -96,8 +96,8 @@ def command(
             progress=True,
         )
         with open_inputs(loaded.source, mode, batch_size, batched=True, timeout=timeout) as inputs:
-            if service or workers:
-                from dsource.profiling.service.profiling import profile_served
+            if serve:
+                from dsource.profiling.service.probe import profile_served
 
                 result = profile_served(inputs, make_model, run, serve=serve)
             else:

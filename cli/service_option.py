@@ -10,9 +10,10 @@ from dsource.cli.exits import COULD_NOT_RUN, end_process
 from dsource.errors import DsourceError
 
 if TYPE_CHECKING:
-    from dsource import DataSource
+    from dsource.inputs import Inputs
+    from dsource.profiling.service.served import ServedData
 
-Serve = Callable[["DataSource", str], "DataSource"]
+Serve = Callable[..., "ServedData"]
 
 
 def service_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -30,7 +31,7 @@ def service_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @contextlib.contextmanager
 def serving(address: str | None, workers: int | None) -> Iterator[Serve | None]:
-    """Give `serve(source, mode)`, the source to read inside the block: the same one if neither is set."""
+    """Give `serve(inputs)`, which has workers make that data inside the block, or None if neither is set."""
     if address is None and workers is None:
         yield None
         return
@@ -44,16 +45,15 @@ def serving(address: str | None, workers: int | None) -> Iterator[Serve | None]:
         if address is not None:
             service = stack.enter_context(contextlib.closing(Service(address, _give_up)))
 
-        def serve(source: "DataSource", mode: str) -> "DataSource":
+        def serve(inputs: "Inputs", *, only_looks: bool = False) -> "ServedData":
             nonlocal service
-            from dsource.profiling.service.served import ServiceReader
-            from dsource.profiling.service.source import ServedSource
+            from dsource.profiling.service.served import ServedData
 
             if service is None:
                 # Only now, so that the workers start in the folder that a script has changed to.
                 cluster = stack.enter_context(local_cluster(workers or 1))
                 service = stack.enter_context(contextlib.closing(Service(cluster.address, _give_up)))
-            return ServedSource(source, mode, service, ServiceReader(service))
+            return ServedData(inputs, service, only_looks=only_looks)
 
         try:
             yield serve

@@ -130,7 +130,7 @@ def _are_probabilities(model: keras.Model, output: Element, task: Task) -> bool:
 
 
 def _last_layer(model: keras.Model) -> keras.Operation | None:
-    outputs = getattr(model, "outputs", ())
+    outputs = getattr(model, "outputs", None) or []
     if len(outputs) == 1:
         return keras_compat.producing_layer(outputs[0])
     return next(reversed(model.layers), None)

@@ -40,6 +40,10 @@ class Target(Protocol):
     def fit_options(self) -> Config: ...
 
 
+class Served(Protocol):
+    dataset: tf.data.Dataset
+
+
 def run(
     settings: Settings,
     folder: RunFolder | None,
@@ -47,9 +51,9 @@ def run(
     load_target: Callable[[], Target],
     load_object: LoadObject,
     say: Say,
-    serve: Callable[[Inputs], tf.data.Dataset] | None = None,
+    serve: Callable[[Inputs], Served] | None = None,
 ) -> Result:
-    """Train up to `settings.epochs`. `serve` has other processes make the inputs' batches, and returns those."""
+    """Train up to `settings.epochs`. `serve` has other processes make the inputs' batches."""
     strategy = _make_strategy(settings.devices or 1, say)
     _seed(settings)
     target = load_target()
@@ -58,7 +62,7 @@ def run(
     if target.fit_options.get("callbacks"):
         say("The script's callbacks are not run.")
     with open_inputs(target.source, Mode.TRAIN, settings.batch_size) as inputs:
-        data = serve(inputs) if serve else inputs.loader.original
+        data = serve(inputs).dataset if serve else inputs.loader.original
         sample = read_sample(inputs, seconds=SAMPLE_SECONDS)
         feed = make_feed(inputs, data, settings.batch_size, settings.steps_per_epoch)
     resumed = folder.last if folder else None

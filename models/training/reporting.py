@@ -17,6 +17,8 @@ from dsource.models.training.compiling import learning_rate
 from dsource.models.training.settings import Settings
 from dsource.units import format_ms
 
+_ON_THE_BAR = ["loss", "accuracy"]
+
 
 class Progress(keras.callbacks.Callback):
     """Draws a bar for each epoch, then hands its record to `keep` and prints it."""
@@ -40,7 +42,7 @@ class Progress(keras.callbacks.Callback):
             self._first_done, self._first_end = done, now
         else:
             self._step_ms = 1000 * (now - self._first_end) / (done - self._first_done)
-            shown = {name: logs[name] for name in ("loss", "accuracy") if name in logs and name not in self._hidden}
+            shown = {name: logs[name] for name in _ON_THE_BAR if name in logs and name not in self._hidden}
             self._bar.set_postfix_str(f"{format_ms(self._step_ms)}/step, {_format_metrics(shown, ', ')}", refresh=False)
         self._bar.update(done - self._done)
         self._done = done

@@ -49,7 +49,8 @@ def local_cluster(workers: int) -> Iterator[Cluster]:
     ):
         try:
             assert launcher.stdout
-            if not (line := launcher.stdout.readline()):
+            line = launcher.stdout.readline()
+            if not line:
                 log.seek(0)
                 reason = "".join(log.read().strip().splitlines()[-1:]) or "They were killed."
                 raise DsourceError(f"The local workers did not start. {reason}")

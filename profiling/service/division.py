@@ -1,94 +1,113 @@
 """Which stages of a pipeline run on the workers of a service, and which in the process that reads from them."""
 
+import itertools
+from collections.abc import Callable
+
 import tensorflow as tf
 
+from dsource.pipeline.kinds import Yields
+from dsource.pipeline.lengths import finite_length, is_endless
+from dsource.pipeline.randomness import reshuffles
+from dsource.pipeline.stage import Stage
 from dsource.pipeline.tfdata.rebuild import OpaqueStageError, rebuild
-from dsource.pipeline.tfdata.stage import Stage, read_pipeline
-from dsource.profiling.service.servable import refusal, require_servable
-from dsource.profiling.service.shares import BATCHES, LEFT_OUT, Shares, is_endless
+from dsource.pipeline.tfdata.stage import TfStage
+from dsource.profiling.service.parts import Parts, refusal, repeats_forever
 
-_KEEP_BATCHES = LEFT_OUT | {"map", "prefetch", "shuffle", "repeat"}
-# These need all the elements, in any order.
-_GATHERING = frozenset({"group_by_window", "unique", "rebatch"})
+CopyStage = Callable[[TfStage, list[tf.data.Dataset]], tf.data.Dataset]
 
 
 class Division:
-    """`finish(every share, mixed in any order)` has the examples, the spec and the length of `dataset`."""
+    """`finish(every part, mixed in any order)` has the examples, the spec and the length of the pipeline."""
 
-    def __init__(self, dataset: tf.data.Dataset, count: int) -> None:
-        self.root = read_pipeline(dataset)
-        require_servable(self.root)
-        self.shares = Shares(count)
-        self._chain = [self.root]  # in the order that data flows
-        while len((first := self._chain[0]).inputs) == 1 and (self.shares.divides(first) or _gathers(first)):
-            self._chain.insert(0, first.inputs[0])
-        self._cut = next(
-            (index for index, stage in enumerate(self._chain) if index and self._needs_reader(stage)), len(self._chain)
-        )
-        for stage in self._off_chain():
-            if (stage.kind == "repeat" and is_endless(stage)) or self._makes_other_batches(stage):
-                raise refusal(stage, "comes ahead of a `concatenate`", "Put it after the `concatenate`.")
+    def __init__(self, root: TfStage, count: int) -> None:
+        for stage in root.walk():
+            _require_servable(stage)
+        self.root, self.parts = root, Parts(count)
+        chain = [root]  # in the order that data flows
+        while len(chain[0].inputs) == 1 and (self.parts.divides(chain[0]) or _gathers(chain[0])):
+            chain.insert(0, chain[0].inputs[0])
+        self._check_branches(chain[0])
+        self._worker_stages, self.reader_stages = chain[:1], chain[1:]
+        while self.reader_stages and not self._needs_reader(*self.reader_stages):
+            self._worker_stages.append(self.reader_stages.pop(0))
 
-    @property
-    def reader_stages(self) -> list[Stage]:
-        return self._chain[self._cut :]
-
-    def share(self, index: tf.Tensor) -> tf.data.Dataset:
+    def part(self, index: tf.Tensor) -> tf.data.Dataset:
         try:
-            return self.shares.build(self._chain[self._cut - 1], index)
+            return self.parts.build(self._worker_stages[-1], index)
         except OpaqueStageError as error:
             raise refusal(error.stage, "cannot be divided", "Leave it out, or --service and --workers.") from None
 
-    def finish(self, epoch: tf.data.Dataset) -> tf.data.Dataset:
-        for stage in self._chain[1 : self._cut]:
-            if stage.kind == "repeat" and is_endless(stage):
+    def finish(self, epoch: tf.data.Dataset, copy_stage: CopyStage = rebuild) -> tf.data.Dataset:
+        for stage in self._worker_stages[1:]:
+            if repeats_forever(stage):
                 epoch = epoch.repeat()
             elif self._makes_other_batches(stage):
                 epoch = epoch.rebatch(stage.arguments["batch_size"], stage.arguments["drop_remainder"])
         for stage in self.reader_stages:
-            epoch = rebuild(stage, [epoch])
-        length = self.root.length
-        return epoch.apply(tf.data.experimental.assert_cardinality(length)) if length >= 0 else epoch
+            epoch = copy_stage(stage, [epoch])
+        length = finite_length(self.root)
+        if length is None:
+            return epoch
+        return epoch.apply(tf.data.experimental.assert_cardinality(length))
 
-    def _needs_reader(self, stage: Stage) -> bool:
-        return _gathers(stage) or (self._makes_other_batches(stage) and not self._can_rebatch(stage))
+    def _needs_reader(self, stage: TfStage, *later: TfStage) -> bool:
+        if self._makes_other_batches(stage):
+            return not _can_rebatch(stage, list(itertools.takewhile(lambda each: not _gathers(each), later)))
+        return _gathers(stage)
 
     def _makes_other_batches(self, stage: Stage) -> bool:
-        """Whether a short batch at the end of each share would change the epoch's length or lose examples."""
-        if stage.kind not in BATCHES or self.shares.fills(stage):
+        """Return whether a short batch at the end of each part would change the epoch's length or lose examples."""
+        if not (stage.traits.batches and self.parts.divides(stage)) or self.parts.fills(stage):
             return False
-        return stage.arguments["drop_remainder"] or stage.length != tf.data.UNKNOWN_CARDINALITY
+        return stage.arguments["drop_remainder"] or stage.stated_length is not None
 
-    def _can_rebatch(self, batch: Stage) -> bool:
-        """Whether what the workers make of this batch is still dense rows, one for each example."""
-        later = self._chain[self._chain.index(batch) + 1 :]
-        later = later[: next((index for index, stage in enumerate(later) if _gathers(stage)), None)]
-        if any(stage.kind not in _KEEP_BATCHES for stage in later):
-            return False
-        for drop_remainder, rows in ((True, batch.arguments["batch_size"]), (False, None)):
-            dataset = rebuild(batch, [batch.inputs[0].dataset], drop_remainder=drop_remainder)
-            try:
-                for stage in later:
-                    dataset = rebuild(stage, [dataset]) if stage.kind == "map" else dataset
-            except Exception:  # The user's function needs the batches that it was written for.
-                return False
-            if not all(_has_rows(spec, rows) for spec in tf.nest.flatten(dataset.element_spec)):
-                return False
-        return True
+    def _check_branches(self, stage: Stage) -> None:
+        """Refuse what the reader would have to finish on just one branch of a `concatenate`."""
+        if self.parts.divides(stage):
+            if repeats_forever(stage) or self._makes_other_batches(stage):
+                raise refusal(stage, "comes ahead of a `concatenate`", "Put it after the `concatenate`.")
+            for feeder in stage.inputs:
+                self._check_branches(feeder)
 
-    def _off_chain(self) -> list[Stage]:
-        """The divided stages on the branches of a `concatenate`."""
-        found, waiting = [], [self._chain[0]]
-        while waiting:
-            if self.shares.divides(stage := waiting.pop()):
-                found.append(stage)
-                waiting += stage.inputs
-        return found
+
+def _require_servable(stage: Stage) -> None:
+    effects = stage.effects
+    if effects.runs_python:
+        cause = "calls Python (numpy_function, py_function or a generator), which workers do not have"
+        raise refusal(stage, cause, "Write it with TensorFlow ops, or leave out --service and --workers.")
+    if stage.kind == "data_service":
+        raise refusal(stage, "already reads from a service", "Leave out --service and --workers.")
+    if effects.writes_variables and not effects.draws_from_seed:
+        raise refusal(stage, "writes a variable, and each worker would write a copy", "Move that state into the model.")
+    is_seeded = effects.draws_in_sequence or effects.writes_variables
+    if effects.draws and is_seeded and not any(map(reshuffles, stage.walk())):
+        cause = (
+            "draws seeded random numbers, which a worker starts again in each epoch, so every example would get the "
+            "same ones each time"
+        )
+        raise refusal(stage, cause, "Shuffle ahead of it.")
 
 
 def _gathers(stage: Stage) -> bool:
     # A `take` from an endless pipeline sets the number of steps. From a finite one, it chooses examples.
-    return stage.kind in _GATHERING or (stage.kind == "take" and is_endless(stage.inputs[0]))
+    return stage.traits.gathers or (stage.traits.yields is Yields.FIRST and is_endless(stage.inputs[0]))
+
+
+def _can_rebatch(batch: TfStage, later: list[TfStage]) -> bool:
+    """Return whether what the later stages make of this batch is still dense rows, one for each example."""
+    if not all(stage.traits.is_one_for_one or stage.traits.only_forwards for stage in later):
+        return False
+    for drop_remainder, rows in ((True, batch.arguments["batch_size"]), (False, None)):
+        dataset = rebuild(batch, [batch.inputs[0].dataset], drop_remainder=drop_remainder)
+        try:
+            for stage in later:
+                if stage.traits.reads_values:
+                    dataset = rebuild(stage, [dataset])
+        except Exception:  # The user's function needs the batches that it was written for.
+            return False
+        if not all(_has_rows(spec, rows) for spec in tf.nest.flatten(dataset.element_spec)):
+            return False
+    return True
 
 
 def _has_rows(spec: tf.TypeSpec, rows: int | None) -> bool:

@@ -53,7 +53,8 @@ class Service:
 
         def run() -> None:
             while not self._closed.wait(_POLL_SECONDS):
-                if (trouble := self._find_trouble()) and not self._closed.is_set():
+                trouble = self._find_trouble()
+                if trouble and not self._closed.is_set():
                     self.trouble = trouble
                     alarm(trouble)
                     waits = (self._closed.wait(_POLL_SECONDS) for _ in range(_POLLS_BEFORE_STUCK))
@@ -65,8 +66,10 @@ class Service:
         self._watcher.start()
 
     def cause_of(self, error: Exception) -> str | None:
-        """The plain reason for an error that came through TensorFlow, if the service is to blame."""
-        return self.trouble or (SHORT_EPOCH if SHORT_EPOCH in str(error) else None)
+        """Return the plain reason for an error that came through TensorFlow, if the service is to blame."""
+        if not self.trouble and SHORT_EPOCH in str(error):
+            return SHORT_EPOCH
+        return self.trouble
 
     def close(self) -> None:
         self._closed.set()
@@ -136,7 +139,7 @@ class Service:
 
 
 def checked_address(address: str) -> str:
-    """HOST:PORT, from that or from the `grpc://HOST:PORT` that TensorFlow prints."""
+    """Return HOST:PORT, from that or from the `grpc://HOST:PORT` that TensorFlow prints."""
     match = re.fullmatch(r"(?:grpc://)?((?:[\w.-]+|\[[\w:.%]+\]):(\d{1,5}))/?", address.strip())
     if not match or not 0 < int(match[2]) < 2**16:
         raise DsourceError(f"{address!r} is not a dispatcher's address. Give HOST:PORT or grpc://HOST:PORT.")
@@ -144,5 +147,5 @@ def checked_address(address: str) -> str:
 
 
 def _first_field(message: bytes) -> list[bytes]:
-    """The values of field 1. TensorFlow ships no Python classes for the service's messages."""
+    """Return the values of field 1. TensorFlow ships no Python classes for the service's messages."""
     return [f.data for f in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message)) if f.field_number == 1]

@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import psutil
 
@@ -30,7 +30,7 @@ def main(workers: int) -> NoReturn:
     _live_with_parent()
 
 
-def _dispatcher() -> Any:
+def _dispatcher() -> object:
     # Otherwise the workers would keep the buffers of an epoch that was left early for good.
     config = service_config_pb2.DispatcherConfig(
         protocol="grpc", gc_dynamic_sharding_jobs=True, job_gc_check_interval_ms=1000, job_gc_timeout_ms=1000
@@ -38,16 +38,17 @@ def _dispatcher() -> Any:
     return tf.data.experimental.service.DispatchServer(config)
 
 
-def _worker(dispatcher: str) -> Any:
+def _worker(dispatcher: str) -> object:
     service = tf.data.experimental.service
     # A worker frees a finished epoch at its next heartbeat.
     config = service.WorkerConfig(dispatcher, worker_address=f"{HOST}:%port%", heartbeat_interval_ms=500)
     return service.WorkerServer(config)
 
 
-def _fork(start: Callable[[], Any]) -> dict[str, int]:
+def _fork(start: Callable[[], object]) -> dict[str, int]:
     reading, writing = os.pipe()
-    if not (pid := os.fork()):
+    pid = os.fork()
+    if not pid:
         _serve(start, writing)
     os.close(writing)
     with os.fdopen(reading) as pipe:
@@ -57,7 +58,7 @@ def _fork(start: Callable[[], Any]) -> dict[str, int]:
     return {"pid": pid, "port": int(port)}
 
 
-def _serve(start: Callable[[], Any], writing: int) -> NoReturn:
+def _serve(start: Callable[[], object], writing: int) -> NoReturn:
     try:
         _server = start()
         os.write(writing, str(keep_to_loopback()).encode())

@@ -1,4 +1,4 @@
-"""The shares of an epoch, built as a worker builds them but read in this process."""
+"""The parts of an epoch, built as a worker builds them but read in this process."""
 
 import collections
 
@@ -12,6 +12,7 @@ from dsource import DsourceError
 tf = pytest.importorskip("tensorflow")
 
 from dsource.pipeline.tfdata.hooks import watch_call_sites  # noqa: E402
+from dsource.pipeline.tfdata.stage import read_pipeline  # noqa: E402
 from dsource.profiling.service.division import Division  # noqa: E402
 
 Dataset = tf.data.Dataset
@@ -21,8 +22,8 @@ triple_each = plain(lambda i: Dataset.range(3 * i, 3 * i + 3))
 
 
 def divided(dataset, count=3):
-    division = Division(dataset, count)
-    return division.finish(Dataset.range(count).interleave(plain(lambda i: division.share(i)), cycle_length=count))
+    division = Division(read_pipeline(dataset), count)
+    return division.finish(Dataset.range(count).interleave(plain(lambda i: division.part(i)), cycle_length=count))
 
 
 def examples(batches):
@@ -73,13 +74,14 @@ PIPELINES = {
     "padded": lambda: counted(lengths_differ(Dataset.range(5).flat_map(triple_each)), 15).padded_batch(
         4, padded_shapes=[3]
     ),
+    "unique": lambda: Dataset.range(20).map(plain(lambda i: i // 2)).unique().cache().batch(4),
     "two epochs": lambda: Dataset.range(7).repeat(2).batch(4),
     "steps of an endless one": lambda: Dataset.range(10).shuffle(10).repeat().map(double).batch(4).take(5),
 }
 
 
 @pytest.mark.parametrize("name", PIPELINES)
-def test_the_shares_make_the_same_epoch(name):
+def test_the_parts_make_the_same_epoch(name):
     dataset = PIPELINES[name]()
     together = divided(dataset)
     found, expected = list(together), list(dataset)
@@ -97,7 +99,7 @@ def test_any_sizes_give_the_same_batches(length, size, count, drop):
     assert len(set(examples(found))) == len(examples(found))
 
 
-def test_a_filter_may_leave_a_short_batch_in_each_share():
+def test_a_filter_may_leave_a_short_batch_in_each_part():
     dataset = Dataset.range(30).filter(plain(lambda i: i % 4 > 0)).batch(4)
     assert sorted(examples(divided(dataset))) == sorted(examples(dataset))
 
@@ -107,23 +109,25 @@ def test_an_endless_pipeline_goes_epoch_by_epoch():
     assert sorted(found[:10]) == sorted(found[10:]) == list(range(10))
 
 
-def test_each_share_has_every_class_of_sorted_data():
-    division = Division((Dataset.range(96).map(plain(lambda i: i // 32))).batch(32), 3)
-    assert all(set(next(iter(division.share(tf.constant(i, tf.int64)))).numpy()) == {0, 1, 2} for i in range(3))
+def test_each_part_has_every_class_of_sorted_data():
+    division = Division(read_pipeline((Dataset.range(96).map(plain(lambda i: i // 32))).batch(32)), 3)
+    assert all(set(next(iter(division.part(tf.constant(i, tf.int64)))).numpy()) == {0, 1, 2} for i in range(3))
 
 
 @pytest.mark.parametrize("files", [1, 4])
 @pytest.mark.parametrize("readers", [None, 2])
-def test_records_are_spread_over_all_shares(tmp_path, files, readers):
+def test_records_are_spread_over_all_parts(tmp_path, files, readers):
     paths = [str(tmp_path / f"{number}.tfrecord") for number in range(files)]
     for path in paths:
         with tf.io.TFRecordWriter(path) as writer:
             for number in range(5):
                 writer.write(f"{path}{number}".encode())
     dataset = tf.data.TFRecordDataset(paths, num_parallel_reads=readers)
-    shares = [list(Division(dataset, 3).share(tf.constant(i, tf.int64)).as_numpy_iterator()) for i in range(3)]
-    assert all(shares)
-    assert sorted(record for share in shares for record in share) == sorted(dataset.as_numpy_iterator())
+    parts = [
+        list(Division(read_pipeline(dataset), 3).part(tf.constant(i, tf.int64)).as_numpy_iterator()) for i in range(3)
+    ]
+    assert all(parts)
+    assert sorted(record for part in parts for record in part) == sorted(dataset.as_numpy_iterator())
 
 
 def count_calls():

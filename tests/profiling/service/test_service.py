@@ -18,14 +18,14 @@ from click.testing import CliRunner
 from dsource import DsourceError
 from dsource.cli.main import main
 from dsource.cli.service_option import serving
-from dsource.inputs import as_source
+from dsource.inputs import open_inputs
 
 tf = pytest.importorskip("tensorflow")
 
+from dsource.profiling.service import served  # noqa: E402
 from dsource.profiling.service.cluster import local_cluster  # noqa: E402
 from dsource.profiling.service.health import SHORT_EPOCH, Service, checked_address  # noqa: E402
 from dsource.profiling.service.servers import keep_to_loopback  # noqa: E402
-from dsource.profiling.tfdata import served  # noqa: E402
 from dsource.sources import ArraySource, ImageFolderSource  # noqa: E402
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="local workers need Linux")
@@ -42,7 +42,12 @@ def cluster():
 @pytest.fixture
 def read(cluster):
     with serving(f"grpc://{cluster.address}", None) as serve:
-        yield lambda data, batch_size=None: serve(as_source(data), "train").get_inputs("train", batch_size)
+        yield lambda data, batch_size=None: for_training(serve, data, batch_size)
+
+
+def for_training(serve, data, batch_size=None):
+    with open_inputs(data, "train", batch_size) as inputs:
+        return serve(inputs).dataset
 
 
 def have_ended(processes):
@@ -120,12 +125,12 @@ def test_batches_from_python_are_refused(read):
         read([np.zeros((2, 3))])
 
 
-@pytest.mark.parametrize("lost", [None, 1, 3], ids=["nothing", "an element", "a share's end"])
+@pytest.mark.parametrize("lost", [None, 1, 3], ids=["nothing", "an element", "a part's end"])
 def test_an_epoch_with_a_gap_is_an_error(lost):
     sent = served._messages(Dataset.range(3))
     arrived = sent.filter(plain(lambda kind, number, _: number != (-1 if lost is None else lost)))
-    end = Dataset.from_tensors(served._mark(served._EPOCH_END, sent.element_spec[2]))
-    epoch = served._elements(sent.concatenate(arrived).concatenate(end), shares=2)
+    end = Dataset.from_tensors(served._mark(served._EPOCH_END, sent))
+    epoch = served._elements(sent.concatenate(arrived).concatenate(end), parts=2)
     if lost is None:
         assert list(epoch.as_numpy_iterator()) == [0, 1, 2] * 2
     else:
@@ -160,6 +165,26 @@ def test_profile_names_the_users_stages_and_says_where_they_were_timed(cluster, 
     assert report["scaling"]["workers"] >= 1
     assert "with 3 workers" in report["notes"][0]
     assert "cache was left out" in report["notes"][1]
+
+
+STORING = """
+import tensorflow as tf
+def data():
+    inner = lambda i: tf.data.Dataset.range(8 * i, 8 * i + 8).cache(tf.strings.format("STORES/inner{}", i))
+    outer = tf.data.Dataset.range(6).flat_map(inner).cache("STORES/outer").snapshot("STORES/snapshot")
+    return outer.unique().cache("STORES/reader").map(lambda i: (tf.fill([3], float(i)), i % 2))
+"""
+
+
+def test_profile_writes_no_cache_or_snapshot_here_or_on_the_workers(cluster, tmp_path):
+    stores = tmp_path / "stores"
+    stores.mkdir()
+    (tmp_path / "storing_pipeline.py").write_text(STORING.replace("STORES", str(stores)))
+    flags = ["--service", cluster.address, "--model", "mlp", "--batch-size", "4", "--duration", "0.5s", "--json", "-"]
+    result = CliRunner().invoke(main, ["profile", f"{tmp_path / 'storing_pipeline.py'}:data", *flags])
+    assert result.exit_code == 0, result.output
+    assert ".batch(4) added" in json.loads(result.stdout)["notes"][0]
+    assert not list(stores.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -231,7 +256,7 @@ def test_a_killed_worker_ends_the_epoch_with_an_error_and_the_rest_are_stopped()
             pytest.raises(DsourceError, match=r"The worker at .* stopped answering"),
             serving(cluster.address, None) as serve,
         ):
-            batches = iter(serve(as_source(Dataset.range(400).batch(2)), "train").get_inputs("train"))
+            batches = iter(for_training(serve, Dataset.range(400).batch(2)))
             next(batches)
             cluster.workers[0].kill()
             list(batches)
