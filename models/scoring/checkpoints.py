@@ -37,7 +37,8 @@ T = TypeVar("T")
 def restored_afterwards(network: keras.Model) -> Iterator[None]:
     """Put the weights and the optimizer back after the block. The model may be an object that the user holds."""
     if not network.optimizer.built:
-        network.optimizer.build(network.trainable_variables)
+        with network.distribute_strategy.scope():
+            network.optimizer.build(network.trainable_variables)
     variables = [*network.variables, *network.optimizer.variables]
     values = [variable.numpy() for variable in variables]
     try:

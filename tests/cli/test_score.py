@@ -213,6 +213,14 @@ def test_a_slow_step_is_no_stall(user):
     assert len(read()) == 300
 
 
+def test_a_model_that_was_made_under_a_strategy_is_trained_and_scored(user):
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()).scope():
+        user.model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, "softmax")])
+        user.model.compile(keras.optimizers.SGD(0.3, 0.5), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    run("score user:points --model user:model --batch-size 30 --epochs 2 -n 1")
+    assert sorted(int(row["index"]) for row in read()[:3]) == FLIPPED
+
+
 def test_brief_training_takes_the_steps_that_fit_would(user):
     Path("script.py").write_text(
         "import user\nuser.model.fit(user.stream, steps_per_epoch=2, class_weight={0: 3.0, 1: 0.5, 2: 1.0})"
