@@ -34,7 +34,7 @@ from dsource.pipeline.python.batches import as_batches
 from dsource.pipeline.python.loader import PythonLoader
 from dsource.pipeline.stage import Stage
 from dsource.pipeline.tfdata.guard import guarded
-from dsource.pipeline.tfdata.hooks import watch_call_sites
+from dsource.pipeline.tfdata.hooks import undistributed, watch_call_sites
 from dsource.reading import OutOfTimeError, supervised
 from dsource.usercode import Line, definition_of
 
@@ -128,7 +128,7 @@ class Inputs:
         """The pipeline behind its library's frontend. A mode that the source lacks raises MissingModeError here."""
         build = functools.partial(self.source.get_inputs, self.source_mode, self.batch_size)
         with watch_call_sites():
-            data = build()
+            data = undistributed(build())
         if data is None and self.mode is not Mode.TRAIN:
             raise MissingModeError(f"get_inputs returned None for the {self.mode} mode.")
         if elements.is_tf_dataset(data):

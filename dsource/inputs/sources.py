@@ -13,6 +13,7 @@ from dsource.inputs.arrays import DEFAULT_BATCH_SIZE, BareArrays, FitArrays, req
 from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.pipeline.python.batches import as_batches
+from dsource.pipeline.tfdata.hooks import undistributed
 from dsource.spec import Spec, as_specs
 
 Method = TypeVar("Method", bound=Callable[..., object])
@@ -158,6 +159,7 @@ def as_source(data: object, *, validation_data: object = None) -> Source:
 
 
 def _as_source(data: Any, *, shuffle: bool, make_again: Callable[[], Iterable[Element]] | None = None) -> Source:
+    data = undistributed(data)
     is_class = inspect.isclass(data)
     if isinstance(data, Source):
         return data() if is_class else data  # type: ignore[operator]

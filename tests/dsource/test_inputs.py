@@ -76,6 +76,28 @@ def test_a_copy_gives_the_same_elements_and_writes_nothing(name, tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("from_function", [False, True])
+def test_a_distributed_data_set_is_read_as_the_one_inside(from_function, tmp_path):
+    dataset = Dataset.range(6).cache(str(tmp_path / "store")).batch(2)
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    distributed = strategy.experimental_distribute_dataset(dataset)
+    if from_function:
+        distributed = strategy.distribute_datasets_from_function(lambda _: dataset)
+    with open_inputs(distributed) as inputs:
+        assert np.concatenate(inputs.peek(9)).tolist() == list(range(6))
+    assert not contents(tmp_path)
+
+
+def test_files_that_a_source_prepares_with_a_pipeline_are_really_written(tmp_path):
+    def build():
+        list(Dataset.from_tensors(str(tmp_path / "prepared")).map(lambda path: [tf.io.write_file(path, "1"), path][1]))
+        return Dataset.range(3)
+
+    with open_inputs(build) as inputs:
+        inputs.peek()
+    assert (tmp_path / "prepared").read_text() == "1"
+
+
 def test_a_finished_cache_is_read_as_it_is(tmp_path):
     path = str(tmp_path / "store")
     list(Dataset.range(3).cache(path))

@@ -109,6 +109,12 @@ class Copier:
         self.trust(dataset)
         return dataset
 
+    def for_users_code(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        """Return `without_writes(dataset)`, unless it calls `write_file`: the user's code reads that one to save."""
+        if dataset not in self._harmless and _calls_write_file(dataset):
+            return dataset
+        return self.without_writes(dataset)
+
     def trust(self, dataset: tf.data.Dataset) -> None:
         """Record that reading `dataset` writes none of the user's files."""
         self._harmless.add(dataset)
@@ -142,6 +148,13 @@ class Copier:
         if None in verdicts or is_opaque_source or any(function.effects.hides_stages for function in functions):
             return None
         return False
+
+
+def _calls_write_file(dataset: tf.data.Dataset) -> bool:
+    node = unwrap(dataset)
+    if any("WriteFile" in function.op_types for function in functions_of(node)):
+        return True
+    return any(map(_calls_write_file, node._inputs()))
 
 
 def _cannot_copy(dataset: tf.data.Dataset, error: Exception) -> DsourceError:

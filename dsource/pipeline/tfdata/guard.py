@@ -53,7 +53,7 @@ class _Guard:
                 if why_stages_are_hidden():
                     refuse_if_writing(dataset)
                     return dataset
-                twin = copier_for(self._workspace).without_writes(dataset)
+                twin = copier_for(self._workspace).for_users_code(dataset)
             if twin is dataset:
                 return dataset
             self._twins[dataset] = twin

@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING
 
 import wrapt
 
+from dsource.elements import is_a
+from dsource.nest import Element
 from dsource.pipeline.sites import CallSite, SiteFinder
 
 if TYPE_CHECKING:
@@ -92,6 +94,15 @@ def watch_call_sites() -> Iterator[None]:
     """Tag every Dataset that is built inside the block with its CallSite."""
     with _finder.below(sys._getframe(2)), _tagging.applied():
         yield
+
+
+def undistributed(data: Element) -> Element:
+    """Return the Dataset that a distribution strategy has wrapped for its replicas, and any other data as it is."""
+    if is_a(data, "tensorflow", "DistributedDataset"):
+        return vars(data)["_original_dataset"]
+    if is_a(data, "tensorflow", "DistributedDatasetsFromFunction"):
+        return vars(data)["_datasets"][0]
+    return data
 
 
 def site_of(dataset: tf.data.Dataset) -> CallSite | None:
