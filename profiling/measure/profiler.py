@@ -20,6 +20,7 @@ from dsource.profiling.consumers.devices import choose_device, keep_tensorflow_o
 from dsource.profiling.measure.assemble import input_profile, timing_notes, with_steps
 from dsource.profiling.measure.feed import Feed, Survey, survey
 from dsource.profiling.measure.timing import ROUNDS, Timer, Timings
+from dsource.profiling.measure.waste import input_remedy, listed
 from dsource.profiling.probes import Probe, probe_for
 from dsource.profiling.probes.base import InputTime, require_tracer
 from dsource.profiling.probes.cpu import Crowding
@@ -114,6 +115,9 @@ def run_profile(
     result = input_profile(settings.name, inputs.mode.value, probe, first, samples, blame)
     if consumer:
         result = with_steps(result, probe, first.batches[0], consumer, timings, settings.devices)
+    if result.verdict == "input-bound":
+        waste = listed([("input", result.stall_fraction or 0.0, input_remedy(result.choke))], inputs.defined_at)
+        result = dataclasses.replace(result, waste=waste)
     length = _epoch_length(inputs, probe, first)
     notes = (*probe.notes, *timing_notes(result.step_ms, probe, samples))
     return dataclasses.replace(result, epoch_length=length, notes=notes)

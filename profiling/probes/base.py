@@ -13,7 +13,9 @@ from dsource.errors import DsourceError
 from dsource.inputs import Inputs
 from dsource.nest import Element
 from dsource.pipeline.lengths import finite_length
+from dsource.pipeline.stage import Stage
 from dsource.profiling.reports.profile import Choke, StageReport
+from dsource.usercode import Line
 
 T = TypeVar("T")
 
@@ -32,6 +34,29 @@ class InputTime:
     ms: float  # for a batch
     cores_busy: float
     includes_start: bool  # the wait for an epoch's first batch is spread over `ms`
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """The user's line behind a waste, and a fix in the library's terms that can be typed as it stands."""
+
+    line: Line | None
+    fix: str
+
+
+@dataclass(frozen=True)
+class Pause(Remedy):
+    """The remedy for the wait before each epoch's first batch."""
+
+    # Whether batches are made meanwhile, as when a shuffle buffer fills. The fix then only moves that work.
+    is_early_work: bool = False
+
+
+def line_of(stage: Stage) -> Line | None:
+    """Return the line that built the stage, if it is known."""
+    if stage.site is None:
+        return None
+    return Line(stage.site.file, stage.site.line)
 
 
 class Probe(abc.ABC):
@@ -57,6 +82,24 @@ class Probe(abc.ABC):
     @abc.abstractmethod
     def blame(self, seconds: float, alone: InputTime) -> Blame:
         """Time the stages for about `seconds`, and name the slowest."""
+
+    def blame_epoch_start(self, pause: float) -> Pause:
+        """Return the line and the fix for a wait of `pause` seconds before each epoch's first batch.
+
+        It is called after `blame`, and only if the wait matters. It may start an epoch, to see where the time goes.
+        """
+        fix = "Do this setting-up once, and not in every epoch, or read all epochs through one iterator."
+        return Pause(line_of(self.inputs.root.trunk()[0]), fix)
+
+    def blame_shapes(self, lengths: Sequence[int]) -> Remedy:
+        """Return the line that shapes the batch, and how to pad each batch to the next of a few `lengths`.
+
+        With no `lengths` the batches hold too much padding, and the fix pads each to its own longest example.
+        """
+        fix = "Pad each batch only to the length of its own longest example."
+        if lengths:
+            fix = f"Pad each batch to the next of the lengths {list(lengths)}, so that the step compiles once for each."
+        return Remedy(line_of(self.inputs.root), fix)
 
     @abc.abstractmethod
     def count_examples(self, observed: int | None) -> int | None:

@@ -7,6 +7,7 @@ from dsource.profiling.reports.record import Finding, Record
 
 Verdict = Literal["input-bound", "compute-bound", "inconclusive", "input-only"]
 Cause = Literal["cpu", "gil", "io", "overhead"]
+WasteKind = Literal["input", "epoch-start", "recompile", "padding", "preprocessing"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +64,18 @@ class Choke:
     def at(cls, stage: StageReport, cause: Cause, parts: tuple[Part, ...], advice: tuple[str, ...]) -> "Choke":
         place = {name: getattr(stage, name) for name in ("stage", "function", "file", "line", "source")}
         return cls(**place, stage_id=stage.id, cause=cause, parts=parts, advice=advice)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Waste:
+    """Time that training could do without, and the user's line that spends it."""
+
+    kind: WasteKind
+    share: float  # of a whole epoch's wall time, which removing it would save
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None  # the text of that line
+    fix: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +137,7 @@ class ProfileRecord(Record):
     epoch_length: int | None = None  # examples
     stages: tuple[StageReport, ...]
     choke: Choke | None
+    waste: tuple[Waste, ...] = ()  # largest first; only shares of 10% or more
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
     machine: Machine

@@ -9,8 +9,10 @@ from dsource.inputs import DEFAULT_BATCH_SIZE, Inputs, open_inputs
 from dsource.nest import Element
 from dsource.pipeline.lengths import finite_length, is_endless
 from dsource.pipeline.tfdata.loader import TfLoader
-from dsource.profiling.probes.base import Blame, InputTime, Probe, T
-from dsource.profiling.probes.tfdata.costs import costs_of
+from dsource.pipeline.tfdata.stage import TfStage
+from dsource.profiling.probes.base import Blame, InputTime, Pause, Probe, Remedy, T
+from dsource.profiling.probes.tfdata.costs import Cost, costs_of
+from dsource.profiling.probes.tfdata.remedies import filling_shuffle, shaping
 from dsource.profiling.probes.tfdata.report import report_stages
 from dsource.profiling.probes.tfdata.stand_in import StandIn, instant_dataset, second_epoch
 
@@ -25,6 +27,7 @@ class TfProbe(Probe):
         with inputs.explaining_errors():
             self.is_batched = inputs.is_batched
         self._stand_in: StandIn | None = None
+        self._costs: dict[TfStage, Cost] = {}
 
     @property
     def _loader(self) -> TfLoader:
@@ -58,7 +61,7 @@ class TfProbe(Probe):
     def blame(self, seconds: float, alone: InputTime) -> Blame:
         assert self._stand_in
         root = self._stand_in.root
-        costs = costs_of(root, seconds, None if alone.includes_start else alone.ms)
+        self._costs = costs = costs_of(root, seconds, None if alone.includes_start else alone.ms)
         joins = [stage for stage in costs if stage.kind == "concatenate"]
         if any(costs.keys().isdisjoint(branch.walk()) for join in joins for branch in join.inputs):
             self.notes.append("Stages were timed in only one part of a concatenate. Profile the idle part by itself.")
@@ -67,6 +70,13 @@ class TfProbe(Probe):
         if not filling_ms:
             return Blame(stages, choke)
         return Blame(stages, choke, max(filling_ms, alone.ms))
+
+    def blame_epoch_start(self, pause: float) -> Pause:
+        found = self._stand_in and filling_shuffle(self._stand_in.root, self._costs, pause * 1000)
+        return found or super().blame_epoch_start(pause)
+
+    def blame_shapes(self, lengths: Sequence[int]) -> Remedy:
+        return shaping(self._loader.root, lengths)
 
     def count_examples(self, observed: int | None) -> int | None:
         if is_endless(self.inputs.root):
