@@ -16,6 +16,7 @@ TARGET is one of:
   tfds:NAME[/CONFIG][:VERSION]  a tensorflow-datasets data set
   PATH                          IDX files, a folder of images per class, .npz or TFRecord files
   train.py [-- ARGS]            a script, run up to its first Model.fit
+  train.ipynb [-- ARGS]         a notebook, run likewise; train.ipynb:NAME works too
   file.py:NAME [-- ARGS]        a DataSource, Dataset or PyDataset, or a function that returns one
   module:NAME [-- ARGS]         the same, in a module
 """

@@ -17,7 +17,7 @@ from dsource.files import write_text
 if TYPE_CHECKING:
     from dsource.profiling.results import Report
 
-_CODE_AND_MODELS = (".py", ".keras", ".h5")
+_CODE_AND_MODELS = (".py", ".ipynb", ".keras", ".h5")
 _standard_outputs: list[TextIO] = []
 
 
@@ -56,9 +56,12 @@ def deliver(result: "Report", json_path: str | None, html_path: str | None = Non
         if html_path:
             write_text(html_path, result.to_html())
     finally:
+        cell = current_guard().cell
+        if cell:
+            cell.result = result
         if json_path == "-":
             print_result(result.to_json())
-        else:
+        elif not cell:
             Console(file=_standard_outputs[-1], highlight=False).print(result)
 
 

@@ -14,7 +14,7 @@ import click
 
 from dsource.cli import exits
 from dsource.cli.output import redirected, say, standard_output_reserved
-from dsource.cli.scripts.guard import Guard, guarding
+from dsource.cli.scripts.guard import Guard, KernelCell, guarding
 from dsource.explain import explain, printable
 
 _LISTED_FILES = 3
@@ -27,11 +27,14 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapper(verbose: bool, **options: object) -> None:
         with contextlib.ExitStack() as own_stack:
-            stack = click.get_current_context().find_object(contextlib.ExitStack) or own_stack
+            context, stdout = click.get_current_context(), sys.stdout
+            stack, cell = context.find_object(contextlib.ExitStack) or own_stack, context.find_object(KernelCell)
             stack.enter_context(standard_output_reserved())
-            if not verbose:
+            if cell:  # A cell prints and logs as it always does.
+                stack.enter_context(contextlib.redirect_stdout(stdout))
+            elif not verbose:
                 stack.enter_context(_without_chatter())
-            guard = stack.enter_context(guarding())
+            guard = stack.enter_context(guarding(cell))
             finish = functools.partial(_finish, guard)
             exits.before_exit.append(finish)
             stack.callback(exits.before_exit.remove, finish)

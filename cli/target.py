@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from dsource.cli.output import say
 from dsource.cli.scripts.guard import current_guard
-from dsource.cli.scripts.loading import exits_refused, load_object, run_script, stopping_at_fit
+from dsource.cli.scripts.loading import (
+    exits_refused,
+    is_notebook,
+    load_object,
+    run_kernel_cell,
+    run_script,
+    stopping_at_fit,
+)
 from dsource.cli.scripts.patches import Function
 from dsource.cli.scripts.stops import Stop
 from dsource.errors import DsourceError
@@ -34,8 +41,13 @@ class Target:
 
 
 def load_target(target: str, settings: dict[str, object], script_args: tuple[str, ...]) -> Target:
+    cell = current_guard().cell
+    if cell:
+        if settings or script_args:
+            raise DsourceError("Under %%dsource the cell is the target. Give only flags, and no --set.")
+        return _from_fit(target, run_kernel_cell(cell))
     path = Path(target).expanduser()
-    if path.suffix == ".py" and path.is_file():
+    if (path.suffix == ".py" or is_notebook(path)) and path.is_file():
         if settings:
             raise DsourceError(f"--set does not apply to a script. Put its arguments after `--`: {target} -- --flag 1")
         return _from_fit(target, run_script(path, script_args))
@@ -78,7 +90,7 @@ def _ready_made_source(target: str, path: Path) -> Function | None:
         return None
     raise DsourceError(
         f"Unknown target {target!r}: there is no such file or folder. Give demo, tfds:NAME, a data file or folder, a "
-        "training script, file.py:NAME or package.module:NAME."
+        "training script or notebook, file.py:NAME or package.module:NAME."
     )
 
 

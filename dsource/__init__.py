@@ -1,5 +1,6 @@
 """Data sources for Keras models: specs, dummy inputs and visualization."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from dsource.errors import DsourceError, MissingModeError
@@ -14,3 +15,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["DataSource", "DsourceError", "MissingModeError", "Mode", "Spec", "dummy_inputs"]
 __getattr__ = lazy_exports(__name__, {"DataSource": "source", "Mode": "modes", "Spec": "spec", "dummy_inputs": "dummy"})
+
+
+def load_ipython_extension(shell: object) -> None:
+    """Add `%%dsource` to IPython, which calls this for `%load_ext dsource`."""
+    # By name, since the command line is a layer above this one.
+    importlib.import_module("dsource.cli.magic").load(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    importlib.import_module("dsource.cli.magic").unload()

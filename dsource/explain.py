@@ -3,6 +3,7 @@
 import linecache
 import re
 
+from dsource.cells import is_cell, place, typed_lines
 from dsource.errors import DsourceError
 from dsource.usercode import failing_line
 
@@ -36,6 +37,8 @@ def printable(text: str, *, keep: str = "") -> str:
 def summary(error: BaseException) -> str:
     """Return the error's type and its message on one line, without tracebacks or TensorFlow's node names."""
     text = str(error).split("Traceback (most recent call last)")[0]
+    if isinstance(error, SyntaxError) and is_cell(error.filename or ""):
+        text = error.msg  # The rest would name a kernel's temporary file.
     for pattern in _NOISE:
         text = re.sub(pattern, " ", text)
     text = " ".join(text.split())
@@ -49,11 +52,14 @@ def summary(error: BaseException) -> str:
 def source_line(file: str | None, line: int | None) -> str | None:
     if not file or not line:
         return None
-    return linecache.getline(file, line).strip()[:_MAX_CHARACTERS] or None
+    text = linecache.getline(file, line)
+    if file in typed_lines:
+        text = "".join(typed_lines[file][line - 1 : line])
+    return text.strip()[:_MAX_CHARACTERS] or None
 
 
 def quote_line(file: str, line: int) -> str:
-    return f"  {file}:{line}\n    {source_line(file, line) or ''}"
+    return f"  {place(file, line)}\n    {source_line(file, line) or ''}"
 
 
 def explain(error: BaseException) -> str:

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 from dsource import keras_compat
+from dsource.cells import place
 from dsource.errors import DsourceError
 from dsource.explain import quote_line
 from dsource.machine import memory_in_use, memory_limit
@@ -158,7 +159,7 @@ def _where(thread: threading.Thread, diagnose: Callable[[], str]) -> str:
     """Return the diagnosis, and the user's line on which `thread` waits if the diagnosis does not have it."""
     diagnosis = diagnose()
     line = user_line(other_frames().get(thread.ident or 0))
-    if line is None or f"{line.file}:{line.number}" in diagnosis:
+    if line is None or place(*line) in diagnosis:
         return diagnosis
     return f"{diagnosis}\nYour code is waiting at\n{quote_line(line.file, line.number)}".strip()
 

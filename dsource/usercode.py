@@ -11,6 +11,8 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+from dsource.cells import is_cell
+
 _OWN_PACKAGES = ("dsource", "dsource.cli", "dsource.models", "dsource.profiling")
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 _FRAMEWORKS = {
@@ -24,6 +26,9 @@ _FRAMEWORKS = {
     "wrapt",
     "numpy",
     "tqdm",
+    # What stands between a kernel's start and a cell. Colab's part is in `google`.
+    *("ipykernel_launcher", "colab_kernel_launcher", "google", "traitlets", "tornado", "ipykernel", "IPython"),
+    *("decorator", "nest_asyncio", "nest_asyncio2"),
 }
 _FRAME_IN_MESSAGE = re.compile(r'File "([^"]+)", line (\d+)')
 
@@ -37,7 +42,7 @@ class Line(NamedTuple):
 def library_of(file: str) -> str | None:
     """Return the installed package that a source file belongs to: `python` for its own, None for the user's files."""
     path = Path(file)
-    if file.startswith("<frozen") or "__autograph_generated_" in path.name:
+    if file.startswith(("<frozen", "<decorator-gen")) or "__autograph_generated_" in path.name:
         return "python"
     for name in _OWN_PACKAGES:
         if any(path.is_relative_to(folder) for folder in getattr(sys.modules.get(name), "__path__", ())):
@@ -63,8 +68,10 @@ def failing_line(error: BaseException) -> Line | None:
     lines = [Line(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
     # TensorFlow carries the traceback of a traced or called-back function inside its message.
     lines += [Line(file, int(number)) for file, number in _FRAME_IN_MESSAGE.findall(str(error))]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        lines.append(Line(error.filename, error.lineno))
     for line in reversed(lines):
-        if library_of(line.file) is None and Path(line.file).is_file():
+        if library_of(line.file) is None and (is_cell(line.file) or Path(line.file).is_file()):
             return line
     return None
 

@@ -1,6 +1,7 @@
 """The results that users get: the records of `reports`, with the methods that show, save and open them."""
 
 import dataclasses
+import io
 import json
 import os
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 import pydantic
-from rich.console import RenderableType
+from rich.console import Console, RenderableType
 
 from dsource.errors import DsourceError
 from dsource.files import write_text
@@ -40,6 +41,12 @@ class Result(Record):
 
     def _repr_html_(self) -> str:
         return render_fragment(self)
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """Return the terminal's text, for an IPython that shows no page."""
+        text = io.StringIO()
+        Console(file=text, width=120, highlight=False, force_jupyter=False, force_terminal=False).print(self)
+        return {"text/plain": text.getvalue()}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the result as JSON, or as a page if the name ends in .html."""

@@ -47,12 +47,7 @@ def guard_children(patches: Patches, mirror: Mirror) -> None:
     site = mirror.folder / "site"
     site.mkdir()
     (site / "sitecustomize.py").write_text(_SITE_CUSTOMIZE.format(prefix=sys.prefix, pid=os.getpid()))
-    earlier = os.environ.get("PYTHONPATH")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), earlier]))
-    if earlier is None:
-        patches.callback(os.environ.pop, "PYTHONPATH", None)
-    else:
-        patches.callback(os.environ.update, PYTHONPATH=earlier)
+    patches.set_variable("PYTHONPATH", os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])))
     _guard_own_children(patches, mirror)
 
 

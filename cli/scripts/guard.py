@@ -1,7 +1,10 @@
 """Running the user's code until it starts to train, and holding back what it saves from then on."""
 
+import ast
 import contextlib
 import contextvars
+import dataclasses
+import linecache
 import os
 import signal
 import sys
@@ -20,6 +23,7 @@ from dsource.cli.scripts.mirror import Mirror
 from dsource.cli.scripts.patches import Function, Patches
 from dsource.cli.scripts.routes import divert_writes, gather_temporary_files
 from dsource.cli.scripts.stops import Stop, watch_for_training
+from dsource.usercode import library_of
 
 _guards: list["Guard"] = []
 # Code is suspended for good, never unwound. An exception would run its `finally: model.save(...)` over a trained
@@ -28,10 +32,18 @@ _suspended: list[greenlet] = []
 _never_left = contextlib.ExitStack()
 
 
+@dataclasses.dataclass
+class KernelCell:
+    """A cell under `%%dsource`. Its process is the user's, and lives on after the command."""
+
+    run: Callable[[], object]
+    result: object = None
+
+
 @contextlib.contextmanager
-def guarding() -> Iterator["Guard"]:
+def guarding(cell: KernelCell | None = None) -> Iterator["Guard"]:
     """Give the guard that `current_guard` returns inside the block, and undo all its patches afterwards."""
-    guard = Guard()
+    guard = Guard(cell)
     _guards.append(guard)
     try:
         gather_temporary_files(guard.patches, exits.scratch_folder())
@@ -45,14 +57,21 @@ def current_guard() -> "Guard":
     return _guards[-1]
 
 
+def is_guarding() -> bool:
+    return bool(_guards)
+
+
 class Guard:
     """One command's watch over the user's code. It changes nothing until the first `run`.
 
     Writes are held back for good once any code has started to train. A command that only looks also holds them back
     whenever `run` is not running, which covers the code that it calls while it reads the data.
+
+    In a kernel, the open files, the child processes and the threads of earlier cells are left to go on as they are.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, cell: KernelCell | None = None) -> None:
+        self.cell = cell
         self.patches = Patches()
         self.folder = Path.cwd()  # Where the command was typed.
         self.outputs = _library_caches()  # What dsource itself may write.
@@ -75,10 +94,15 @@ class Guard:
         self._is_running = True
         try:
             with contextlib.closing(Patches()) as traps:
-                outcome = _Run(function, mirror, traps).until_training()
+                run = _Run(function, mirror, traps)
+                outcome = run.until_training()
             if isinstance(outcome, Stop):
                 self._has_stopped = True
                 self._silence_signal_handlers()
+                if self.cell and outcome.problem:
+                    run.leave_with_blocks()
+                elif self.cell:
+                    self.patches.callback(run.leave_with_blocks)
                 if outcome.problem:
                     _leave_traced_functions()
             return outcome
@@ -95,7 +119,8 @@ class Guard:
         if self._mirror is None:
             return []
         self._mirror.hold()
-        self._mirror.divert_open_files(flush=True)
+        if not self.cell:
+            self._mirror.divert_open_files(flush=True)
         return self._mirror.changed_files()
 
     def _start(self) -> Mirror:
@@ -103,6 +128,10 @@ class Guard:
         folder = patches.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         self._mirror = mirror = Mirror(Path(folder), self.outputs)
         self._earlier_children = psutil.Process().children(recursive=True)
+        if self.cell:
+            # A dummy stands for one of TensorFlow's threads, which run the pipeline's Python.
+            threads = {thread for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)}
+            mirror.spared_threads = threads - {threading.current_thread()}
         patches.callback(os.chdir, self.folder)
         patches.set(sys, "argv", sys.argv)
         patches.set(sys, "stdout", sys.stdout)
@@ -115,8 +144,9 @@ class Guard:
 
     def _hold(self, mirror: Mirror) -> None:
         mirror.hold()
-        children.pause_other_programs(self.patches, mirror, self._earlier_children)
-        mirror.divert_open_files(flush=True)
+        if not self.cell:
+            children.pause_other_programs(self.patches, mirror, self._earlier_children)
+            mirror.divert_open_files(flush=True)
 
     def _set_signal_handler(self, original: Function, signalnum: int, handler: object) -> object:
         """Ignore the user's handlers for the signals that end the command, since they are there to save."""
@@ -126,6 +156,8 @@ class Guard:
         if self._is_running and callable(handler) and signalnum not in (children.WAKE_UP, *self._handled_signals):
             self._handled_signals.add(signalnum)
             self.patches.callback(original, signalnum, earlier or signal.SIG_DFL)
+            if signalnum == getattr(signal, "SIGALRM", None) and not callable(earlier):
+                self.patches.callback(signal.alarm, 0)
         return earlier
 
     def _silence_signal_handlers(self) -> None:
@@ -152,6 +184,17 @@ class _Run:
             self._traps.callback(signal.signal, children.WAKE_UP, earlier)
         watch_for_training(self._traps, self._on_stop)
         return self._greenlet.switch()
+
+    def leave_with_blocks(self) -> None:
+        """Unwind the suspended code, so that a kernel does not stay inside its `with strategy.scope()` or its lock.
+
+        It stays suspended if that would run a `finally` of the user's, or if anything could catch it and go on.
+        """
+        stack = traceback.walk_stack(self._greenlet.gr_frame)
+        if not any(_intercepts_unwinding(frame.f_code.co_filename, line) for frame, line in stack):
+            self._stop = None
+            _suspended.remove(self._greenlet)
+            self._greenlet.throw()
 
     def _call(self) -> object:
         try:
@@ -187,6 +230,19 @@ class _Run:
                 frame.f_globals["__spec__"]._initializing = False
         assert self._greenlet.parent is not None
         self._greenlet.parent.switch(self._stop)
+
+
+def _intercepts_unwinding(file: str, line: int) -> bool:
+    try:
+        nodes = list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
+    except SyntaxError:
+        return True
+    for node in nodes:
+        if isinstance(node, ast.Try | ast.TryStar) and node.lineno <= line <= (node.end_lineno or line):
+            catches_all = any(not item.type or "BaseException" in ast.unparse(item.type) for item in node.handlers)
+            if catches_all or (node.finalbody and library_of(file) is None):
+                return True
+    return not nodes[1:] and library_of(file) is None  # Code without a source may do either.
 
 
 def _leave_traced_functions() -> None:

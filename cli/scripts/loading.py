@@ -15,7 +15,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import ModuleType
 
-from dsource.cli.scripts.guard import current_guard
+from dsource.cli.scripts.guard import KernelCell, current_guard
 from dsource.cli.scripts.patches import Function
 from dsource.cli.scripts.stops import Stop
 from dsource.errors import DsourceError
@@ -24,8 +24,12 @@ from dsource.errors import DsourceError
 _THREAD_SECONDS = 15
 
 
+def is_notebook(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".ipynb"
+
+
 def run_script(path: Path, script_args: tuple[str, ...]) -> Stop:
-    """Run a file as `python path ARGS` would, and return its first call of `fit`."""
+    """Run a file as `python path ARGS` would, or a notebook as Jupyter would, and return its first call of `fit`."""
     guard = current_guard()
     guard.argv = [str(path), *script_args]
     ending = "ended"
@@ -44,6 +48,16 @@ def run_script(path: Path, script_args: tuple[str, ...]) -> Stop:
     return stop
 
 
+def run_kernel_cell(cell: KernelCell) -> Stop:
+    """Run the cell under `%%dsource`, and return its first call of `fit`."""
+    stop = current_guard().run(cell.run)
+    if not isinstance(stop, Stop):
+        raise DsourceError("The cell ended without calling Model.fit. Put %%dsource on the cell that calls it.")
+    if stop.problem:
+        raise DsourceError(f"The cell {stop.problem}{stop.quote()}\nGive its data to dsource.profiling instead.")
+    return stop
+
+
 def load_object(reference: str, script_args: tuple[str, ...] | None = None) -> object:
     """Return the object that `file.py:name` or `package.module:name` stands for. The name may be dotted.
 
@@ -56,7 +70,9 @@ def load_object(reference: str, script_args: tuple[str, ...] | None = None) -> o
     argv, folder = [place, *(script_args or ())], Path.cwd()
     if script_args is not None:
         guard.argv = argv
-    if place.endswith(".py"):
+    if is_notebook(place):
+        module_name, start_import = _notebook_importer(guard.folder / place, place, argv)
+    elif place.endswith(".py"):
         module_name, start_import = _file_importer(guard.folder / place, place)
     else:
         module_name, start_import = place, _module_importer(place, guard.folder)
@@ -126,13 +142,20 @@ def exits_refused(who: str) -> Iterator[None]:
 
 def _run_as_main(path: Path, argv: list[str]) -> None:
     module = ModuleType("__main__")
-    module.__file__ = str(path)
-    code = compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
     _allow_imports_from(path.parent)
     # These stay, since the script's functions are called, and pickled for workers, afterwards.
     sys.argv, sys.modules["__main__"] = argv, module
     earlier = set(threading.enumerate())
-    exec(code, vars(module))
+    if is_notebook(path):
+        from dsource.cli.scripts.notebooks import run_cells
+
+        # A second name, under which `file.ipynb:NAME` finds it once another file has become `__main__`.
+        sys.modules[_notebook_module(path)] = module
+        current_guard().patches.callback(sys.modules.pop, _notebook_module(path), None)
+        run_cells(path, module, current_guard().patches)
+    else:
+        module.__file__ = str(path)
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     deadline = time.monotonic() + _THREAD_SECONDS
     workers: list[threading.Thread | BaseProcess] = [*threading.enumerate(), *multiprocessing.active_children()]
     for worker in workers:
@@ -168,6 +191,22 @@ def _file_importer(path: Path, typed: str) -> tuple[str, Callable[[], None]]:
     return name, import_file
 
 
+def _notebook_importer(path: Path, typed: str, argv: list[str]) -> tuple[str, Callable[[], None]]:
+    if not path.is_file():
+        raise DsourceError(f"There is no file {typed}. Check the path.")
+    path = path.resolve()
+
+    def run_once() -> None:
+        if _notebook_module(path) not in sys.modules:
+            _run_as_main(path, argv)
+
+    return _notebook_module(path), run_once
+
+
+def _notebook_module(path: Path) -> str:
+    return "notebook_" + os.fsencode(path).hex()
+
+
 def _module_importer(name: str, folder: Path) -> Callable[[], None]:
     if not all(part.isidentifier() for part in name.split(".")):
         raise DsourceError(f"{name!r} is neither a .py file nor the name of a module. Check the path.")
@@ -195,7 +234,7 @@ def _list_definitions(module: ModuleType | None) -> str:
     names = []
     for name, value in vars(module).items():
         is_imported = inspect.ismodule(value) or (callable(value) and inspect.getmodule(value) is not module)
-        if not name.startswith("_") and not is_imported:
+        if not name.startswith("_") and not is_imported and name not in ("In", "Out"):
             names.append(name)
     if not names:
         return "It defines nothing when it is imported."

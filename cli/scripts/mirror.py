@@ -43,6 +43,7 @@ class Mirror:
     def __init__(self, folder: Path, outputs: list[Path]) -> None:
         self.folder = folder
         self.held_back: set[str] = set()
+        self.spared_threads: set[threading.Thread] = set()  # Their writes always reach the disk.
         self._outputs = outputs
         self._root, self._marker = str(folder / "files"), str(folder / "holding")
         self._scratch = str(folder.parent) + os.sep
@@ -54,7 +55,11 @@ class Mirror:
     @property
     def is_holding(self) -> bool:
         """Whether to divert the calling thread's writes. The mirror's own work is never diverted."""
-        return not getattr(self._thread, "is_inside", False) and self._access(self._marker, os.F_OK)
+        if getattr(self._thread, "is_inside", False):
+            return False
+        if self.spared_threads and threading.current_thread() in self.spared_threads:
+            return False
+        return self._access(self._marker, os.F_OK)
 
     def hold(self) -> None:
         Path(self._marker).touch()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import pkgutil
 from collections.abc import Callable
 from types import ModuleType
@@ -26,6 +27,14 @@ class Patches(contextlib.ExitStack):
         else:
             self.callback(delattr, owner, name)
         setattr(owner, name, value)
+
+    def set_variable(self, name: str, value: str) -> None:
+        """Set an environment variable."""
+        if name in os.environ:
+            self.callback(os.environ.__setitem__, name, os.environ[name])
+        else:
+            self.callback(os.environ.pop, name, None)
+        os.environ[name] = value
 
     def when_imported(self, module: str, patch: Callable[[ModuleType], None]) -> None:
         """Call `patch` once the module is imported. A script may choose its backend first, or never need it."""

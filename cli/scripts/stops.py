@@ -93,14 +93,22 @@ def _watch_fit(model_class: "type[keras.Model]", patches: Patches, on_stop: Call
         vars(stop_here)["__wrapped__"] = fit
         patches.set(cls, "fit", stop_here)
 
-    def init_subclass(cls: "type[keras.Model]", **options: object) -> None:
-        super(model_class, cls).__init_subclass__(**options)
+    def watch_subclass(cls: "type[keras.Model]") -> None:
         # An override that calls another `fit` runs until it does, since it may change the data first.
         own = vars(cls).get("fit")
         if inspect.isfunction(own) and "fit" not in inspect.unwrap(own).__code__.co_names:
             replace_fit(cls)
 
+    def init_subclass(cls: "type[keras.Model]", **options: object) -> None:
+        super(model_class, cls).__init_subclass__(**options)
+        watch_subclass(cls)
+
     replace_fit(model_class)
+    # In a kernel, earlier cells have defined classes already.
+    existing = model_class.__subclasses__()
+    for cls in existing:
+        existing.extend(cls.__subclasses__())
+        watch_subclass(cls)
     patches.set(model_class, "__init_subclass__", classmethod(init_subclass))
 
 

@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
+from dsource.cells import is_cell
 from dsource.usercode import is_framework, library_of
 
 _PACKAGE = Path(__file__).parent.parent
@@ -70,11 +72,17 @@ class SiteFinder:
         return None
 
     def _site(self, file: str, line: int, callee: FrameType) -> CallSite:
-        if callee not in self._calls:
+        site = self._calls.get(callee)
+        if site is None:
             library = library_of(callee.f_code.co_filename) or ""
             number = next(_call_numbers)
-            self._calls[callee] = CallSite(str(Path(file).absolute()), line, _name_of(callee), library, number)
-        return self._calls[callee]
+            if not is_cell(file):
+                file = str(Path(file).absolute())
+            # A finished call's frame would keep its arguments alive for as long as a kernel's cell runs.
+            running = {frame for frame, _ in traceback.walk_stack(callee)}
+            self._calls = {frame: call for frame, call in list(self._calls.items()) if frame in running}
+            site = self._calls[callee] = CallSite(file, line, _name_of(callee), library, number)
+        return site
 
 
 def _name_of(callee: FrameType) -> str:

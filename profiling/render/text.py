@@ -6,6 +6,7 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
+from dsource.cells import place, readable_name
 from dsource.explain import printable
 
 Row = tuple[str, Text]  # a label, which may be empty, and what it labels
@@ -42,12 +43,12 @@ def call_name(stage: str, function: str | None) -> str:
 
 
 def location(file: str | None, line: int | None, *, short: bool = False, form: str = "{}") -> str:
-    """Return `file:line` inside `form`, or nothing without a file. With `short`, the file has no folder."""
+    """Return the place inside `form`, or nothing without a file. With `short`, the file has no folder."""
     if not file:
         return ""
-    path = Path(file)
+    path = Path(readable_name(file))
     if short:
         path = Path(path.name)
     elif path.is_relative_to(Path.cwd()):
         path = path.relative_to(Path.cwd())
-    return form.format(f"{path}:{line}" if line else path)
+    return form.format(place(str(path), line))

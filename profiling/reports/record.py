@@ -8,6 +8,8 @@ from typing import ClassVar, Self
 
 import pydantic
 
+from dsource.cells import readable_name
+
 SCHEMA = 1
 
 
@@ -41,10 +43,19 @@ class Record:
     pictures: tuple[Picture, ...] = ()
 
     def to_json(self) -> str:
-        fields = dataclasses.asdict(self)
+        fields = dataclasses.asdict(self, dict_factory=_with_cells_named)
         fields["pictures"] = fields.pop("pictures")  # last, so that the file stays readable
         return json.dumps(fields, indent=2, allow_nan=False)
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, object]) -> Self:
         return pydantic.TypeAdapter(cls).validate_python(fields)
+
+
+def _with_cells_named(items: list[tuple[str, object]]) -> dict[str, object]:
+    """Return the fields with a kernel's cell named by its number, since its file name means nothing elsewhere."""
+    fields = dict(items)
+    file = fields.get("file")
+    if isinstance(file, str):
+        fields["file"] = readable_name(file)
+    return fields
