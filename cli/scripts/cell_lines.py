@@ -24,6 +24,7 @@ def follow_cell_lines(patches: Patches) -> None:
     patches.callback(_following.clear)
     patches.wrap("IPython.core.interactiveshell:InteractiveShell.transform_cell", _transform)
     patches.wrap(f"{_COMPILER}.cache", _cache)
+    patches.wrap(f"{_COMPILER}.ast_parse", _compile)
     patches.wrap(f"{_COMPILER}.__call__", _compile)
 
 
@@ -70,8 +71,10 @@ def _cache(original: Callable[..., str], code: str, number: int = 0, raw_code: s
     return file
 
 
-def _compile(original: Function, source: object, filename: str, *args: object, **kwargs: object) -> object:
-    if filename.startswith(("<timed ", "<magic-timeit")):
+def _compile(
+    original: Function, source: object, filename: str = "<unknown>", *args: object, **kwargs: object
+) -> object:
+    if filename.startswith(("<unknown>", "<timed ", "<magic-timeit")):
         magic = _running_magic()
         if magic:
             filename = magic.file
