@@ -29,6 +29,7 @@ Limit = Literal["count", "time", "memory"]
 
 DEFAULT_TIMEOUT = 60.0
 _TICK = 0.1
+_WIND_DOWN = 3.0  # The longest that Ctrl-C waits for the element that is being read.
 # Past this share of the memory, the system may kill the process, or a training run beside it.
 _MOST_MEMORY = 0.9
 _MEMORY_POLL = 0.05
@@ -132,6 +133,14 @@ def supervised(
             if _exhausts_memory(memory_at_start):
                 message = f"Reading was stopped at {format_bytes(memory_in_use())}, nearly all the memory."
                 raise DsourceError(f"{message} {_where(thread, diagnose)}\nUse a smaller buffer, cache or batch.")
+    except (KeyboardInterrupt, _Abandoned):
+        # A kernel lives on, and a step that ended later would change weights that have been put back.
+        watch.is_abandoned = True
+        with working():
+            thread.join(_WIND_DOWN)
+            while thread.is_alive() and watch.patient_blocks:
+                thread.join(_WIND_DOWN)
+        raise
     finally:
         watch.is_abandoned = True
     return outcome.result()
@@ -223,6 +232,7 @@ class BackgroundPass:
             yield self
         finally:
             self._is_stopping = True
+            self._thread.join(_WIND_DOWN)
         self.wait_until(lambda: False)
         self.iterator = None
 

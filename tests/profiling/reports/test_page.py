@@ -16,12 +16,24 @@ from dsource.profiling.results import Profile
 
 MARKUP = "<marquee>\"'><img src=x onerror=alert(1)></style><script>alert(1)</script>{{7*7}}$x$&amp;"
 FIXED_WORDS = {"kind", "verdict", "cause", "limit", "per", "basis", "status", "png"}
+THEMES = {
+    "<body data-jp-theme-light=false>": "dark",
+    "<body data-jp-theme-light=true>": "light",
+    "<body class=vscode-dark>": "dark",
+    "<body class=vscode-light>": "light",
+    "<body class=vscode-high-contrast>": "dark",
+    "<body class='vscode-high-contrast vscode-high-contrast-light'>": "light",
+    "<html theme=dark>": "dark",
+    "<html theme=light>": "light",
+    "<body>": None,
+}
 
 # The page under test has no script. This one sits in a page around it, and reports what the browser made of it.
 PROBE = """<script>
 addEventListener("load", () => {
   const look = page => ({
     text: page.querySelector(".ds").textContent,
+    background: page.defaultView.getComputedStyle(page.querySelector(".ds")).backgroundColor,
     tags: [...new Set([...page.querySelectorAll(".ds *")].map(element => element.localName))],
     pictures: [...page.images].map(image => image.naturalWidth),
     requests: page.defaultView.performance.getEntriesByType("resource").length,
@@ -68,6 +80,11 @@ def seen(samples, profile, tmp_path_factory):
         f'<iframe name="{name}" width={400 if name == "phone" else 1100} srcdoc="{html.escape(page)}"></iframe>'
         for name, page in pages.items()
     ]
+    # A frame takes its preferred colour scheme from the page around it, as that does from the system.
+    for system in ("light", "dark"):
+        for marker in THEMES:
+            page = html.escape(marker + profile._repr_html_())
+            frames.append(f'<iframe name="{system} {marker}" style="color-scheme: {system}" srcdoc="{page}"></iframe>')
     folder = tmp_path_factory.mktemp("browser")
     (folder / "probe.html").write_text(f"<!doctype html><meta charset=utf-8>{PROBE}{''.join(frames)}", "utf-8")
     command = [browser, "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
@@ -106,6 +123,13 @@ def test_the_page_fits_a_phone(seen):
 
 def test_a_notebook_keeps_its_own_styles(seen):
     assert seen["notebook with report"] == seen["notebook"]
+
+
+@pytest.mark.parametrize("system", ["light", "dark"])
+def test_the_theme_is_the_notebooks_or_else_the_systems(seen, system):
+    colours = {"light": "rgb(244, 245, 247)", "dark": "rgb(16, 19, 24)"}
+    expected = {marker: colours[theme or system] for marker, theme in THEMES.items()}
+    assert {marker: seen[f"{system} {marker}"]["background"] for marker in THEMES} == expected
 
 
 def test_a_page_refers_to_nothing_outside_it(report, tmp_path):
