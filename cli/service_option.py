@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from dsource.cli.exits import COULD_NOT_RUN, end_process
+from dsource.cli.scripts.guard import current_guard
 from dsource.errors import DsourceError
 
 if TYPE_CHECKING:
@@ -66,4 +67,6 @@ def serving(address: str | None, workers: int | None) -> Iterator[Serve | None]:
 
 def _give_up(trouble: str) -> None:
     """End the process, since the main thread is stuck inside TensorFlow, where no exception reaches it."""
-    end_process(COULD_NOT_RUN, f"Error: {trouble}")
+    # A kernel must live on. It only profiles, and so reads under a timeout.
+    if not current_guard().cell:
+        end_process(COULD_NOT_RUN, f"Error: {trouble}")

@@ -45,6 +45,13 @@ def place(file: str, line: int | None) -> str:
     return form.format(name, line)
 
 
+def on_line(file: str, line: int) -> str:
+    """Return `on line 6`, or `in cell 3, line 6`, for a sentence that need not name the file."""
+    if is_cell(file):
+        return f"in cell {readable_name(file).rpartition(':cell ')[2]}, line {line}"
+    return f"on line {line}"
+
+
 def _known_to_ipython() -> dict[str, int]:
     if "IPython" not in sys.modules:
         return {}

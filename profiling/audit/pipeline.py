@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from dsource.cells import on_line
 from dsource.nest import Element
 from dsource.pipeline.lengths import Length, length_of
 from dsource.pipeline.randomness import BakedDraws
@@ -180,4 +181,4 @@ def named(stage: Stage) -> str:
 def located(stage: Stage) -> str:
     if stage.site is None:
         return named(stage)
-    return f"{named(stage)} on line {stage.site.line}"
+    return f"{named(stage)} {on_line(stage.site.file, stage.site.line)}"

@@ -7,11 +7,11 @@ shuffle buffer would take all the work. So a part is the whole pipeline, rebuilt
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import tensorflow as tf
 
 from dsource.errors import DsourceError
+from dsource.explain import source_line
 from dsource.pipeline.kinds import Holds, Yields
 from dsource.pipeline.lengths import finite_length, is_endless
 from dsource.pipeline.randomness import is_same_in_every_process, reshuffles
@@ -94,7 +94,7 @@ def without_stores(stage: TfStage, *, in_order: bool = False) -> tf.data.Dataset
 
 def refusal(stage: Stage, cause: str, fix: str) -> DsourceError:
     message = f"The tf.data service cannot run this pipeline: its `{stage.called}` {cause}. {fix}"
-    if stage.site and library_of(stage.site.file) is None and Path(stage.site.file).is_file():
+    if stage.site and library_of(stage.site.file) is None and source_line(stage.site.file, stage.site.line):
         message += stage.quoted_line()
     return DsourceError(message)
 

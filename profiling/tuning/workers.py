@@ -14,6 +14,7 @@ from dsource.profiling.tuning.changes import NO_GAIN, THREAD_SAFETY, Results, ed
 from dsource.profiling.tuning.reader import Reader, Sample, differing_components
 from dsource.profiling.tuning.speeds import Trainer, contest, measure_speeds
 from dsource.reading import OutOfTimeError
+from dsource.usercode import definition_of
 
 if TYPE_CHECKING:
     from keras.utils import PyDataset
@@ -61,6 +62,10 @@ class Workers:
             lines, first = inspect.getsourcelines(kind)
             offset = next((index for index, line in enumerate(lines) if ".__init__(" in line), 0)
             return edit_line(inspect.getfile(kind), first + offset, instruction, keywords(self.arguments))
+        # A class in a notebook's cell has no source of its own, but its methods have.
+        line = definition_of(kind.__init__, kind.__getitem__)
+        if line:
+            return edit_line(*line, instruction, keywords(self.arguments))
         return Edit(instruction=instruction, code=keywords(self.arguments))
 
     def _batches(self) -> PyDatasetBatches:

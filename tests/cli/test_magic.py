@@ -1,5 +1,6 @@
 """`%%dsource` and results in a real kernel, which all these tests share."""
 
+import ast
 import json
 import os
 import sys
@@ -66,7 +67,7 @@ class Kernel:
         return cell
 
     def value(self, expression):
-        return json.loads(self.succeed(f"import json; print(json.dumps({expression}))").printed)
+        return json.loads(ast.literal_eval(self.succeed(f"import json; json.dumps({expression})").value["text/plain"]))
 
     def result(self):
         return json.loads(self.value("dsource_result.to_json()"))
@@ -93,10 +94,10 @@ def kernel(tmp_path_factory):
 def test_profile_names_the_cell_and_leaves_the_kernel_as_it_was(kernel):
     kernel.succeed("""
 ticks, ticking = 0, True
-def tick():
+def tick(path=os.path.abspath("ticks")):
     global ticks
     while ticking:
-        with open("ticks", "a") as file:
+        with open(path, "a") as file:
             ticks += file.write(".")
         time.sleep(0.05)
 thread, lock = threading.Thread(target=tick), threading.Lock()
@@ -108,7 +109,8 @@ log = open("log", "w")
 helper = subprocess.Popen(["sleep", "600"])
 signal.signal(signal.SIGUSR1, print)
 sys.argv = ["other"]
-os.chdir("/")
+os.mkdir("other")
+os.chdir("other")
 with lock:
     model.fit(Rows(), epochs=100)
     reached = True

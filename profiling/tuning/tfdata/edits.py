@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from dsource.cells import on_line
 from dsource.pipeline.tfdata.stage import TfStage
 from dsource.profiling.reports.tuning import Edit
 from dsource.profiling.tuning.changes import THREAD_SAFETY, edit_line, keywords
@@ -25,7 +26,7 @@ def named(stage: TfStage) -> str:
 def located(stage: TfStage) -> str:
     if stage.site is None:
         return named(stage)
-    return f"{named(stage)} on line {stage.site.line}"
+    return f"{named(stage)} {on_line(stage.site.file, stage.site.line)}"
 
 
 def at(stage: TfStage, instruction: str, code: str | None = None) -> Edit:
