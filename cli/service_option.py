@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from dsource.cli.exits import COULD_NOT_RUN, end_process
-from dsource.cli.scripts.guard import current_guard
+from dsource.cli.scripts.guard import current_guard, is_guarding
 from dsource.errors import DsourceError
 
 if TYPE_CHECKING:
@@ -68,5 +68,5 @@ def serving(address: str | None, workers: int | None) -> Iterator[Serve | None]:
 def _give_up(trouble: str) -> None:
     """End the process, since the main thread is stuck inside TensorFlow, where no exception reaches it."""
     # A kernel must live on. It only profiles, and so reads under a timeout.
-    if not current_guard().cell:
+    if not (is_guarding() and current_guard().cell):
         end_process(COULD_NOT_RUN, f"Error: {trouble}")

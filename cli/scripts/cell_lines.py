@@ -54,9 +54,8 @@ def _transform(original: Callable[..., str], raw_cell: str) -> str:
         return code
     if not _typed_at(magic).startswith("%%"):
         return "\n" * (magic.number - 1) + code
-    # AutoGraph and `inspect` read a function's source from here.
-    lines = linecache.getlines(magic.file)[: magic.number] + code.splitlines(keepends=True)
-    linecache.cache[magic.file] = (len(code), None, lines, magic.file)
+    # AutoGraph reads a function's source from this list. It is changed in place, since IPython 7 keeps it too.
+    linecache.getlines(magic.file)[magic.number :] = code.splitlines(keepends=True)
     return "\n" * magic.number + code
 
 
