@@ -150,7 +150,9 @@ def _stage_table(profile: ProfileRecord, rows: int) -> Table:
 
 
 def _stage_cells(stage: StageReport) -> list[str]:
-    cells = ["  " * stage.inner + call_name(stage.stage, stage.function), location(stage.file, stage.line, short=True)]
+    # The column has no room for a notebook's name beside the cell.
+    line = location(stage.file, stage.line, short=True).rpartition(".ipynb, ")[2]
+    cells = ["  " * stage.inner + call_name(stage.stage, stage.function), line]
     if stage.own_ms is None:
         return [*cells, "idle"]
     count = stage.elements or 0
