@@ -9,6 +9,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import click
 
@@ -30,10 +31,10 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
             context, stdout = click.get_current_context(), sys.stdout
             stack, cell = context.find_object(contextlib.ExitStack) or own_stack, context.find_object(KernelCell)
             stack.enter_context(standard_output_reserved())
-            if cell:  # A cell prints and logs as it always does.
+            if cell:  # A cell prints as it always does.
                 stack.enter_context(contextlib.redirect_stdout(stdout))
-            elif not verbose:
-                stack.enter_context(_without_chatter())
+            if not verbose:
+                stack.enter_context(_without_chatter_for_now() if cell else _without_chatter())
             guard = stack.enter_context(guarding(cell))
             finish = functools.partial(_finish, guard)
             exits.before_exit.append(finish)
@@ -89,6 +90,16 @@ def _without_chatter() -> Iterator[None]:
             stack.callback(os.close, nowhere)
             terminal = stack.enter_context(redirected(sys.__stderr__, to=nowhere))
             stack.enter_context(contextlib.redirect_stderr(terminal))
+        yield
+
+
+@contextlib.contextmanager
+def _without_chatter_for_now() -> Iterator[None]:
+    """Do that in a kernel, whose own `sys.stderr` needs no descriptor, and leave its log levels alone."""
+    with contextlib.ExitStack() as stack:
+        if sys.__stderr__ and sys.stderr is not sys.__stderr__:
+            nowhere = stack.enter_context(Path(os.devnull).open("w"))
+            stack.enter_context(redirected(sys.__stderr__, to=nowhere.fileno()))
         yield
 
 

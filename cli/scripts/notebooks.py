@@ -82,7 +82,10 @@ def _start_shell(module: ModuleType, patches: Patches) -> "_Shell":
     # `plt.show()` must not wait for a window to be closed.
     patches.set_variable("MPLBACKEND", "agg")
     warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive|To exit: use")
-    config = Config({"HistoryManager": {"enabled": False}, "InteractiveShell": {"ast_node_interactivity": "none"}})
+    config = Config()
+    config.HistoryManager.enabled = False
+    config.InteractiveShell.ast_node_interactivity = "none"
+    config.InteractiveShell.display_page = True  # Or `name?` would wait in a pager.
     folder = patches.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
     shell = _Shell(config=config, ipython_dir=folder, user_module=module, compiler_class=_Compiler)
     atexit.unregister(shell.atexit_operations)

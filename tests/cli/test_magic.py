@@ -78,7 +78,10 @@ def kernel(tmp_path_factory):
     folder, own = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("kernel")
     manager = KernelManager(connection_file=str(own / "connection.json"))
     manager.kernel_spec.argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    manager.start_kernel(cwd=folder, env=os.environ | {"IPYTHONDIR": str(own)})
+    # As a user's kernel: TensorFlow logs, and ipykernel shows what native code prints, which it skips under pytest.
+    hidden = ("TF_CPP_MIN_LOG_LEVEL", "PYTEST_CURRENT_TEST")
+    environment = {name: os.environ[name] for name in os.environ if name not in hidden} | {"IPYTHONDIR": str(own)}
+    manager.start_kernel(cwd=folder, env=environment)
     try:
         kernel = Kernel(manager, folder)
         kernel.succeed("%load_ext dsource\nimport sys\nassert not {'keras', 'tensorflow'} & set(sys.modules)")
@@ -161,7 +164,9 @@ def test_tune_takes_its_flags(kernel):
     cell = kernel.succeed("""%%dsource tune --step-time 1ms --duration 1s --json tune.json
 model.fit(tf.data.Dataset.from_tensor_slices((x, y)).batch(8))
 """)
+    assert "profiler_session" not in cell.printed
     assert "dsource tune" in cell.value["text/html"]
+    assert "native" in kernel.succeed("os.write(2, b'native'); time.sleep(0.3)").printed
     assert json.loads((kernel.folder / "tune.json").read_text()) == kernel.result()
 
 

@@ -70,7 +70,7 @@ def test_magics_shell_lines_and_await_work_as_under_ipython(tmp_path, guard):
     path = write(
         tmp_path,
         "%matplotlib inline\n%load_ext autoreload\n%load_ext dsource\nimport matplotlib.pyplot as plt",
-        "plt.plot([1])\nplt.show()\ndisplay(plt.gcf())\nplt.close()",
+        "plt.plot([1])\nplt.show()\ndisplay(plt.gcf())\nplt.close()\nlen?",
         {"cell_type": "raw", "source": "not Python"},
         "%%writefile data/b.txt\ntext",
         "%cd data\nname = 'c'\n!touch {name}.txt\nfiles = !ls",
