@@ -14,6 +14,7 @@ from dsource import DsourceError, MissingModeError
 from dsource.cli.main import main
 from dsource.cli.scripts.loading import load_object
 from dsource.cli.target import load_target
+from dsource.inputs import open_inputs
 
 DATA = """
 import sys
@@ -88,7 +89,8 @@ def test_objects(name, guard):
 def test_modules_and_settings(project, monkeypatch, name, guard):
     monkeypatch.chdir(project)
     guard.folder = project
-    assert load_target(f"target_data:{name}", {"size": 5}, ()).source.get_epoch_length("train") == 5
+    with open_inputs(load_target(f"target_data:{name}", {"size": 5}, ()).source) as inputs:
+        assert inputs.counted_length() == 5
     assert load_object("target_data.py:source") is load_object("target_data:source")
 
 
@@ -145,7 +147,8 @@ def test_script_stops_at_fit_and_runs_no_clean_up(script, tmp_path):
     assert "model.fit(" in linecache.getline(*target.fit_call)
     assert [[len(part) for part in batch] for batch in target.source.get_inputs("train")] == [[5, 5, 5]] * 3
     assert next(iter(target.source.get_inputs("eval")))[0].numpy().ravel().tolist() == [15, 16, 17, 18, 19]
-    np.testing.assert_equal(target.source.get_examples("eval", [1]), ([[16]], [0], [16]))
+    with open_inputs(target.source, "eval") as inputs:
+        np.testing.assert_equal(inputs.get_examples([1]), ([[16]], [0], [16]))
 
 
 def test_script_with_its_own_fit_and_a_generator(script):
