@@ -37,13 +37,11 @@ def command(
     html_path: str | None,
 ) -> None:
     """Find data that is silently wrong. Exits with 1 if there are findings."""
-    from dsource.pipeline.tfdata.hooks import watch_call_sites
     from dsource.profiling.audit.checker import Options, audit, known_codes
 
     codes = known_codes(code for given in ignore for code in given.split(","))
     claim_outputs([json_path, html_path], inputs=[target])
-    with watch_call_sites():
-        loaded = load_target(target, settings, script_args)
+    loaded = load_target(target, settings, script_args)
     options = Options(batch_size or loaded.batch_size, codes, max_examples, duration, timeout, progress=True)
     result = audit(loaded.source, loaded.name, options, fit_call=loaded.fit_call)
     if html_path:

@@ -67,7 +67,6 @@ def command(
     the input alone.
     """
     from dsource.inputs import open_inputs
-    from dsource.pipeline.tfdata.hooks import watch_call_sites
     from dsource.profiling.consumers.devices import keep_tensorflow_off_gpus
     from dsource.profiling.measure.profiler import Settings, run_profile
 
@@ -77,8 +76,7 @@ def command(
     claim_outputs([json_path, html_path, trace], inputs=[target])
     keep_tensorflow_off_gpus()
     with serving(service, workers) as serve:
-        with watch_call_sites():
-            loaded = load_target(target, settings, script_args)
+        loaded = load_target(target, settings, script_args)
         make_model = None
         if model or (loaded.model is not None and not step_time):
             make_model = functools.partial(_make_model, model, loaded.model, method, clip_norm)
