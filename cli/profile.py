@@ -67,14 +67,12 @@ def command(
     the input alone.
     """
     from dsource.inputs import open_inputs
-    from dsource.profiling.consumers.devices import keep_tensorflow_off_gpus
     from dsource.profiling.measure.profiler import Settings, run_profile
 
     if target == "demo" and not (model or step_time):
         model = DEMO_MODEL
     model = resolve_model_name(model)
     claim_outputs([json_path, html_path, trace], inputs=[target])
-    keep_tensorflow_off_gpus()
     with serving(service, workers) as serve:
         loaded = load_target(target, settings, script_args)
         make_model = None

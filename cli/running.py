@@ -17,6 +17,7 @@ from dsource.cli import exits
 from dsource.cli.output import redirected, say, standard_output_reserved
 from dsource.cli.scripts.guard import Guard, KernelCell, guarding
 from dsource.explain import explain, printable
+from dsource.gpu_memory import keep_tensorflow_off_gpus
 
 _LISTED_FILES = 3
 
@@ -35,6 +36,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
                 stack.enter_context(contextlib.redirect_stdout(stdout))
             if not verbose:
                 stack.enter_context(_without_chatter_for_now() if cell else _without_chatter())
+            keep_tensorflow_off_gpus()
             guard = stack.enter_context(guarding(cell))
             finish = functools.partial(_finish, guard)
             exits.before_exit.append(finish)

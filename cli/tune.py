@@ -60,7 +60,6 @@ def command(
     same elements in the same order.
     """
     from dsource import Mode
-    from dsource.profiling.consumers.devices import keep_tensorflow_off_gpus
     from dsource.profiling.tuning.settings import Settings, budget_in_bytes
     from dsource.profiling.tuning.tuner import Request, tune
 
@@ -71,7 +70,6 @@ def command(
     model = resolve_model_name(model)
     budget = budget_in_bytes(memory_budget)  # A typing mistake should not wait for a script to load.
     claim_outputs([json_path, html_path], inputs=[target])
-    keep_tensorflow_off_gpus()
     loaded = load_target(target, settings, script_args)
 
     def make_model(inputs: "Inputs") -> "keras.Model":

@@ -15,6 +15,7 @@ from typing import TypeVar
 from dsource import dummy, elements, nest
 from dsource.errors import DsourceError, MissingModeError, NoRandomAccessError
 from dsource.explain import quote_line
+from dsource.gpu_memory import keep_tensorflow_off_gpus
 from dsource.infer import could_be_batch, infer_spec, looks_batched, with_batch_size
 from dsource.inputs.arrays import DEFAULT_BATCH_SIZE, FitArrays
 from dsource.inputs.sources import (
@@ -83,6 +84,7 @@ def open_inputs(
 
 @contextlib.contextmanager
 def _visiting(timeout: float) -> Iterator[_Visit]:
+    keep_tensorflow_off_gpus()
     with tempfile.TemporaryDirectory(prefix="dsource-", ignore_cleanup_errors=True) as folder:
         visit = _Visit(Workspace(Path(folder)), timeout)
         token = _visit.set(visit)

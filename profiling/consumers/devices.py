@@ -1,13 +1,11 @@
 """Choosing the device, and reading a GPU's own counters."""
 
 import contextlib
+import ctypes
 import importlib.util
-import os
 import re
+import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
-
-import wrapt
 
 from dsource.errors import DsourceError
 
@@ -42,24 +40,6 @@ def on_device(device: str) -> contextlib.AbstractContextManager[None]:
     return keras.device(device)
 
 
-def keep_tensorflow_off_gpus() -> None:
-    """Hide the GPUs from TensorFlow under another backend, where it only reads data but would take their memory."""
-
-    def hide_gpus(tensorflow: ModuleType) -> None:
-        # Once TensorFlow has run something, its devices can no longer change.
-        with contextlib.suppress(RuntimeError):
-            tensorflow.config.set_visible_devices([], "GPU")
-
-    def check_backend(keras: ModuleType) -> None:
-        if keras.backend.backend() != "tensorflow":
-            wrapt.register_post_import_hook(hide_gpus, "tensorflow")
-
-    if os.environ.get("KERAS_BACKEND", "tensorflow") != "tensorflow":
-        wrapt.register_post_import_hook(hide_gpus, "tensorflow")
-    else:
-        wrapt.register_post_import_hook(check_backend, "keras")
-
-
 @contextlib.contextmanager
 def gpu_counters(device: str) -> Iterator[tuple[str, Callable[[], float]] | None]:
     """Yield a GPU's name and a function that reads its utilization (0 to 1). None without a GPU or nvidia-ml-py."""
@@ -68,19 +48,42 @@ def gpu_counters(device: str) -> Iterator[tuple[str, Callable[[], float]] | None
         if device.startswith("gpu") and importlib.util.find_spec("pynvml"):
             import pynvml
 
-            with contextlib.suppress(pynvml.NVMLError):
+            with contextlib.suppress(pynvml.NVMLError, OSError):
                 pynvml.nvmlInit()
                 stack.callback(pynvml.nvmlShutdown)
-                name = device.partition(":")[2]
-                if os.environ.get("CUDA_VISIBLE_DEVICES"):
-                    name = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(name)].strip()
-                if name.isdigit():
-                    gpu = pynvml.nvmlDeviceGetHandleByIndex(int(name))
-                else:
-                    gpu = pynvml.nvmlDeviceGetHandleByUUID(name)
+                # NVML numbers all of the machine's GPUs, and CUDA only the visible ones, by default fastest first.
+                gpu = pynvml.nvmlDeviceGetHandleByPciBusId(_bus_id(_cuda_number(int(device.partition(":")[2]))))
                 pynvml.nvmlDeviceGetUtilizationRates(gpu)  # A MIG slice has none.
                 found = pynvml.nvmlDeviceGetName(gpu), lambda: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100
         yield found
+
+
+def _cuda_number(index: int) -> int:
+    """Return CUDA's number for the backend's GPU `index`. TensorFlow and JAX can each hide some of CUDA's."""
+    import keras
+
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return jax.devices("gpu")[index].local_hardware_id
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        numbers = []
+        for gpu in tf.config.get_visible_devices("GPU"):
+            logical_devices = tf.config.get_logical_device_configuration(gpu) or [gpu]
+            numbers += [int(gpu.name.rpartition(":")[2])] * len(logical_devices)
+        return numbers[index]
+    return index
+
+
+def _bus_id(cuda_number: int) -> bytes:
+    """Ask CUDA's driver, which the backend has started already, where a GPU is plugged in."""
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    gpu, bus_id = ctypes.c_int(), ctypes.create_string_buffer(32)
+    if driver.cuDeviceGet(ctypes.pointer(gpu), cuda_number) or driver.cuDeviceGetPCIBusId(bus_id, len(bus_id), gpu):
+        raise OSError(f"CUDA has no GPU {cuda_number}.")
+    return bus_id.value
 
 
 def _count(backend: str, kind: str) -> int:

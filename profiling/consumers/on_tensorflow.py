@@ -21,7 +21,12 @@ _SECONDS_FOR_A_PART = 0.08
 
 
 class TensorFlowConsumer(KerasConsumer):
-    prefetch_advice = 'End the pipeline with .apply(tf.data.experimental.prefetch_to_device("/gpu:0")).'
+    def __init__(self, model: keras.Model, mode: Mode, device: str) -> None:
+        super().__init__(model, mode, device)
+        self.prefetch_advice = (
+            f'End a tf.data pipeline with .apply(tf.data.experimental.prefetch_to_device("/{device}")). It must be '
+            "the last stage, and fit adds more for class_weight: yield (x, y, sample_weight) instead."
+        )
 
     def step(self, batch: Element) -> None:
         strategy = self.model.distribute_strategy

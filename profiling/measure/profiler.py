@@ -16,7 +16,7 @@ from dsource.explain import summary
 from dsource.inputs import Inputs, open_inputs
 from dsource.modes import Mode
 from dsource.profiling.consumers import Consumer, WaitingConsumer, model_consumer
-from dsource.profiling.consumers.devices import choose_device, keep_tensorflow_off_gpus
+from dsource.profiling.consumers.devices import choose_device
 from dsource.profiling.measure.assemble import input_profile, timing_notes, with_steps
 from dsource.profiling.measure.feed import Feed, Survey, survey
 from dsource.profiling.measure.timing import ROUNDS, Timer, Timings
@@ -82,7 +82,6 @@ def profile(
         trace=None if trace is None else os.fspath(trace),
         progress=progress,
     )
-    keep_tensorflow_off_gpus()
     with open_inputs(data, mode, batch_size, batched=True, timeout=to_seconds(timeout)) as inputs:
         return run_profile(inputs, None if model is None else lambda _: model, settings)
 
