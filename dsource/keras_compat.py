@@ -246,6 +246,9 @@ def pair_losses(
             self.parts.append(keras.ops.cast(evaluate(loss, y, output, weight), self.dtype))
             return self.parts[-1]
 
+        def _call_loss(self, loss: Callable[..., Element], *arguments: Element) -> Element:
+            return loss(*arguments[:3])  # Later versions of Keras would turn a DsourceError into their own.
+
         def total_and_parts(self, y: Element, outputs: Element, weights: Element) -> tuple[Element, list[Element]]:
             self.parts: list[Element] = []
             with _private_parts():

@@ -23,6 +23,14 @@ if os.environ.get("DSOURCE_TEST_XLA"):
     # What jit_compile="auto" means on a machine with a GPU.
     keras.Model._resolve_auto_jit_compile = lambda model: not model._distribute_strategy and model_supports_jit(model)
 
+    from dsource.models.tensorflow.engine import Engine
+
+    def plan_with_xla(engine, network, *arguments, plan=Engine.__init__, **options):
+        """So that the tests of each rule, which call per_example_gradients, compile it too."""
+        plan(engine, network, *arguments, **{"jit_compile": model_supports_jit(network.model), **options})
+
+    Engine.__init__ = plan_with_xla
+
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)
 )

@@ -90,7 +90,8 @@ def pause_other_programs(patches: Patches, mirror: Mirror, spared: list[psutil.P
     for child in children:
         with contextlib.suppress(psutil.Error):
             is_piped = any(process.pid in piped for process in (child, *child.parents()))
-            is_needed = is_piped or child.net_connections() or child.name().startswith("torch_shm")
+            connections = getattr(child, "net_connections", None) or child.connections  # its name before psutil 6
+            is_needed = is_piped or connections() or child.name().startswith("torch_shm")
             if not is_needed and not _is_patched(child, mirror):
                 child.suspend()
                 patches.callback(_kill, child)

@@ -64,6 +64,8 @@ class Engine:
         self.spec = spec._replace(seeds=tf.TensorSpec([None, 2], tf.int64))
         self.traits = read_traits(self.network, self._objective, self.spec)
         independence.refuse_batch_statistics(self.network.model, self.traits.data_updated_layers)
+        if self.traits.has_loop:
+            self._jit_compile = False  # XLA cannot size a recurrent layer's gradient inside the loop over examples.
         if not self.traits.random:
             self.spec = spec
         probes = make_probes(self.network, self.spec, sample_x)

@@ -42,6 +42,7 @@ class Traits:
     penalized: bool
     sized_by_data: bool
     steered_by: str | None
+    has_loop: bool
     updates_state: bool
     data_updated_layers: tuple[str, ...]
     rule_ops: dict[int, str]
@@ -85,6 +86,7 @@ def _read_graph(network: Network, objective: Objective, example: Batch) -> Trait
         penalized=bool(run.penalties),
         sized_by_data=sized_by_data,
         steered_by=min((op.type for op in nested if op.type.endswith(_STEERED_BY_DATA)), default=None),
+        has_loop=any(op.type.endswith("While") for op in nested),
         updates_state=bool(run.updates),
         data_updated_layers=tuple(dict.fromkeys([_owner(network.model, variable) for variable in updated] + writes)),
         rule_ops=rule_ops,

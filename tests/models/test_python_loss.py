@@ -84,7 +84,7 @@ def test_plain_keras_calls_the_gradient_once_per_batch_and_needs_no_value():
         scores[:] = 0  # Must not reach the step's own tensors.
         return result
 
-    assert_close(trained(network(), PythonLoss(gradient)), trained(network(), keras_entropy()))
+    assert_close(trained(network(), PythonLoss(gradient), jit_compile=False), trained(network(), keras_entropy()))
     assert sizes == [4, 4, 2]
 
 

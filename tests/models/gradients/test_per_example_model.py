@@ -261,3 +261,12 @@ def test_bad_options(options):
 def test_a_summed_loss_gets_a_warning():
     with pytest.warns(UserWarning, match="update is the mean"):
         PerExampleModel(small()).compile("sgd", keras.losses.MeanSquaredError(reduction="sum"))
+
+
+def test_a_recurrent_network_trains_with_xla_as_without(assert_close):
+    def step(jit_compile):
+        keras.utils.set_random_seed(0)
+        network = keras.Sequential([keras.Input((5,), dtype="int32"), layers.Embedding(4, 2), layers.SimpleRNN(3)])
+        return one_step(PerExampleModel(network, clip_norm=0.1, method="loop"), TOKENS, jit_compile=jit_compile)[0]
+
+    assert_close(step(True), step(False))
