@@ -63,6 +63,13 @@ def _private_parts() -> Iterator[None]:
 # Layers, variables and tensors
 
 
+def type_name(value: object) -> str:
+    """Return the name of its class for a message, which says so if that is one of Keras 2."""
+    if any(base.__module__.startswith("tf_keras.") for base in type(value).__mro__):
+        return f"{type(value).__name__} of Keras 2 (tf_keras); dsource needs Keras 3"
+    return type(value).__name__
+
+
 @_private_parts()
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
     """Return the model itself, then every layer in it at any depth."""

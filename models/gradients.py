@@ -79,7 +79,7 @@ def _compute(
     require_tensorflow("Per-example gradients")
     check_options(method, memory_limit)
     if not isinstance(model, keras.Layer):
-        raise DsourceError(f"The model must be a keras.Model, not a {type(model).__name__}.")
+        raise DsourceError(f"The model must be a keras.Model, not a {keras_compat.type_name(model)}.")
     batch = as_batch(data)
     if model not in _engines and not all(layer.built for layer in all_layers(model)):
         x = map_leaves(lambda tensor: keras.KerasTensor((1, *tensor.shape[1:]), tensor.dtype.name), batch.x)

@@ -30,7 +30,7 @@ class Wrapper(keras.Model):
 
     def __init__(self, network: keras.Model, *, clips: bool, method: str, memory_limit: int, **kwargs: object) -> None:
         if not isinstance(network, keras.Layer):
-            raise DsourceError(f"The network must be a keras.Model, not a {type(network).__name__}.")
+            raise DsourceError(f"The network must be a keras.Model, not a {keras_compat.type_name(network)}.")
         # `compile` reads the policy to decide on loss scaling. Inputs are the network's to cast.
         super().__init__(**{"dtype": network.dtype_policy, **kwargs, "autocast": False})
         keras_compat.pass_inputs_unchanged(self)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from dsource.elements import is_tf_dataset
 from dsource.errors import DsourceError
 from dsource.inputs import Source, as_source, checked_batch_size
 from dsource.machine import memory_limit
@@ -13,7 +14,7 @@ from dsource.pipeline.tfdata.hooks import watch_call_sites
 from dsource.profiling.audit import checks  # noqa: F401
 from dsource.profiling.audit.epoch import EpochReader
 from dsource.profiling.audit.evidence import Evidence, open_evidence
-from dsource.profiling.audit.registry import CHECKS, CannotTell, Fault, Remark
+from dsource.profiling.audit.registry import CHECKS, GRAPH_CHECKS, CannotTell, Fault, Remark
 from dsource.profiling.render.audit import audit_text
 from dsource.profiling.reports.audit import Skipped
 from dsource.profiling.reports.record import Finding
@@ -104,11 +105,14 @@ def _judge(
     skipped: list[Skipped] = []
     passed = []
     notes = _notes_on_used_iterators(evidence)
+    hides_stages = is_tf_dataset(getattr(evidence.train.root.dataset, "original", None))
     for code, find in CHECKS.items():
         if code in ignore:
             continue
         announce(f"Checking {code}")
         outcomes = list(find(evidence))
+        if hides_stages and code in GRAPH_CHECKS and not outcomes:
+            outcomes.append(CannotTell("the pipeline's stages cannot be seen on this version of TensorFlow"))
         findings += _findings(code, [fault for fault in outcomes if isinstance(fault, Fault)], evidence, fit_call)
         skipped += [Skipped(code=code, reason=doubt.reason) for doubt in outcomes if isinstance(doubt, CannotTell)]
         notes += [remark.text for remark in outcomes if isinstance(remark, Remark)]

@@ -27,7 +27,7 @@ class KerasConsumer(Consumer):
 
     def __init__(self, model: keras.Model, mode: Mode, device: str) -> None:
         if not isinstance(model, keras.Model):
-            found = type(model).__name__
+            found = keras_compat.type_name(model)
             raise DsourceError(f"`model` must be a keras.Model, not a {found}. For a wait, use step_time.")
         if mode is not Mode.INFER and not model.compiled:
             raise DsourceError("The model is not compiled, so it has no step to time. Call model.compile(...) first.")

@@ -13,6 +13,7 @@ from dsource import elements, keras_compat, nest
 from dsource.models.forward_backward import ForwardBackward
 from dsource.modes import Mode
 from dsource.nest import Element
+from dsource.pipeline.python.batches import Batches
 from dsource.profiling.consumers.keras_model import KerasConsumer
 from dsource.profiling.probes.tfdata.stand_in import instant_dataset
 from dsource.profiling.reports.profile import StepParts
@@ -71,6 +72,8 @@ class TensorFlowConsumer(KerasConsumer):
     def feed(self, batches: Iterable[Element]) -> Iterable[Element]:
         if isinstance(batches, tf.data.Dataset):
             return batches
+        if isinstance(batches, Batches) and isinstance(batches.original, tf.data.Dataset):
+            return batches.original  # One whose stages cannot be seen. A detour through Python would slow it.
         return keras_compat.python_batches_as_dataset(batches, elements.peek(batches), _of_any_size)
 
     def instant_feed(self, batches: Iterable[Element]) -> tf.data.Dataset:

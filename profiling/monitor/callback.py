@@ -8,6 +8,7 @@ import warnings
 import keras
 
 from dsource import keras_compat
+from dsource.errors import DsourceError
 from dsource.keras_compat import Logs, RunningFit
 from dsource.profiling.monitor.feed import Feed, TensorFlowFeed, TraceWatch
 from dsource.profiling.monitor.ledger import EpochStall, Ledger, find_contention, find_retracing, find_slow_start
@@ -40,6 +41,11 @@ class StallMonitor(keras.callbacks.Callback):
         self.findings: list[Finding] = []
         self._feed: Feed | None = None
         self._retraced_shapes: list[str] = []
+
+    def set_model(self, model: keras.Model) -> None:
+        if not isinstance(model, keras.Model | None):
+            raise DsourceError(f"StallMonitor watches a keras.Model, not a {keras_compat.type_name(model)}.")
+        super().set_model(model)
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self.epochs, self.findings, self._retraced_shapes, self._feed = [], [], [], None

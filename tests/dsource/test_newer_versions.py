@@ -13,7 +13,7 @@ from dsource import DsourceError, keras_compat
 from dsource.inputs import open_inputs
 from dsource.models import PrivateModel, per_example_norms
 from dsource.pipeline.tfdata import copies, stage, untested
-from dsource.profiling import StallMonitor
+from dsource.profiling import StallMonitor, check, profile
 
 Dataset = tf.data.Dataset
 X = np.ones((8, 2), "float32")
@@ -59,6 +59,16 @@ def test_without_its_stages_a_pipeline_is_read_whole_unless_it_writes(change, ne
         with pytest.raises(Exception, match="risk of writing a cache"), open_inputs(writer) as inputs:
             inputs.peek(20)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.filterwarnings("ignore:dsource is tested up to")
+def test_without_its_stages_a_pipeline_is_still_timed_and_its_values_checked(newer_tensorflow, monkeypatch):
+    CHANGES["a class is renamed"](monkeypatch)
+    data = Dataset.from_tensor_slices((X * np.nan, X)).cache().batch(2)
+    audit = check(data)
+    assert [finding.code for finding in audit.findings] == ["non-finite"]
+    assert {"cache-never-fills", "memory"} <= {skipped.code for skipped in audit.skipped}
+    assert profile(data, step_time="1ms", duration=0.2).step_ms.input > 0
 
 
 def dropping_network():

@@ -5,6 +5,7 @@ Apart from its one trial, this file uses public names alone.
 
 import functools
 import importlib
+import pkgutil
 import re
 import tempfile
 from pathlib import Path
@@ -39,6 +40,7 @@ def why_stages_are_hidden() -> str | None:
 def _try_known_pipelines(folder: Path) -> None:
     """Raise unless their stages are read rightly. A renamed part need not raise by itself, and could hide a cache."""
     importlib.import_module("dsource.pipeline.tfdata.stalls")
+    pkgutil.resolve_name("tensorflow.python.ops.script_ops:_py_funcs.get")  # The probe times callbacks through it.
     from dsource.pipeline.tfdata.copies import Copier
     from dsource.pipeline.tfdata.stage import read_pipeline
 

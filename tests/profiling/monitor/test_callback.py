@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import pytest
 
-from dsource import keras_compat
+from dsource import DsourceError, keras_compat
 from dsource.profiling import StallMonitor
 
 BACKEND = keras.backend.backend()
@@ -241,6 +241,12 @@ def test_waiting_behind_queued_cuda_work_is_no_stall(model, clock, monkeypatch):
         fit(model, Slow((3,) * 30), monitor)
     assert synchronized.epochs[1].waiting_seconds == 30
     assert queued.epochs[1].waiting_seconds <= 2
+
+
+def test_a_model_of_keras_2_is_refused_by_name():
+    model = type("Sequential", (), {"__module__": "tf_keras.src.engine.sequential"})()
+    with pytest.raises(DsourceError, match="Sequential of Keras 2"):
+        StallMonitor().set_model(model)
 
 
 def test_a_second_monitor_stands_down_at_the_user_s_line(model, clock):
