@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 
 # The module that defines `keras.Model`, for a hook that must wait until it is imported.
 MODEL_MODULE = "keras.src.models.model"
+# Likewise for `PyDataset`, and for `ImageDataGenerator` and its flows.
+PY_DATASET_MODULE = "keras.src.trainers.data_adapters.py_dataset_adapter"
+LEGACY_IMAGE_MODULE = "keras.src.legacy.preprocessing.image"
 
 # What `compile` takes as `loss`: a name, a function or a `keras.Loss`, or a nest of them.
 LossArgument: TypeAlias = Any

@@ -236,6 +236,10 @@ class BackgroundPass:
         self.wait_until(lambda: False)
         self.iterator = None
 
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
     def wait(self, seconds: float, *, batches: int = 0, at_most: float = math.inf) -> None:
         """Wait `seconds`, and then until `batches` more have arrived, but no longer than `at_most` seconds."""
         start, wanted = time.perf_counter(), self.count + batches

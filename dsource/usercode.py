@@ -1,12 +1,15 @@
 """Telling the user's code from the libraries that it calls."""
 
+import contextlib
 import functools
+import gc
 import inspect
 import re
 import sys
 import sysconfig
 import threading
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -22,6 +25,7 @@ _FRAMEWORKS = {
     "tf_keras",
     "jax",
     "torch",
+    "grain",
     "etils",
     "wrapt",
     "numpy",
@@ -58,6 +62,11 @@ def library_of(file: str) -> str | None:
     return None
 
 
+def is_users_file(file: str) -> bool:
+    """Return whether a file is the user's. Generated code, such as a dataclass's methods, is nobody's."""
+    return library_of(file) is None and file != "<string>"
+
+
 def is_framework(file: str) -> bool:
     """Return whether a file is part of Python or of a training framework, as opposed to code that uses them."""
     return library_of(file) in {"python", *_FRAMEWORKS}
@@ -76,6 +85,22 @@ def failing_line(error: BaseException) -> Line | None:
     return None
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Keep the garbage collector off while another thread's frames are read. It also serves as a decorator.
+
+    Python 3.11 may collect in the middle of `f_back`, which lets that thread run on, and then reads freed memory.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def user_line(frame: FrameType | None) -> Line | None:
     """Return the innermost line of a stack in the user's files, or else in a package that is no framework."""
     in_package = None
@@ -102,6 +127,7 @@ def definition_of(*candidates: object) -> Line | None:
     return None
 
 
+@collector_paused()
 def other_frames() -> dict[int, FrameType]:
     """Return the innermost frame of every other thread.
 

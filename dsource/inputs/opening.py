@@ -30,12 +30,15 @@ from dsource.inputs.sources import (
 from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.pipeline import lengths
+from dsource.pipeline.grain.loader import GrainLoader
 from dsource.pipeline.loader import Loader, Workspace
 from dsource.pipeline.python.batches import as_batches
 from dsource.pipeline.python.loader import PythonLoader
+from dsource.pipeline.python.py_dataset import PyDatasetLoader
 from dsource.pipeline.stage import Stage
 from dsource.pipeline.tfdata.guard import guarded
 from dsource.pipeline.tfdata.hooks import undistributed, watch_call_sites
+from dsource.pipeline.torch.loader import TorchLoader
 from dsource.reading import OutOfTimeError, supervised
 from dsource.usercode import Line, definition_of
 
@@ -136,7 +139,8 @@ class Inputs:
         if elements.is_tf_dataset(data):
             loader = _open_tf_dataset(data, self._visit.workspace)
         else:
-            loader = PythonLoader(as_batches(data, shuffle=self.mode is Mode.TRAIN, make_again=build))
+            batches = as_batches(data, shuffle=self.mode is Mode.TRAIN, make_again=build)
+            loader = _frontend_for(batches.original)(batches, self._visit.workspace)
         self._visit.loaders.append(loader)
         return loader
 
@@ -310,6 +314,16 @@ class Inputs:
         return get_ids(self.source_mode)
 
 
+def _frontend_for(data: object) -> type[PythonLoader]:
+    if elements.is_py_dataset(data):
+        return PyDatasetLoader
+    if elements.is_a(data, "torch", "DataLoader"):
+        return TorchLoader
+    if elements.is_a(data, "grain", "DataLoader", "IterDataset", "MapDataset"):
+        return GrainLoader
+    return PythonLoader
+
+
 def _open_tf_dataset(dataset: Iterable[Element], workspace: Workspace) -> Loader:
     from dsource.pipeline.tfdata.untested import refuse_if_writing, why_stages_are_hidden
 
@@ -319,7 +333,7 @@ def _open_tf_dataset(dataset: Iterable[Element], workspace: Workspace) -> Loader
 
         return TfLoader(dataset, workspace)
     refuse_if_writing(dataset)
-    loader = PythonLoader(as_batches(dataset, shuffle=False))
+    loader = PythonLoader(as_batches(dataset, shuffle=False), workspace)
     loader.blocks_interrupts = True
     warnings.warn(
         f"{reason} The pipeline is read as a whole, through Python: no stage is timed, checked or tuned.", stacklevel=1

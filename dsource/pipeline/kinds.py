@@ -120,11 +120,13 @@ KINDS = {
     "generator": _FROM_OUTSIDE,
     "iterable": _FROM_OUTSIDE,
     "PyDataset": _FROM_OUTSIDE,
-    "DataLoader": _FROM_OUTSIDE,
+    "dataset": _FROM_OUTSIDE,  # an object of the user's or a library's that is read by index, or iterated
     # One element for each.
     "with_options": Traits(Yields.AS_MANY),
     "assert_cardinality": Traits(Yields.AS_MANY),
     "prefetch": Traits(Yields.AS_MANY, Holds.BUFFER),
+    "workers": Traits(Yields.AS_MANY, Holds.BUFFER),  # threads or processes that run the stages before it
+    "permute": Traits(Yields.AS_MANY, is_random=True),  # it shuffles indices, so it needs no buffer
     "shuffle": Traits(Yields.AS_MANY, Holds.BUFFER, is_random=True),
     "cache": Traits(Yields.AS_MANY, Holds.STORE, may_wait=True),
     "snapshot": Traits(Yields.AS_MANY, Holds.STORE, may_wait=True),
@@ -144,6 +146,8 @@ KINDS = {
     "take": Traits(Yields.FIRST, by_position=True),
     "skip": Traits(Yields.ALL_BUT_FIRST, by_position=True),
     "shard": Traits(Yields.EVERY_NTH, by_position=True),
+    "select": Traits(Yields.PARTS, by_position=True),  # by a list of indices, which may have any length
+    "sampler": Traits(Yields.PARTS, is_random=True, by_position=True),  # likewise, drawn for each epoch
     "take_while": Traits(Yields.UNTIL, by_position=True, reads_values=True),
     "filter": Traits(Yields.SOME, reads_values=True),
     "ignore_errors": Traits(Yields.SOME, reads_values=True),

@@ -5,17 +5,30 @@ code, and `cpu` counts CPU time.
 """
 
 from dsource.inputs import Inputs
+from dsource.pipeline.grain.loader import GrainLoader
 from dsource.pipeline.python.loader import PythonLoader
+from dsource.pipeline.python.py_dataset import PyDatasetLoader
+from dsource.pipeline.torch.loader import TorchLoader
 from dsource.profiling.probes.base import Blame, Probe
-from dsource.profiling.probes.python import PythonProbe
+from dsource.profiling.probes.python.grain import GrainProbe
+from dsource.profiling.probes.python.probe import PythonProbe
+from dsource.profiling.probes.python.py_dataset import PyDatasetProbe
+from dsource.profiling.probes.python.torch import TorchProbe
 
 __all__ = ["Blame", "Probe", "probe_for"]
+
+_PYTHON_PROBES: dict[type[PythonLoader], type[PythonProbe]] = {
+    PythonLoader: PythonProbe,
+    PyDatasetLoader: PyDatasetProbe,
+    TorchLoader: TorchProbe,
+    GrainLoader: GrainProbe,
+}
 
 
 def probe_for(inputs: Inputs) -> Probe:
     """Return the probe for the library that makes the data."""
     if isinstance(inputs.loader, PythonLoader):
-        return PythonProbe(inputs)
+        return _PYTHON_PROBES[type(inputs.loader)](inputs)
     from dsource.profiling.probes.tfdata.probe import TfProbe
 
     return TfProbe(inputs)

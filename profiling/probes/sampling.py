@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from dsource.explain import source_line
+from dsource.pipeline.python.stacks import QUICK_SWITCH
 from dsource.profiling.reports.profile import Cause, Part
 from dsource.usercode import Line, other_frames, user_line
 
@@ -15,17 +16,16 @@ WAITS_BELOW = 0.4
 SHOWN_ABOVE = 0.02
 _HOLD = 0.0004
 _SWITCH = 0.002
-_SAMPLE_EVERY = 0.001
+SAMPLE_EVERY = 0.001
 
 
 def hot_lines(threads: Callable[[], Iterable[int]], seconds: float) -> tuple[Part, ...]:
     """Return the user's lines that those threads were seen running most, as shares of all samples."""
     seen: collections.Counter[Line | None] = collections.Counter()
     deadline = time.perf_counter() + seconds
-    # With the usual 5 ms, a sample would nearly always land where the code gives up the lock by itself.
-    with _switch_interval(0.00005):
+    with switch_interval(QUICK_SWITCH):
         while time.perf_counter() < deadline:
-            time.sleep(_SAMPLE_EVERY)
+            time.sleep(SAMPLE_EVERY)
             frames = other_frames()
             seen.update(user_line(frames[thread]) for thread in threads() if thread in frames)
     parts = []
@@ -44,7 +44,7 @@ def computing_cause(threads: Callable[[], Iterable[int]], seconds: float) -> Cau
     """
     held = gained_while_held = watched = gained = 0.0
     deadline = time.perf_counter() + seconds
-    with _switch_interval(_SWITCH):
+    with switch_interval(_SWITCH):
         while time.perf_counter() < deadline:
             cpu = _cpu_clock(threads())
             start, at_start = time.perf_counter(), cpu()
@@ -80,7 +80,7 @@ def _cpu_clock(threads: Iterable[int]) -> Callable[[], float]:
 
 
 @contextlib.contextmanager
-def _switch_interval(seconds: float) -> Iterator[None]:
+def switch_interval(seconds: float) -> Iterator[None]:
     before = sys.getswitchinterval()
     sys.setswitchinterval(seconds)
     try:

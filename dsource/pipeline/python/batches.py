@@ -37,10 +37,10 @@ class RegeneratedBatches(Batches):
 
     def __init__(self, function: Callable[[], Iterable[Element]], first: Iterable[Element] | None = None) -> None:
         super().__init__(function)
-        self._unused = first
+        self.unused = first
 
     def __iter__(self) -> Iterator[Element]:
-        epoch, self._unused = self._unused, None
+        epoch, self.unused = self.unused, None
         if epoch is None:
             epoch = self.original()
         return map(to_numpy, epoch)
@@ -79,7 +79,7 @@ class PyDatasetBatches(Batches):
 
     def __init__(self, original: Any, *, shuffle: bool) -> None:
         super().__init__(original)
-        self._shuffle = shuffle
+        self.shuffle = shuffle
         self._epochs = itertools.count()
 
     @property
@@ -89,7 +89,7 @@ class PyDatasetBatches(Batches):
     def __iter__(self) -> Iterator[Element]:
         if self.num_batches == 0:
             return iter(())
-        epoch = keras_compat.py_dataset_epoch(self.original, epoch=next(self._epochs), shuffle=self._shuffle)
+        epoch = keras_compat.py_dataset_epoch(self.original, epoch=next(self._epochs), shuffle=self.shuffle)
         return map(to_numpy, epoch)
 
 

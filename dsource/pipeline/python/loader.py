@@ -1,79 +1,121 @@
-"""Python data as a pipeline of one stage."""
+"""Python data as a pipeline: a list, a chain of generators or any other iterable. Other frontends extend it."""
 
 import functools
-import math
+import inspect
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from dsource.elements import is_a, is_py_dataset
 from dsource.explain import quote_line
-from dsource.pipeline.loader import Loader
-from dsource.pipeline.python.batches import Batches, OneShotBatches
-from dsource.pipeline.sites import CallSite
-from dsource.pipeline.stage import Effects, Stage
-from dsource.usercode import definition_of, other_frames, user_line
+from dsource.pipeline.loader import Loader, Workspace
+from dsource.pipeline.python.batches import Batches, OneShotBatches, RegeneratedBatches
+from dsource.pipeline.python.stacks import Stack, Workers, stacks_here
+from dsource.pipeline.python.stage import PythonFunction, PythonStage, code_of, methods_of, site_of
+from dsource.usercode import other_frames
 
-
-@dataclass(frozen=True)
-class PythonFunction:
-    name: str
-    effects = Effects(runs_python=True)
+_ANSWER_SECONDS = 1.0
+_ITERATING = ("__next__", "__iter__", "__getitem__")
+_LONGEST_CHAIN = 20
 
 
 class PythonLoader(Loader):
-    """Python objects cannot be copied, so reading one calls the user's own methods and epoch hooks."""
+    """Plain Python objects cannot be copied, so reading one calls the user's own methods."""
 
     original: Batches
 
-    def __init__(self, batches: Batches) -> None:
-        self.original = batches
+    def __init__(self, batches: Batches, workspace: Workspace) -> None:
+        self.original, self.workspace = batches, workspace
         self.is_one_shot = isinstance(batches, OneShotBatches)
+        self.is_closed = False
         # Threads that ran before any data was read, such as a notebook's own, have no part in it.
         self._bystanders = {threading.get_ident(), *other_frames()}
+        self._workers: Workers | None = None
+        self._has_stalled = False
+        # A generator forgets its arguments when it ends, so they are read now.
+        self._chain = _generator_stage(_first_iterator(batches), batches)
 
     @functools.cached_property
-    def root(self) -> Stage:
+    def root(self) -> PythonStage:
+        return self._read_graph()
+
+    def _read_graph(self) -> PythonStage:
+        if self._chain:
+            return self._chain
         maker = self.original.original  # the object whose code makes the batches
-        kind = _kind_of(maker)
-        if kind == "DataLoader":
-            maker = maker.dataset
-        maker = getattr(maker, "func", maker)
-        site = None
-        line = definition_of(maker, getattr(maker, "__getitem__", None), getattr(maker, "__iter__", None))
-        if line:
-            site = CallSite(line.file, line.number, called=kind, library="python")
-        length: float | None = self.original.num_batches
-        if length is None and kind == "PyDataset":  # That is how Keras marks an endless one.
-            length = math.inf
-        return Stage(
+        kind = "iterable"
+        if isinstance(maker, Iterator) or callable(maker):
+            kind = "generator"
+        function = PythonFunction.of(maker, *_ITERATING)
+        return PythonStage(
             kind=kind,
+            name=kind,
             dataset=self.original,
-            functions=(PythonFunction(getattr(maker, "__name__", type(maker).__name__)),),
-            stated_length=length,
-            site=site,
+            functions=(function,),
+            code=code_of(maker, *methods_of(maker, *_ITERATING)),
+            stated_length=self.original.num_batches,
+            site=site_of(maker, kind, function.defined_at),
         )
 
     def copy(self) -> Batches:
+        if self._workers is None and not self.is_closed:
+            self._workers = Workers()
+        return self._copy()
+
+    def _copy(self) -> Batches:
         return self.original
+
+    def stop_workers(self) -> None:
+        """Stop the copies' workers that outlive an epoch."""
+
+    def restore(self) -> None:
+        self.is_closed = True
+        if self._workers:
+            if self._has_stalled:  # They would not answer a request to stop.
+                self._workers.terminate()
+            self.stop_workers()
+            self._workers.close()
 
     def threads(self) -> list[int]:
         """Return the other threads that have started since the loader was opened."""
         return [thread for thread in other_frames() if thread not in self._bystanders]
 
+    def stacks(self, patience: float = 0.0) -> list[Stack]:
+        """Return the stacks of the worker processes that answer within `patience` seconds, then those of `threads`."""
+        stacks = []
+        if self._workers:
+            stacks = self._workers.stacks(patience)
+        return stacks + stacks_here(self._bystanders)
+
     def diagnose_stall(self) -> str:
-        frames = other_frames()
-        for thread in self.threads():
-            if line := user_line(frames.get(thread)):
-                return f"The {self.root.kind} is stuck at\n{quote_line(line.file, line.number)}"
-        return f"The {self.root.kind} is stuck.{self.root.quoted_line()}"
+        self._has_stalled = True
+        name = self.root.trunk()[0].name
+        for stack in self.stacks(_ANSWER_SECONDS):
+            line = stack.user_line
+            if line:
+                return f"The {name} is stuck at\n{quote_line(*line)}"
+        return f"The {name} is stuck.{self.root.quoted_line()}"
 
 
-def _kind_of(data: object) -> str:
-    if is_py_dataset(data):
-        return "PyDataset"
-    if is_a(data, "torch", "DataLoader"):
-        return "DataLoader"
-    if isinstance(data, Iterator) or callable(data):
-        return "generator"
-    return "iterable"
+def _first_iterator(batches: Batches) -> object:
+    if isinstance(batches, RegeneratedBatches):
+        return batches.unused
+    return batches.original
+
+
+def _generator_stage(generator: object, dataset: object, depth: int = 0) -> PythonStage | None:
+    """Return the stage of a generator of the user's, fed by those that it was given as arguments."""
+    if not inspect.isgenerator(generator) or generator.gi_frame is None or depth > _LONGEST_CHAIN:
+        return None
+    function = PythonFunction.of(generator)
+    if function.defined_at is None:
+        return None
+    feeders = [_generator_stage(value, value, depth + 1) for value in generator.gi_frame.f_locals.values()]
+    inputs = tuple(filter(None, feeders))
+    return PythonStage(
+        kind="chained_generator" if inputs else "generator",
+        name="generator",
+        dataset=dataset,
+        inputs=inputs,
+        functions=(function,),
+        code=code_of(generator),
+        site=site_of(generator, "generator", function.defined_at),
+    )

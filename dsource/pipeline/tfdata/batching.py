@@ -8,9 +8,9 @@ from tensorflow.python.data.util import nest
 from tensorflow.python.ops.parallel_for import pfor
 
 from dsource.nest import Element
+from dsource.pipeline.patching import patched
 from dsource.pipeline.tfdata.components import arguments_of, call_flat, flat_function, results_of
 from dsource.pipeline.tfdata.functions import TracedFunction
-from dsource.pipeline.tfdata.hooks import patched
 
 _ELEMENTWISE = re.compile(
     r"Identity|EnsureShape|Cast|Add(V2)?|Sub|Mul|(Real|Floor|Truncate)?Div|DivNoNan|FloorMod|Pow|Maximum|Minimum"

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from dsource.pipeline.loader import Workspace
-from dsource.pipeline.tfdata.hooks import TensorFlowPatch, patched
+from dsource.pipeline.patching import ImportPatch, patched
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -83,7 +83,7 @@ def _reading_twins() -> Iterator[None]:
         yield
 
 
-_patch = TensorFlowPatch(_reading_twins)
+_patch = ImportPatch("tensorflow", _reading_twins)
 
 
 @contextlib.contextmanager

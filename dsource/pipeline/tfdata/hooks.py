@@ -8,14 +8,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
-
-import wrapt
 
 from dsource.elements import is_a
 from dsource.nest import Element
+from dsource.pipeline.construction import watch_constructors
+from dsource.pipeline.patching import ImportPatch, patched
 from dsource.pipeline.sites import CallSite, SiteFinder
 
 if TYPE_CHECKING:
@@ -23,50 +22,6 @@ if TYPE_CHECKING:
 
 _SITE = "_dsource_site"
 _BUILT_IN_GRAPH = "_dsource_datasets"
-
-
-@contextlib.contextmanager
-def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
-    """Replace an attribute of a module or class inside the block."""
-    original = getattr(owner, name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
-class TensorFlowPatch:
-    """A patch that is in place while any `applied` block is open, from the moment that TensorFlow is imported."""
-
-    def __init__(self, patch: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-        self._patch = patch
-        self._undo = contextlib.ExitStack()
-        self._lock = threading.RLock()
-        self._open_blocks = 0
-        self._awaits_import = False
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        with self._lock:
-            self._open_blocks += 1
-            is_importable = sys.modules.get("tensorflow", True) is not None
-            if self._open_blocks == 1 and is_importable and not self._awaits_import:
-                self._awaits_import = True
-                wrapt.register_post_import_hook(self._apply, "tensorflow")
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._open_blocks -= 1
-                if not self._open_blocks:
-                    self._undo.close()
-
-    def _apply(self, _tensorflow: object) -> None:
-        with self._lock:
-            self._awaits_import = False
-            if self._open_blocks:
-                self._undo.enter_context(self._patch())
 
 
 def _tagging_datasets() -> contextlib.AbstractContextManager[None]:
@@ -86,13 +41,13 @@ def _tagging_datasets() -> contextlib.AbstractContextManager[None]:
 
 
 _finder = SiteFinder()
-_tagging = TensorFlowPatch(_tagging_datasets)
+_tagging = ImportPatch("tensorflow", _tagging_datasets)
 
 
 @contextlib.contextmanager
 def watch_call_sites() -> Iterator[None]:
-    """Tag every Dataset that is built inside the block with its CallSite."""
-    with _finder.below(sys._getframe(2)), _tagging.applied():
+    """Record the CallSite of every Dataset, and of every other library's loader, that is built inside the block."""
+    with _finder.below(sys._getframe(2)), _tagging.applied(), watch_constructors():
         yield
 
 

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import tensorflow as tf
 
+from dsource.pipeline.patching import patched
 from dsource.pipeline.randomness import BakedDraws
 from dsource.pipeline.tfdata.functions import TracedFunction
-from dsource.pipeline.tfdata.hooks import patched
 from dsource.reading import pulse
 from dsource.usercode import is_framework, library_of
 

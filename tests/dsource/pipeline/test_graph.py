@@ -5,7 +5,7 @@ import math
 import pytest
 
 from dsource.pipeline.lengths import Filling, Length, examples_per_epoch, filling_of, is_endless, length_of
-from dsource.pipeline.python.loader import PythonFunction
+from dsource.pipeline.python.stage import PythonFunction
 from dsource.pipeline.randomness import Order, holds_a_draw, order_of
 from dsource.pipeline.stage import Stage
 

@@ -132,7 +132,7 @@ def test_a_pytorch_data_loader():
     torch = pytest.importorskip("torch")
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*map(torch.tensor, BATCH)), batch_size=3)
     result = profile(loader, small_model(), duration=0.5)
-    assert (result.stages[0].stage, result.epoch_length, result.batch_size) == ("DataLoader", 8, 3)
+    assert (result.stages[0].stage, result.epoch_length, result.batch_size) == ("TensorDataset", 8, 3)
 
 
 def test_numpy_batches_never_import_tensorflow(tmp_path):

@@ -1,0 +1,85 @@
+"""Recording where the user's code makes a Python loader or a part of one, since the object keeps no line."""
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+
+from dsource import keras_compat
+from dsource.cells import is_cell
+from dsource.pipeline.patching import ImportPatch, patched
+from dsource.usercode import Line, is_users_file
+
+# By module, the classes whose objects are recorded. Those of their subclasses are too.
+_CLASSES = {
+    "torch.utils.data": ("DataLoader", "TensorDataset", "StackDataset", "Subset", "ConcatDataset", "ChainDataset"),
+    "torchvision.datasets.vision": ("VisionDataset",),
+    "torchvision.transforms": ("Compose",),
+    "torchvision.transforms.v2": ("Transform",),
+    "albumentations": ("Compose",),
+    "grain._src.python.dataset.dataset": ("MapDataset", "IterDataset"),
+    keras_compat.PY_DATASET_MODULE: ("PyDataset",),
+    keras_compat.LEGACY_IMAGE_MODULE: ("ImageDataGenerator",),
+}
+# By id, and not on the objects, which are the user's and may be pickled or compared.
+_lines: dict[int, Line] = {}
+
+
+def record_construction(made: object) -> None:
+    """Remember the user's line that is making this object. Its own `super().__init__()` is only the last resort."""
+    frame: FrameType | None = sys._getframe(1)
+    line = None
+    while frame:
+        code = frame.f_code
+        if is_users_file(code.co_filename):
+            line = Line(code.co_filename, frame.f_lineno)
+            if code.co_name != "__init__" or frame.f_locals.get("self") is not made:
+                break
+        frame = frame.f_back
+    if line and id(made) not in _lines:
+        if not is_cell(line.file):
+            line = Line(str(Path(line.file).absolute()), line.number)
+        with contextlib.suppress(TypeError):  # It allows no weak reference.
+            weakref.finalize(made, _lines.pop, id(made), None)
+            _lines[id(made)] = line
+
+
+def constructed_at(made: object) -> Line | None:
+    """Return the user's line that made this object, if that was recorded."""
+    return _lines.get(id(made))
+
+
+@contextlib.contextmanager
+def watch_constructors() -> Iterator[None]:
+    """Record the loaders that are made inside the block."""
+    with contextlib.ExitStack() as stack:
+        for patch in _patches:
+            stack.enter_context(patch.applied())
+        yield
+
+
+@contextlib.contextmanager
+def _recording_classes(module: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name in _CLASSES[module]:
+            kind = getattr(sys.modules[module], name, None)
+            if kind is not None:
+                stack.enter_context(_recording(kind))
+        yield
+
+
+def _recording(kind: type[object]) -> contextlib.AbstractContextManager[None]:
+    original = kind.__init__
+
+    @functools.wraps(original)
+    def init(made: object, /, *args: object, **kwargs: object) -> None:
+        original(made, *args, **kwargs)
+        record_construction(made)
+
+    return patched(kind, "__init__", init)
+
+
+_patches = [ImportPatch(module, functools.partial(_recording_classes, module)) for module in _CLASSES]

@@ -1,0 +1,1 @@
+"""The frontend for PyTorch's DataLoader: `graph` reads its stages, and `loader` copies it."""

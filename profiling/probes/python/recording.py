@@ -1,0 +1,100 @@
+"""Sampling a loader's stacks while it is read flat out."""
+
+import contextlib
+import math
+import os
+import random
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dsource.nest import Element
+from dsource.pipeline.python.loader import PythonLoader
+from dsource.pipeline.python.stacks import QUICK_SWITCH, Stack
+from dsource.profiling.probes.sampling import SAMPLE_EVERY, switch_interval
+from dsource.reading import BackgroundPass
+
+# Samples are this far apart, as a share of the time so far, so that a long wait takes little memory.
+_THINNING = 0.002
+
+
+@dataclass
+class Recording:
+    """Times are by `time.monotonic`."""
+
+    stacks: list[Stack] = field(default_factory=list)
+    seconds: float = 0.0
+    pauses: list[tuple[float, float]] = field(default_factory=list)  # before an epoch's first batch, or after its last
+    reader: tuple[int, int] = (0, 0)  # the process and thread that asked for the batches
+    crowding: float = 1.0  # the time that the threads wanted a core, over the time that they had one
+
+    @property
+    def paused_seconds(self) -> float:
+        return sum(end - start for start, end in self.pauses)
+
+    def is_paused_at(self, moment: float) -> bool:
+        return any(start <= moment <= end for start, end in self.pauses)
+
+
+class Recorder:
+    """Read it with a BackgroundPass, and call `sample` meanwhile. It notes when epochs begin and end."""
+
+    def __init__(self, loader: PythonLoader, batches: Iterable[Element], seconds: float) -> None:
+        self._loader, self._batches, self._seconds = loader, batches, seconds
+        self._starting_since: float | None = None
+        self._recording = Recording()
+        self._scheduled: dict[int, tuple[int, int]] = {}  # for each thread, its time on a core and in the queue for one
+        self._chooser = random.Random(0)
+        self._is_sampling = True
+
+    def __iter__(self) -> Iterator[Element]:
+        self._recording.reader = (os.getpid(), threading.get_native_id())
+        if self._recording.paused_seconds > self._seconds / 2:
+            return  # Another epoch would show little but its start.
+        asked = self._starting_since = time.monotonic()
+        for batch in self._batches:
+            self._end_start()
+            yield batch
+            asked = time.monotonic()
+        self._note_pause(asked)
+
+    def sample(self, reading: BackgroundPass, *, batches: int) -> Recording:
+        """Sample until the first batch, and then for this recorder's seconds and until there are that many batches."""
+        recording, start, deadline = self._recording, time.monotonic(), math.inf
+        with switch_interval(QUICK_SWITCH):
+            while reading.is_running and not self._loader.is_closed:
+                self._add(self._loader.stacks())
+                now = time.monotonic()
+                if reading.count:
+                    deadline = min(deadline, now + self._seconds)
+                if now >= deadline and reading.count >= batches:
+                    break
+                time.sleep(max(SAMPLE_EVERY, _THINNING * (now - start)))
+        self._end_start()
+        self._is_sampling = False
+        recording.seconds = time.monotonic() - start
+        ran = sum(ran for ran, _ in self._scheduled.values())
+        if ran:
+            recording.crowding = 1 + sum(queued for _, queued in self._scheduled.values()) / ran
+        return recording
+
+    def _end_start(self) -> None:
+        since, self._starting_since = self._starting_since, None
+        if since is not None:
+            self._note_pause(since)
+
+    def _note_pause(self, start: float) -> None:
+        if self._is_sampling:
+            self._recording.pauses.append((start, time.monotonic()))
+
+    def _add(self, stacks: list[Stack]) -> None:
+        self._recording.stacks += stacks
+        if not stacks:
+            return
+        # Only Linux tells. One thread at a time, since each look lets the others take Python's lock.
+        thread = self._chooser.choice(stacks).thread
+        with contextlib.suppress(OSError, ValueError):
+            ran, queued, _ = Path(f"/proc/{thread}/task/{thread}/schedstat").read_bytes().split()
+            self._scheduled[thread] = (int(ran), int(queued))
