@@ -41,6 +41,14 @@ class Target:
 
 
 def load_target(target: str, settings: dict[str, object], script_args: tuple[str, ...]) -> Target:
+    """Return what a TARGET stands for. The stages that its code builds meanwhile remember their lines."""
+    from dsource.pipeline.tfdata.hooks import watch_call_sites
+
+    with watch_call_sites():
+        return _load(target, settings, script_args)
+
+
+def _load(target: str, settings: dict[str, object], script_args: tuple[str, ...]) -> Target:
     cell = current_guard().cell
     if cell:
         if settings or script_args:

@@ -22,7 +22,6 @@ from dsource.models.training.feeding import Feed, make_feed
 from dsource.models.training.launch import SAMPLE_SECONDS, LoadObject, Say, Target
 from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS
 from dsource.nest import Element
-from dsource.pipeline.tfdata.hooks import watch_call_sites
 from dsource.pipeline.tfdata.loader import TfLoader
 from dsource.pipeline.tfdata.stage import read_pipeline
 from dsource.reading import pulsing, supervised
@@ -66,8 +65,7 @@ def run(options: Options, *, load_target: Callable[[], Target], load_object: Loa
     gallery = Gallery(options.count, picture_path)
     if options.seed is not None:
         keras.utils.set_random_seed(options.seed)
-    with watch_call_sites():
-        target = load_target()
+    target = load_target()
     batch_size = options.batch_size or target.batch_size or DEFAULT_BATCH_SIZE
     with open_inputs(target.source, options.mode, batch_size, timeout=options.timeout) as inputs:
         if options.saved or inputs.mode is Mode.TRAIN:
