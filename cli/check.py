@@ -41,7 +41,7 @@ def command(
 
     codes = known_codes(code for given in ignore for code in given.split(","))
     claim_outputs([json_path, html_path], inputs=[target])
-    loaded = load_target(target, settings, script_args)
+    loaded = load_target(target, settings, script_args, loop_timeout=timeout)
     options = Options(batch_size or loaded.batch_size, codes, max_examples, duration, timeout, progress=True)
     result = audit(loaded.source, loaded.name, options, fit_call=loaded.fit_call)
     if html_path:

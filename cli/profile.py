@@ -74,13 +74,13 @@ def command(
     model = resolve_model_name(model)
     claim_outputs([json_path, html_path, trace], inputs=[target])
     with serving(service, workers) as serve:
-        loaded = load_target(target, settings, script_args)
+        loaded = load_target(target, settings, script_args, loop_timeout=timeout)
         make_model = None
         if model or (loaded.model is not None and not step_time):
             make_model = functools.partial(_make_model, model, loaded.model, method, clip_norm)
         if not make_model and (method or clip_norm):
             raise DsourceError("--method and --clip-norm change a model's step. Add --model.")
-        if max_stall is not None and not (make_model or step_time):
+        if max_stall is not None and not (make_model or step_time or loaded.loop):
             raise DsourceError("--max-stall needs a step to stall. Add --model or --step-time.")
         run = Settings(
             name=target,
@@ -90,14 +90,15 @@ def command(
             devices=devices,
             trace=trace,
             progress=True,
+            loop=loaded.loop.consumer if loaded.loop else None,
         )
         with open_inputs(loaded.source, mode, batch_size, batched=True, timeout=timeout) as inputs:
+            measure = functools.partial(run_profile, inputs, make_model, run)
             if serve:
                 from dsource.profiling.service.probe import profile_served
 
-                result = profile_served(inputs, make_model, run, serve=serve)
-            else:
-                result = run_profile(inputs, make_model, run)
+                measure = functools.partial(profile_served, inputs, make_model, run, serve=serve)
+            result = loaded.loop.run(measure) if loaded.loop else measure()
             if html_path:
                 result = result.with_pictures(loaded.source, batch_size=batch_size)
     deliver(result, json_path, html_path)

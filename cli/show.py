@@ -36,7 +36,7 @@ def command(
     """Draw examples as the model will see them."""
     typed_in = Path.cwd()
     claim_outputs([output], inputs=[target])
-    source = load_target(target, settings, script_args).source
+    source = load_target(target, settings, script_args, loop_timeout=timeout).source
     # Only now, since a script may choose Matplotlib's backend.
     from dsource.inputs import open_inputs
     from dsource.vis.examples import show_inputs

@@ -25,12 +25,13 @@ from dsource.usercode import library_of
 if TYPE_CHECKING:
     import keras
 
+    from dsource.cli.scripts.loops import OwnLoop
     from dsource.inputs import Source
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What a TARGET stands for. The fields after `source` describe a script's call to `fit`, and its place."""
+    """What a TARGET stands for. The fields after `source` describe a script's call to `fit`, or its own loop."""
 
     name: str
     source: "Source"
@@ -38,17 +39,23 @@ class Target:
     batch_size: int | None = None
     fit_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     fit_call: tuple[str, int] | None = None
+    loop: "OwnLoop | None" = None
 
 
-def load_target(target: str, settings: dict[str, object], script_args: tuple[str, ...]) -> Target:
-    """Return what a TARGET stands for. The stages that its code builds meanwhile remember their lines."""
+def load_target(
+    target: str, settings: dict[str, object], script_args: tuple[str, ...], *, loop_timeout: float | None = None
+) -> Target:
+    """Return what a TARGET stands for. The stages that its code builds meanwhile remember their lines.
+
+    With `loop_timeout`, a script may train in a loop of its own, and wait that long for a batch.
+    """
     from dsource.pipeline.tfdata.hooks import watch_call_sites
 
     with watch_call_sites():
-        return _load(target, settings, script_args)
+        return _load(target, settings, script_args, loop_timeout)
 
 
-def _load(target: str, settings: dict[str, object], script_args: tuple[str, ...]) -> Target:
+def _load(target: str, settings: dict[str, object], script_args: tuple[str, ...], loop_timeout: float | None) -> Target:
     cell = current_guard().cell
     if cell:
         if settings or script_args:
@@ -58,7 +65,7 @@ def _load(target: str, settings: dict[str, object], script_args: tuple[str, ...]
     if (path.suffix == ".py" or is_notebook(path)) and path.is_file():
         if settings:
             raise DsourceError(f"--set does not apply to a script. Put its arguments after `--`: {target} -- --flag 1")
-        return _from_fit(target, run_script(path, script_args))
+        return _from_script(target, path, script_args, loop_timeout)
     make_source = _ready_made_source(target, path)
     if make_source is None:
         with exits_refused(target):
@@ -71,6 +78,18 @@ def _load(target: str, settings: dict[str, object], script_args: tuple[str, ...]
     from dsource.inputs import as_source
 
     return Target(target, as_source(_with_settings(target, make_source, settings)()))
+
+
+def _from_script(target: str, path: Path, script_args: tuple[str, ...], loop_timeout: float | None) -> Target:
+    if loop_timeout is None:
+        return _from_fit(target, run_script(path, script_args))
+    from dsource.cli.scripts.loops import LoopFinder
+
+    finder = LoopFinder(current_guard().patches, loop_timeout)
+    stop = run_script(path, script_args, finder)
+    if finder.loop is None:
+        return _from_fit(target, stop)
+    return Target(target, finder.loop.source(), fit_call=finder.loop.line, loop=finder.loop)
 
 
 def _from_fit(target: str, fit: Stop) -> Target:

@@ -70,7 +70,9 @@ def command(
     model = resolve_model_name(model)
     budget = budget_in_bytes(memory_budget)  # A typing mistake should not wait for a script to load.
     claim_outputs([json_path, html_path], inputs=[target])
-    loaded = load_target(target, settings, script_args)
+    loaded = load_target(target, settings, script_args, loop_timeout=timeout)
+    if loaded.loop and not (model or step_time):
+        step_time = loaded.loop.step_seconds()
 
     def make_model(inputs: "Inputs") -> "keras.Model":
         if model:

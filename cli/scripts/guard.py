@@ -4,6 +4,7 @@ import ast
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import linecache
 import os
 import signal
@@ -13,6 +14,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 from greenlet import getcurrent, greenlet
@@ -24,6 +26,9 @@ from dsource.cli.scripts.patches import Function, Patches
 from dsource.cli.scripts.routes import divert_writes, gather_temporary_files
 from dsource.cli.scripts.stops import Stop, watch_for_training
 from dsource.usercode import library_of
+
+if TYPE_CHECKING:
+    from dsource.cli.scripts.loops import LoopFinder
 
 _guards: list["Guard"] = []
 # Code is suspended for good, never unwound. An exception would run its `finally: model.save(...)` over a trained
@@ -83,8 +88,11 @@ class Guard:
         self._handled_signals: set[int] = set()
         self._earlier_children: list[psutil.Process] = []
 
-    def run(self, function: Callable[[], object]) -> object:
-        """Return what `function` returns or, if it starts to train, the `Stop` at which it now stays."""
+    def run(self, function: Callable[[], object], finder: "LoopFinder | None" = None) -> object:
+        """Return what `function` returns or, if it starts to train, the `Stop` at which it now stays.
+
+        A `finder` lets the first step of a loop go ahead, with its writes held back.
+        """
         if self._is_running or os.getpid() != self._pid:
             return function()
         mirror = self._mirror or self._start()
@@ -95,7 +103,7 @@ class Guard:
         try:
             with contextlib.closing(Patches()) as traps:
                 run = _Run(function, mirror, traps)
-                outcome = run.until_training()
+                outcome = run.until_training(finder, functools.partial(self._hold, mirror))
             if isinstance(outcome, Stop):
                 self._has_stopped = True
                 self._silence_signal_handlers()
@@ -178,11 +186,15 @@ class _Run:
         self._other_threads = set(threading.enumerate()) - {self._thread}
         self._stop: Stop | None = None
 
-    def until_training(self) -> object:
+    def until_training(self, finder: "LoopFinder | None", hold: Callable[[], None]) -> object:
         if children.WAKE_UP and self._thread is threading.main_thread():
             earlier = signal.signal(children.WAKE_UP, lambda *_: self._suspend_if_stopped())
             self._traps.callback(signal.signal, children.WAKE_UP, earlier)
-        watch_for_training(self._traps, self._on_stop)
+        if finder:
+            self._function = functools.partial(finder.run, self._function, self._on_stop, hold)
+            watch_for_training(self._traps, finder.on_stop, finder.on_gradient)
+        else:
+            watch_for_training(self._traps, self._on_stop)
         return self._greenlet.switch()
 
     def leave_with_blocks(self) -> None:
@@ -213,6 +225,7 @@ class _Run:
         self._mirror.hold()
         if threading.current_thread() is self._thread:
             self._suspend()
+            return  # Only a loop whose data was found is ever resumed.
         if children.WAKE_UP and self._thread.ident:
             signal.pthread_kill(self._thread.ident, children.WAKE_UP)
         threading.Event().wait()

@@ -14,11 +14,16 @@ from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from dsource.cli.scripts.guard import KernelCell, current_guard
 from dsource.cli.scripts.patches import Function
+from dsource.cli.scripts.rewriting import compile_script
 from dsource.cli.scripts.stops import Stop
 from dsource.errors import DsourceError
+
+if TYPE_CHECKING:
+    from dsource.cli.scripts.loops import LoopFinder
 
 # How long a thread may take to reach `fit` after the script's last line. One that only lingers never will.
 _THREAD_SECONDS = 15
@@ -28,13 +33,13 @@ def is_notebook(path: str | Path) -> bool:
     return Path(path).suffix.lower() == ".ipynb"
 
 
-def run_script(path: Path, script_args: tuple[str, ...]) -> Stop:
-    """Run a file as `python path ARGS` would, or a notebook as Jupyter would, and return its first call of `fit`."""
+def run_script(path: Path, script_args: tuple[str, ...], finder: "LoopFinder | None" = None) -> Stop:
+    """Run a file as `python path ARGS` would, or a notebook as Jupyter would, and return where it starts to train."""
     guard = current_guard()
     guard.argv = [str(path), *script_args]
     ending = "ended"
     try:
-        stop = guard.run(functools.partial(_run_as_main, path.resolve(), guard.argv))
+        stop = guard.run(functools.partial(_run_as_main, path.resolve(), guard.argv), finder)
     except SystemExit as error:
         stop, ending = None, f"called sys.exit({error.code!r})"
     if not isinstance(stop, Stop):
@@ -44,7 +49,8 @@ def run_script(path: Path, script_args: tuple[str, ...]) -> Stop:
             "that returns one), or give a data file or folder, tfds:NAME or demo."
         )
     if stop.problem:
-        raise DsourceError(f"{path} {stop.problem}{stop.quote()}\nName its data instead, as {path}:NAME.")
+        fix = stop.fix or f"Name its data instead, as {path}:NAME."
+        raise DsourceError(f"{path} {stop.problem}{stop.quote()}\n{fix}")
     return stop
 
 
@@ -155,7 +161,7 @@ def _run_as_main(path: Path, argv: list[str]) -> None:
         run_cells(path, module, current_guard().patches)
     else:
         module.__file__ = str(path)
-        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+        exec(compile_script(path.read_bytes(), str(path)), vars(module))
     deadline = time.monotonic() + _THREAD_SECONDS
     workers: list[threading.Thread | BaseProcess] = [*threading.enumerate(), *multiprocessing.active_children()]
     for worker in workers:

@@ -17,8 +17,10 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from dsource.cells import name_in_notebook, place
+from dsource.cli.scripts import hooks
 from dsource.cli.scripts.cell_lines import follow_cell_lines
 from dsource.cli.scripts.patches import Patches
+from dsource.cli.scripts.rewriting import HookAdder
 from dsource.errors import DsourceError
 from dsource.explain import explain
 
@@ -89,6 +91,8 @@ def _start_shell(module: ModuleType, patches: Patches) -> "_Shell":
     folder = patches.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
     shell = _Shell(config=config, ipython_dir=folder, user_module=module, compiler_class=_Compiler)
     atexit.unregister(shell.atexit_operations)
+    if hooks.listeners:
+        shell.ast_transformers.append(HookAdder())
     # For `IPython.get_ipython()`.
     patches.set(InteractiveShell, "_instance", shell)
     return shell

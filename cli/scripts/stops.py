@@ -1,6 +1,7 @@
 """Noticing where the user's code starts to train: at `Model.fit`, or at the first step of a loop of its own."""
 
 import dataclasses
+import functools
 import inspect
 import sys
 import traceback
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from dsource.cli.scripts.patches import Function, Patches
 from dsource.explain import quote_line
+from dsource.nest import Element
 from dsource.usercode import library_of
 
 if TYPE_CHECKING:
@@ -25,37 +27,44 @@ _STEPS = (
     "tf_keras:optimizers.legacy.Optimizer.apply_gradients",
     "tensorflow:compat.v1.train.Optimizer.apply_gradients",
     "optax:apply_updates",
+    "equinox:apply_updates",
 )
+_JAX_OPTIMIZERS = "sgd momentum nesterov adagrad rmsprop rmsprop_momentum adam adamax sm3"
 _TF_VARIABLE = "tensorflow.python.ops.resource_variable_ops:ResourceVariable"
 _ARRAYS = {"torch": ["torch:Tensor"], "jax": ["jax:core.Tracer", "jax._src.array:ArrayImpl"]}
 _KERAS_2 = "calls the fit of Keras 2 (tf_keras), and dsource reads only that of Keras 3"
-_OWN_LOOP = "trains without calling Model.fit, so it was stopped at its first step"
+OWN_LOOP = "trains without calling Model.fit, so it was stopped at its first step"
 
 
 @dataclasses.dataclass(frozen=True)
 class Stop:
     """Where the code started to train: the user's lines on the stack, innermost first.
 
-    A call of `fit` has a `model` and its `arguments` by name. Any other stop says in `problem` why it has none.
+    A call of `fit` has a `model` and its `arguments` by name. A loop whose data was found has neither. Any other stop
+    has a `problem`, and may have a `fix`.
     """
 
     lines: list[tuple[str, int]]
     model: "keras.Model | None" = None
     arguments: dict[str, object] = dataclasses.field(default_factory=dict)
     problem: str = ""
+    fix: str = ""
 
     def quote(self) -> str:
         return "".join(f"\n{quote_line(*line)}" for line in self.lines[:2])
 
 
-def watch_for_training(patches: Patches, on_stop: Callable[[Stop], None]) -> None:
-    """Call `on_stop` before each fit or step, which goes ahead only if that returns."""
+def watch_for_training(
+    patches: Patches, on_stop: Callable[[Stop], None], on_gradient: Callable[[], object] = bool
+) -> None:
+    """Call `on_stop` before each fit or step, which goes ahead only if that returns. `on_gradient` is only told."""
 
     def on_step() -> None:
-        on_stop(Stop(_user_lines(), problem=_OWN_LOOP))
+        on_stop(Stop(_user_lines(), problem=OWN_LOOP))
 
     def step(original: Function, /, *args: object, **kwargs: object) -> object:
-        on_step()
+        if patches.is_open:
+            on_step()
         return original(*args, **kwargs)
 
     def keras_2_fit(original: Function, /, *args: object, **kwargs: object) -> object:
@@ -65,13 +74,19 @@ def watch_for_training(patches: Patches, on_stop: Callable[[Stop], None]) -> Non
     def watch_optimizers(module: ModuleType) -> None:
         patches.callback(module.register_optimizer_step_pre_hook(lambda *_: on_step()).remove)
 
+    def jax_optimizer(original: Callable[..., Element], /, *args: object, **kwargs: object) -> object:
+        optimizer = original(*args, **kwargs)
+        return optimizer._replace(update_fn=functools.partial(step, optimizer.update_fn))
+
+    for name in _JAX_OPTIMIZERS.split():
+        patches.wrap(f"jax.example_libraries.optimizers:{name}", jax_optimizer)
     patches.when_imported("keras", lambda module: _watch_fit(module.Model, patches, on_stop))
     patches.wrap("tf_keras:Model.fit", keras_2_fit)
     for reference in _STEPS:
         patches.wrap(reference, step)
     patches.when_imported("torch.optim.optimizer", watch_optimizers)
-    _watch_variables(patches, on_step)
-    _ArithmeticWatcher(patches, on_step)
+    _watch_variables(patches, on_step, on_gradient)
+    _ArithmeticWatcher(patches, on_step, on_gradient)
 
 
 def _watch_fit(model_class: "type[keras.Model]", patches: Patches, on_stop: Callable[[Stop], None]) -> None:
@@ -112,11 +127,12 @@ def _watch_fit(model_class: "type[keras.Model]", patches: Patches, on_stop: Call
     patches.set(model_class, "__init_subclass__", classmethod(init_subclass))
 
 
-def _watch_variables(patches: Patches, on_step: Callable[[], None]) -> None:
+def _watch_variables(patches: Patches, on_step: Callable[[], None], on_gradient: Callable[[], object]) -> None:
     """Catch hand-written descent in TensorFlow: a change to a variable that a tape has differentiated."""
     differentiated: dict[int, object] = {}
 
     def gradient(original: Function, /, target: object, sources: object, *args: object, **kwargs: object) -> object:
+        on_gradient()
         for source in sys.modules["tensorflow"].nest.flatten(sources):
             # A Keras variable keeps TensorFlow's as its value.
             for variable in (source, getattr(source, "value", None)):
@@ -144,8 +160,8 @@ class _ArithmeticWatcher:
     Arrays lose their identity across `jax.jit` and `.data`, so a weight is known by the shape that was differentiated.
     """
 
-    def __init__(self, patches: Patches, on_step: Callable[[], None]) -> None:
-        self._patches, self._on_step = patches, on_step
+    def __init__(self, patches: Patches, on_step: Callable[[], None], on_gradient: Callable[[], object]) -> None:
+        self._patches, self._on_step, self._on_gradient = patches, on_step, on_gradient
         self._shapes: dict[str, set[object]] = {}
         self._last_product: object = None
         for name in ("backward", "grad"):
@@ -169,6 +185,8 @@ class _ArithmeticWatcher:
 
         def watched(*inputs: object, **options: object) -> object:
             result = gradients = differentiate(*inputs, **options)
+            if not self._patches.is_open:
+                return result
             if original.__name__ == "value_and_grad" and isinstance(result, tuple):
                 gradients = result[1]
             self._watch("jax", sys.modules["jax"].tree.leaves(gradients))
@@ -178,6 +196,7 @@ class _ArithmeticWatcher:
         return watched
 
     def _watch(self, library: str, weights: Iterable[object]) -> None:
+        self._on_gradient()
         if library not in self._shapes and self._patches.is_open:
             for array in _ARRAYS[library]:
                 for name in ("__mul__", "__rmul__", "__truediv__"):

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from dsource.errors import DsourceError
 from dsource.explain import explain
@@ -12,8 +12,14 @@ from dsource.profiling.reports.profile import StepParts
 from dsource.units import format_ms
 
 
+class StepError(DsourceError):
+    """A step failed, and its consumer has said why."""
+
+
 def misfit(error: Exception) -> DsourceError:
     """Return a short error for one that a step raised, as opposed to the pipeline."""
+    if isinstance(error, StepError):
+        return StepError(*error.args)
     return DsourceError(f"The model does not fit the data. {explain(error)}")
 
 
@@ -31,6 +37,10 @@ class Consumer(abc.ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait until the device has finished all that was started."""
+
+    def step_clock(self, clock: Callable[[], float]) -> Callable[[], float]:
+        """Return a clock that stands still during what is no part of training, such as a loop's validation."""
+        return clock
 
     def on_host(self, batch: Element) -> Element:
         """Return a NumPy batch in the form in which a pipeline would deliver it."""

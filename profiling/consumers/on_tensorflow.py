@@ -32,7 +32,7 @@ class TensorFlowConsumer(KerasConsumer):
     def step(self, batch: Element) -> None:
         strategy = self.model.distribute_strategy
         if strategy.num_replicas_in_sync > 1:
-            self._run(batch, _shared_out(batch, strategy))
+            self._run(batch, shared_out(batch, strategy))
             return
         with tf.device(self.device):
             self._run(batch, batch)
@@ -135,7 +135,8 @@ def _of_any_size(spec: tf.TypeSpec) -> tf.TypeSpec:
     return spec
 
 
-def _shared_out(batch: Element, strategy: tf.distribute.Strategy) -> Element:
+def shared_out(batch: Element, strategy: tf.distribute.Strategy) -> Element:
+    """Return the batch divided among the strategy's replicas."""
     share = math.ceil((elements.batch_length(batch) or 0) / strategy.num_replicas_in_sync)
 
     def part(context: tf.distribute.experimental.ValueContext) -> Element:

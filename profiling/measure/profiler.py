@@ -48,6 +48,7 @@ class Settings:
     devices: int = 1
     trace: str | None = None
     progress: bool = False
+    loop: Consumer | None = None  # a script's own, which takes the steps
 
 
 def profile(
@@ -92,7 +93,7 @@ def run_profile(
     """Profile data that is open. `make_model` is called once the data is known to flow, since it may read some."""
     _check(settings, has_model=make_model is not None)
     probe = probe or probe_for(inputs)
-    updates = 2 + (ROUNDS if make_model or settings.step_time else 1)
+    updates = 2 + (ROUNDS if make_model or settings.step_time or settings.loop else 1)
     layout = "{desc:<26}{bar:24} {elapsed}"
     with tqdm(total=updates, bar_format=layout, leave=False, disable=None if settings.progress else True) as bar:
         bar.set_description_str("Reading the first batches")
@@ -106,6 +107,9 @@ def run_profile(
             probe.notes += consumer.notes
         elif settings.step_time:
             consumer = WaitingConsumer(settings.step_time)
+        elif settings.loop:
+            consumer = settings.loop
+            probe.notes += consumer.notes
         timings = _time(Timer(probe, feed, first, settings.trace), consumer, settings.duration, bar)
         bar.set_description_str("Timing the stages")
         samples = timings.samples

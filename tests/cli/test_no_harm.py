@@ -289,7 +289,7 @@ TAPE = """
         return tape.gradient(loss, m.trainable_weights)
 """
 LOOPS = {
-    "train_on_batch": "for a, b in ds:\n    m.train_on_batch(a, b)  # here",
+    "train_on_batch": "for i in range(4):\n    m.train_on_batch(x[i::4], y[i::4])  # here",
     "train_step": "m.train_step((x, y))  # here",
     "optimizer": "m.optimizer.apply_gradients(zip(gradients(), m.trainable_weights))  # here",
     "traced": "@tf.function\ndef step():\n    for _ in tf.range(2):\n"
@@ -309,7 +309,7 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("name", LOOPS)
-def test_a_loop_is_stopped_at_its_first_step(project, name):
+def test_a_loop_with_no_data_to_find_is_stopped_at_its_first_step(project, name):
     if name.startswith(("torch", "jax")):
         pytest.importorskip(name.split()[0])
     script = textwrap.dedent(TAPE) + LOOPS[name] + "\nm.save('best.keras')"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dsource.elements import is_a, to_numpy
+from dsource.elements import is_a
 from dsource.nest import Element
 from dsource.pipeline.grain.graph import read_dataset
 from dsource.pipeline.python.batches import Batches
@@ -33,7 +33,7 @@ class _Epochs(Batches):
     def __iter__(self) -> Iterator[Element]:
         iterator = iter(self.original)
         try:
-            yield from map(to_numpy, iterator)
+            yield from map(self.convert, iterator)
         finally:
             close = getattr(getattr(iterator, "_iterator", iterator), "close", None)
             if close:

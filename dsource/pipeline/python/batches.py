@@ -1,6 +1,7 @@
 """Any Python data as something that yields NumPy elements, and can be iterated once for each epoch."""
 
 import collections
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
@@ -17,6 +18,13 @@ class Batches:
 
     def __init__(self, original: Any) -> None:
         self.original = original
+        self.convert: Callable[[Element], Element] = to_numpy
+
+    def unconverted(self) -> "Batches":
+        """Return the same elements as the user's object yields them, such as PyTorch's tensors."""
+        twin = copy.copy(self)
+        twin.convert = lambda element: element
+        return twin
 
     @property
     def num_batches(self) -> int | None:
@@ -29,7 +37,7 @@ class Batches:
             return None
 
     def __iter__(self) -> Iterator[Element]:
-        return map(to_numpy, self.original)
+        return map(self.convert, self.original)
 
 
 class RegeneratedBatches(Batches):
@@ -43,7 +51,7 @@ class RegeneratedBatches(Batches):
         epoch, self.unused = self.unused, None
         if epoch is None:
             epoch = self.original()
-        return map(to_numpy, epoch)
+        return map(self.convert, epoch)
 
 
 class OneShotBatches(Batches):
@@ -60,18 +68,18 @@ class OneShotBatches(Batches):
         """Return the next elements, which stay unread."""
         for element in itertools.islice(self.original, max(0, count - len(self._ahead))):
             pulse()
-            self._ahead.append(to_numpy(element))
-        return list(itertools.islice(self._ahead, count))
+            self._ahead.append(element)
+        return list(map(self.convert, itertools.islice(self._ahead, count)))
 
     def __iter__(self) -> Iterator[Element]:
         if not self.look_ahead(1):
             return
         first = self._ahead[0]
-        yield first
+        yield self.convert(first)
         if self._ahead and self._ahead[0] is first:
             self._ahead.popleft()
         while self.look_ahead(1):
-            yield self._ahead.popleft()
+            yield self.convert(self._ahead.popleft())
 
 
 class PyDatasetBatches(Batches):
@@ -90,7 +98,7 @@ class PyDatasetBatches(Batches):
         if self.num_batches == 0:
             return iter(())
         epoch = keras_compat.py_dataset_epoch(self.original, epoch=next(self._epochs), shuffle=self.shuffle)
-        return map(to_numpy, epoch)
+        return map(self.convert, epoch)
 
 
 class ArrayBatches(Batches):
@@ -104,7 +112,7 @@ class ArrayBatches(Batches):
 
     def __iter__(self) -> Iterator[Element]:
         try:
-            yield from map(to_numpy, self.original.get_numpy_iterator())
+            yield from map(self.convert, self.original.get_numpy_iterator())
         finally:
             self.original.on_epoch_end()
 

@@ -33,7 +33,9 @@ def copier_for(workspace: Workspace) -> Copier:
     return _copiers[workspace]
 
 
-class _Guard:
+class HarmlessTwins:
+    """For each Dataset, one that writes only inside the workspace."""
+
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._twins: dict[tf.data.Dataset, tf.data.Dataset] = {}
@@ -60,7 +62,7 @@ class _Guard:
         return self._twins[dataset]
 
 
-_guards: list[_Guard] = []
+_guards: list[HarmlessTwins] = []
 
 
 @contextlib.contextmanager
@@ -89,7 +91,7 @@ _patch = ImportPatch("tensorflow", _reading_twins)
 @contextlib.contextmanager
 def guarded(workspace: Workspace) -> Iterator[None]:
     """Inside the block, no Dataset that this thread or a new one reads writes outside the workspace."""
-    guard = _Guard(workspace)
+    guard = HarmlessTwins(workspace)
     _guards.append(guard)
     try:
         with _patch.applied():

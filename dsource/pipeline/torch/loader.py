@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from dsource.elements import to_numpy
 from dsource.nest import Element
 from dsource.pipeline.loader import Workspace
 from dsource.pipeline.python.batches import Batches
@@ -58,7 +57,7 @@ class _Epochs(Batches):
         """Start the workers when the first batch is asked for, so that its wait includes them."""
         iterator = iter(self.original)
         try:
-            yield from map(to_numpy, iterator)
+            yield from map(self.convert, iterator)
         finally:
             if not self.original.persistent_workers:
                 _shut_down(iterator)
