@@ -1,4 +1,4 @@
-"""Recording where the user's code makes a Python loader or a part of one, since the object keeps no line."""
+"""Recording where the user's code makes a loader, a part of one or a source, since the object keeps no line."""
 
 import contextlib
 import functools

@@ -4,16 +4,18 @@ import contextlib
 import itertools
 import sys
 import traceback
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from types import FrameType
 
 from dsource.cells import is_cell
+from dsource.pipeline.construction import constructed_at
 from dsource.usercode import is_framework, library_of
 
 _PACKAGE = Path(__file__).parent.parent
 _READY_MADE = (str(_PACKAGE / "sources"), str(_PACKAGE / "inputs" / "arrays.py"))
+_DEMO = str(_PACKAGE / "sources" / "demo.py")  # It stands for a user's own code.
 _DECORATORS = {"wrapper", "wrapped", "new_func", "error_handler", "decorator", "inner", "op_dispatch_handler"}
 _call_numbers = itertools.count()
 
@@ -27,6 +29,13 @@ class CallSite:
     called: str  # such as `map` or `image_dataset_from_directory`
     library: str  # the package that holds `called`
     number: int = 0
+    # The called function's numbers, flags and text, by parameter. Any other value but None is there as `...`.
+    arguments: Mapping[str, object] = field(default_factory=dict, compare=False)
+
+    @property
+    def is_users(self) -> bool:
+        """Whether the line is the user's. It is dsource's own for data that a command opens by itself."""
+        return not self.file.startswith(_READY_MADE) or self.file == _DEMO
 
 
 class SiteFinder:
@@ -66,7 +75,9 @@ class SiteFinder:
                 callee = frame
             frame = frame.f_back
         if ready_made_call:
-            return self._site(ready_made_call.f_code.co_filename, ready_made_call.f_lineno, ready_made_call)
+            made_at = constructed_at(ready_made_call.f_locals["self"])
+            file, line = made_at or (ready_made_call.f_code.co_filename, ready_made_call.f_lineno)
+            return self._site(file, line, ready_made_call)
         if package_call:
             return self._site(*package_call)
         return None
@@ -81,8 +92,24 @@ class SiteFinder:
             # A finished call's frame would keep its arguments alive for as long as a kernel's cell runs.
             running = {frame for frame, _ in traceback.walk_stack(callee)}
             self._calls = {frame: call for frame, call in list(self._calls.items()) if frame in running}
-            site = self._calls[callee] = CallSite(file, line, _name_of(callee), library, number)
+            site = self._calls[callee] = CallSite(file, line, _name_of(callee), library, number, _given_to(callee))
         return site
+
+
+def _given_to(callee: FrameType) -> dict[str, object]:
+    """Return a running call's arguments, without holding on to any data. Those of a dataclass are its fields."""
+    code, values = callee.f_code, callee.f_locals
+    given = {name: values.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
+    for name, value in list(given.items()):
+        if is_dataclass(value):
+            given |= {f"{name}.{part.name}": getattr(value, part.name, None) for part in fields(value)}
+    arguments: dict[str, object] = {}
+    for name, value in given.items():
+        if isinstance(value, int | float | str):
+            arguments[name] = value
+        elif value is not None:
+            arguments[name] = ...
+    return arguments
 
 
 def _name_of(callee: FrameType) -> str:

@@ -138,6 +138,6 @@ class Stage:
 
     def quoted_line(self) -> str:
         """Return the line that built it, to end a message with. It is empty if the line is unknown."""
-        if self.site is None:
+        if self.site is None or not self.site.is_users:
             return ""
         return "\n" + quote_line(self.site.file, self.site.line)

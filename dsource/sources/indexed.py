@@ -12,6 +12,7 @@ from dsource.inputs import checked_batch_size
 from dsource.inputs.arrays import checked_indices, for_mode, numpy_epoch
 from dsource.modes import Mode
 from dsource.nest import Element
+from dsource.pipeline.construction import record_construction
 from dsource.pipeline.python.batches import RegeneratedBatches
 from dsource.source import DataSource
 from dsource.spec import Spec
@@ -60,6 +61,7 @@ class IndexedSource(DataSource):
         self._lengths = dict(lengths)
         self._shuffle = shuffle
         self._seeds = ShuffleSeeds(seed)
+        record_construction(self)  # That is the user's only line in this source's pipeline.
 
     @abc.abstractmethod
     def _read(self, split: str, rows: np.ndarray) -> Element:

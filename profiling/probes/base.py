@@ -53,8 +53,8 @@ class Pause(Remedy):
 
 
 def line_of(stage: Stage) -> Line | None:
-    """Return the line that built the stage, if it is known."""
-    if stage.site is None:
+    """Return the line that built the stage, if it is known and the user's."""
+    if stage.site is None or not stage.site.is_users:
         return None
     return Line(stage.site.file, stage.site.line)
 

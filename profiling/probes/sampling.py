@@ -5,11 +5,12 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 from dsource.explain import source_line
 from dsource.pipeline.python.stacks import QUICK_SWITCH
 from dsource.profiling.reports.profile import Cause, Part
-from dsource.usercode import Line, other_frames, user_line
+from dsource.usercode import Line, library_of, other_frames, user_line
 
 # Below this share of its time on a core, code is mostly waiting.
 WAITS_BELOW = 0.4
@@ -20,7 +21,10 @@ SAMPLE_EVERY = 0.001
 
 
 def hot_lines(threads: Callable[[], Iterable[int]], seconds: float) -> tuple[Part, ...]:
-    """Return the user's lines that those threads were seen running most, as shares of all samples."""
+    """Return the user's lines that those threads were seen running most, as shares of all samples.
+
+    Where no line of the user's is on the stack, a library's module is named instead.
+    """
     seen: collections.Counter[Line | None] = collections.Counter()
     deadline = time.perf_counter() + seconds
     with switch_interval(QUICK_SWITCH):
@@ -31,7 +35,9 @@ def hot_lines(threads: Callable[[], Iterable[int]], seconds: float) -> tuple[Par
     parts = []
     for line, count in seen.most_common():
         share = count / seen.total()
-        if line and share >= SHOWN_ABOVE:
+        if line and library_of(line.file) and share >= SHOWN_ABOVE:
+            parts.append(Part(kind="op", name=f"{library_of(line.file)}.{Path(line.file).stem}", share=share))
+        elif line and share >= SHOWN_ABOVE:
             text = source_line(*line) or f"line {line.number}"
             parts.append(Part(kind="line", name=text, share=share, file=line.file, line=line.number))
     return tuple(parts[:5])

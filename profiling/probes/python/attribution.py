@@ -68,7 +68,9 @@ def attribute(root: PythonStage, recording: Recording, usual_cpu_share: float = 
         is_set_up = bool(line and stage.processes and stack.process != recording.reader[0])
         is_paused = is_set_up or recording.is_paused_at(stack.time)
         samples.append(Sample(stage, line, _library_function(stack), thread, seconds, cpu_seconds, is_paused, waits))
-    return _without_waits_for_own_threads(samples)
+    paused = [sample for sample in samples if sample.is_paused]
+    steady = [sample for sample in samples if not sample.is_paused]
+    return _without_waits_for_own_threads(paused) + _without_waits_for_own_threads(steady)
 
 
 def _from_last_to_first(root: PythonStage) -> list[PythonStage]:

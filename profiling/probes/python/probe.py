@@ -115,18 +115,23 @@ class PythonProbe(Probe):
             by_process[sample.thread[0]].append(sample)
         busiest = max(by_process.values(), key=lambda group: weight(group, by_cpu=False), default=[])
         cores = weight(busiest, by_cpu=True) / seconds
-        if len(by_process) == 1:
-            cores = max(cores, alone.cores_busy)
+        if by_process.keys() == {recording.reader[0]}:  # Then this is known without the sampler's disturbance.
+            cores = alone.cores_busy
         has_threads = weight(busiest, by_cpu=False) > 1.5 * seconds
         # Threads that wake often also queue often, so their crowding is believed only so far.
-        by_cpu = has_threads and cores * min(recording.crowding, 3) >= _BUSY_CORES
+        by_cpu = has_threads and cores * min(self._crowding(busiest), 3) >= _BUSY_CORES
         return _Times(by_stage, alone.ms / seconds, seconds, by_cpu)
+
+    def _crowding(self, samples: list[Sample]) -> float:
+        return self._recording.crowding(sample.thread[1] for sample in samples)
 
     def _report(self, stage: PythonStage, stages: list[PythonStage], times: _Times) -> StageReport:
         samples, later = times.samples[stage], self.root.downstream(stage)
         own_ms = weight(samples, by_cpu=times.by_cpu) * times.ms_per_second
-        # The user's code may have threads or a pool of its own, which the graph does not show.
-        parallelism = max(self._parallelism(stage), math.ceil(weight(samples, by_cpu=False) / times.seconds - 0.2))
+        parallelism = self._parallelism(stage)
+        if parallelism == 1 and samples:  # The user's code may have threads or a pool that the graph does not show.
+            at_once = math.ceil(weight(samples, by_cpu=False) / times.seconds - 0.2)
+            parallelism = max(1, min(at_once, len({sample.thread for sample in samples})))
         overlap = parallelism
         if stage.traits.holds is Holds.BUFFER:  # One thread takes all that is handed over.
             overlap = 1
@@ -153,7 +158,7 @@ class PythonProbe(Probe):
             on_a_core = weight(samples, by_cpu=True) / (weight(samples, by_cpu=False) or 1)
             if report.parallelism == 1:  # A library may compute on threads of its own, while this one waits.
                 on_a_core = max(on_a_core, alone.cores_busy * (report.own_ms or 0) / alone.ms)
-            if on_a_core * self._recording.crowding < WAITS_BELOW:
+            if on_a_core * self._crowding(samples) < WAITS_BELOW:
                 return "io"
         elements = report.elements or 1
         if elements >= 4 and (report.own_ms or 0) / elements < _TINY_MS:

@@ -28,7 +28,12 @@ class Recording:
     seconds: float = 0.0
     pauses: list[tuple[float, float]] = field(default_factory=list)  # before an epoch's first batch, or after its last
     reader: tuple[int, int] = (0, 0)  # the process and thread that asked for the batches
-    crowding: float = 1.0  # the time that the threads wanted a core, over the time that they had one
+    scheduled: dict[int, tuple[int, int]] = field(default_factory=dict)  # by thread: time on a core, and queueing
+
+    def crowding(self, threads: Iterable[int]) -> float:
+        """Return the time that these threads wanted a core, over the time that they had one."""
+        times = [self.scheduled[thread] for thread in set(threads) if thread in self.scheduled]
+        return 1 + sum(queued for _, queued in times) / (sum(ran for ran, _ in times) or 1)
 
     @property
     def paused_seconds(self) -> float:
@@ -45,7 +50,6 @@ class Recorder:
         self._loader, self._batches, self._seconds = loader, batches, seconds
         self._starting_since: float | None = None
         self._recording = Recording()
-        self._scheduled: dict[int, tuple[int, int]] = {}  # for each thread, its time on a core and in the queue for one
         self._chooser = random.Random(0)
         self._is_sampling = True
 
@@ -75,9 +79,6 @@ class Recorder:
         self._end_start()
         self._is_sampling = False
         recording.seconds = time.monotonic() - start
-        ran = sum(ran for ran, _ in self._scheduled.values())
-        if ran:
-            recording.crowding = 1 + sum(queued for _, queued in self._scheduled.values()) / ran
         return recording
 
     def _end_start(self) -> None:
@@ -97,4 +98,4 @@ class Recorder:
         thread = self._chooser.choice(stacks).thread
         with contextlib.suppress(OSError, ValueError):
             ran, queued, _ = Path(f"/proc/{thread}/task/{thread}/schedstat").read_bytes().split()
-            self._scheduled[thread] = (int(ran), int(queued))
+            self._recording.scheduled[thread] = (int(ran), int(queued))

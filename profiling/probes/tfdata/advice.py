@@ -1,4 +1,4 @@
-"""What to do about a slow tf.data stage, most promising first."""
+"""What to do about a slow tf.data stage, most promising first. Nothing that the pipeline already has is advised."""
 
 from collections.abc import Iterator
 
@@ -7,79 +7,43 @@ from dsource.pipeline.kinds import Yields
 from dsource.pipeline.randomness import is_random
 from dsource.pipeline.tfdata.stage import TfStage
 from dsource.profiling.probes.tfdata.costs import Cost
-
-_READERS = {"TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset"}
-_TFDS_CALLS = {"load", "as_dataset"}
+from dsource.profiling.probes.tfdata.loading_calls import advise_on_call, may_cache
 
 
 def advise(root: TfStage, node: TfStage, cost: Cost, *, called: str) -> tuple[str, ...]:
     """Return up to three ideas for the slow `node`, which the user's call of `called` built."""
     by_cause = {"cpu": _for_cpu, "io": _for_io, "gil": _for_gil, "overhead": _for_overhead}
-    ideas = tuple(_for_library(node, cost, called)) or tuple(by_cause[cost.cause](root, node, cost))
-    return ideas[:3]
+    ideas = advise_on_call(root, node, cost, called)
+    if ideas is None:
+        ideas = list(by_cause[cost.cause](root, node, cost))
+    return tuple(ideas[:3]) or ("Do this work once, and save the result with ds.save(path).",)
 
 
-def _for_library(node: TfStage, cost: Cost, called: str) -> Iterator[str]:
-    library = node.site and node.site.library
-    if library == "tensorflow_datasets" and cost.cause == "overhead":
-        yield f"{called} hands on small examples one by one. Pass batch_size to it, or .batch() before any map."
-    elif called in _READERS:
-        yield f"Pass num_parallel_reads={32 if cost.cause == 'io' else 'tf.data.AUTOTUNE'} to {called}."
-        yield "Pass a larger buffer_size, such as 8 * 2**20, or add .cache() if the records fit in memory."
-    elif called == "from_generator":
-        yield from _for_generator(cost)
-    elif library == "keras" and called.endswith("_from_directory"):
-        yield (
-            f"{called} reads and decodes every file each epoch. Pass shuffle=False and batch_size=None, then add "
-            ".cache().shuffle(n).batch(b)."
-        )
-        if called.startswith("image"):
-            yield "Save the images once at about image_size: large files are decoded in full before they are shrunk."
-    elif library == "tensorflow_datasets" and called in _TFDS_CALLS:
-        if cost.cause == "io":
-            yield (
-                "Pass read_config=tfds.ReadConfig(interleave_cycle_length=32, "
-                "num_parallel_calls_for_interleave_files=32)."
-            )
-        yield (
-            f"Pass decoders={{'image': tfds.decode.SkipDecoding()}} to {called}, and decode after any filter or "
-            "shuffle."
-        )
-        yield "Pass decoders=tfds.decode.PartialDecoding(...) to skip unused features, or add .cache() after it."
-    elif library == "dsource":
-        if any(part.name.startswith("Decode") for part in cost.parts) or called == "ImageFolderSource":
-            yield "Images are decoded in full before they are resized. Save them once at about image_size."
-        elif cost.cause == "io":
-            yield f"{called} waits for its files. Copy them to a local disk."
-        yield f"Raise batch_size, or cache the examples: {called}(...).get_inputs(mode).cache().shuffle(n).batch(b)."
-    elif node.kind == "data_service":
-        yield "The stages run on the service's workers. Add workers, or profile without the service to see the stages."
-
-
-def _for_generator(cost: Cost) -> Iterator[str]:
-    if cost.cause == "io":
-        yield (
-            "A generator waits for one element at a time. Yield only keys, and fetch in a map with "
-            "num_parallel_calls=32."
-        )
-    elif cost.elements >= 4:
-        yield f"Each of a batch's {cost.elements:.0f} elements crosses from Python alone. Yield whole batches."
-    yield "If the data is already in arrays, use from_tensor_slices, which runs no Python."
-    yield "If it yields the same elements every epoch, add .cache() after it."
+def advise_prefetch(root: TfStage) -> str:
+    """Return the fix for a pipeline that is fast enough alone, and still keeps the step waiting."""
+    why = "The pipeline alone is fast enough, but not always ahead of the step."
+    last = root
+    while last.traits.is_transparent and last.kind != "prefetch":
+        last = last.inputs[0]
+    if last.kind != "prefetch":
+        return f"{why} End it with .prefetch(tf.data.AUTOTUNE)."
+    size = max(16, 4 * last.arguments.get("buffer_size", 0))
+    return f"{why} Make its last prefetch deeper: .prefetch({size})."
 
 
 def _for_cpu(root: TfStage, node: TfStage, cost: Cost) -> Iterator[str]:
+    is_serial = cost.parallelism == 1 and node.arguments.get("num_parallel_calls", 1) in (0, 1)
     if any(part.kind == "layer" and part.share > 0.2 for part in cost.parts):
         yield "Move these Keras layers into the model, where they run on the accelerator."
-    elif node.kind in ("map", "interleave", "batch") and cost.parallelism == 1 < usable_cores():
+    elif node.kind in ("map", "interleave", "batch") and is_serial and usable_cores() > 1:
         yield f"Pass num_parallel_calls=tf.data.AUTOTUNE to this {node.kind}: it runs one call at a time."
     elif node.kind == "filter":
         yield "A filter runs one call at a time. Compute its test in a parallel map, and filter on the result."
-    elif cost.parallelism == 1 and any(stage.kind == "flat_map" and stage.inner for stage in root.path_to(node)):
+    elif is_serial and any(stage.kind == "flat_map" and stage.inner for stage in root.path_to(node)):
         yield "Replace flat_map with interleave(..., num_parallel_calls=tf.data.AUTOTUNE), if the order may change."
     if node.kind == "map" and any(stage.kind == "filter" for stage in root.downstream(node)):
         yield "A later filter drops some of this work. If it does not need the result, move it ahead of this map."
-    if not any(is_random(stage) for stage in node.walk() if stage.kind != "shuffle"):
+    if may_cache(root, node) and not any(is_random(stage) for stage in node.walk() if stage.kind != "shuffle"):
         order = ", and shuffle after that" if any(node.data_stages("shuffle")) else ""
         yield f"It repeats the same work each epoch. Add .cache() where its result is smallest{order}."
     if any(part.name.startswith("Decode") and part.name != "DecodeRaw" and part.share > 0.4 for part in cost.parts):
@@ -91,27 +55,49 @@ def _for_cpu(root: TfStage, node: TfStage, cost: Cost) -> Iterator[str]:
 
 def _for_io(root: TfStage, node: TfStage, cost: Cost) -> Iterator[str]:
     calls = max(32, 4 * cost.overlap)
+    interleaves = [stage for stage in root.path_to(node) if stage.inner and stage.kind == "interleave"]
     if node.kind == "map":
-        yield (
-            f"It waits, with only {cost.overlap} call{'s' * (cost.overlap > 1)} in flight. Pass "
-            f"num_parallel_calls={calls}, and set "
-            f"tf.data.Options().threading.private_threadpool_size = {calls + usable_cores()}."
-        )
-    elif node.kind in ("interleave", "flat_map"):
-        yield f"It waits to open each input. Use interleave(..., cycle_length={calls}, num_parallel_calls={calls})."
-    elif node not in root.walk():
+        yield _more_calls_in_flight(root, node, cost.overlap, calls)
+    elif interleaves:
+        given = interleaves[-1].arguments
+        calls = max(calls, 2 * min(given.get("cycle_length", 0), given.get("num_parallel_calls", 0)))
+        missing = [f"{name}={calls}" for name in ("cycle_length", "num_parallel_calls") if given.get(name, 0) < calls]
+        yield f"It waits. Read more inputs at once: pass {', '.join(missing)} to the interleave."
+    elif node.kind == "flat_map" or node not in root.walk():
         yield (
             f"It waits. Read several inputs at once: interleave(..., cycle_length={calls}, num_parallel_calls={calls})."
         )
     else:
         yield "It waits. Split the data into shards, and read several at once with a parallel interleave."
-    yield "Add .cache() or .cache(file) after it, so that only the first epoch waits."
+    if may_cache(root, node):
+        yield "Add .cache() or .cache(file) after it, so that only the first epoch waits."
+
+
+def _more_calls_in_flight(root: TfStage, node: TfStage, in_flight: int, calls: int) -> str:
+    asked = node.arguments.get("num_parallel_calls", 0)
+    pool = root.dataset.options().threading.private_threadpool_size or 0
+    if asked >= calls and pool >= asked:
+        calls = 2 * asked
+    steps = []
+    if asked < calls:
+        steps.append(f"Pass num_parallel_calls={calls}.")
+    threads = max(asked, calls) + usable_cores()
+    if pool < max(asked, calls) and not node.arguments.get("use_unbounded_threadpool"):
+        steps.append(
+            "Give the calls threads: `options = tf.data.Options(); options.threading.private_threadpool_size = "
+            f"{threads}; ds = ds.with_options(options)`."
+        )
+    return " ".join([f"It waits, with only {in_flight} call{'s' * (in_flight > 1)} in flight.", *steps])
 
 
 def _for_gil(root: TfStage, node: TfStage, cost: Cost) -> Iterator[str]:
     yield "Python runs one call at a time, whatever num_parallel_calls says. Rewrite the function with TensorFlow ops."
-    yield "Or call it once per batch, with NumPy operations, or numba's nogil=True, in place of Python loops."
-    yield "If it gives the same result every epoch, add .cache() after it."
+    if cost.elements >= 2:
+        yield "Or call it once per batch, with NumPy operations, or numba's nogil=True, in place of Python loops."
+    else:
+        yield "Or use NumPy operations, or numba's nogil=True, in place of Python loops."
+    if may_cache(root, node):
+        yield "If it gives the same result every epoch, add .cache() after it."
 
 
 def _for_overhead(root: TfStage, node: TfStage, cost: Cost) -> Iterator[str]:

@@ -11,6 +11,7 @@ from dsource.pipeline.lengths import finite_length, is_endless
 from dsource.pipeline.tfdata.loader import TfLoader
 from dsource.pipeline.tfdata.stage import TfStage
 from dsource.profiling.probes.base import Blame, InputTime, Pause, Probe, Remedy, T
+from dsource.profiling.probes.tfdata.advice import advise_prefetch
 from dsource.profiling.probes.tfdata.costs import Cost, costs_of
 from dsource.profiling.probes.tfdata.remedies import filling_shuffle, shaping
 from dsource.profiling.probes.tfdata.report import report_stages
@@ -18,10 +19,6 @@ from dsource.profiling.probes.tfdata.stand_in import StandIn, instant_dataset, s
 
 
 class TfProbe(Probe):
-    read_ahead_advice = (
-        "The pipeline alone is fast enough, but not always ahead of the step. End it with a larger .prefetch()."
-    )
-
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs)
         with inputs.explaining_errors():
@@ -94,6 +91,7 @@ class TfProbe(Probe):
         return instant_dataset()
 
     def advise_overlap(self, advice: Sequence[str], *, competes: bool) -> tuple[str, ...]:
+        self.read_ahead_advice = advise_prefetch(self._loader.root)
         if competes:
-            advice = [idea for idea in advice if "num_parallel_calls=tf" not in idea]
+            advice = [idea for idea in advice if "=tf.data.AUTOTUNE" not in idea]
         return super().advise_overlap(advice, competes=competes)

@@ -70,7 +70,7 @@ def _named(group: list[TfStage], number: int, feeds: int | None, *, inner: bool)
     report = StageReport(id=number, feeds=feeds, inner=inner, stage=_PUBLIC_NAMES.get(name, name))
     if stage.function and name == stage.kind:
         report = dataclasses.replace(report, function=stage.function.name)
-    if site:
+    if site and site.is_users:
         report = dataclasses.replace(report, file=site.file, line=site.line, source=source_line(site.file, site.line))
     return report
 
