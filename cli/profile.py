@@ -68,6 +68,7 @@ def command(
     """
     from dsource.inputs import open_inputs
     from dsource.profiling.measure.profiler import Settings, run_profile
+    from dsource.profiling.measure.waste import Training
 
     if target == "demo" and not (model or step_time):
         model = DEMO_MODEL
@@ -91,6 +92,7 @@ def command(
             trace=trace,
             progress=True,
             loop=loaded.loop.consumer if loaded.loop else None,
+            training=Training.of_fit(loaded.fit_options, None if loaded.loop else loaded.fit_call),
         )
         with open_inputs(loaded.source, mode, batch_size, batched=True, timeout=timeout) as inputs:
             measure = functools.partial(run_profile, inputs, make_model, run)

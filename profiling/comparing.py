@@ -148,6 +148,7 @@ def _summarize(profile: ProfileRecord, examples: int) -> Run:
         real_ms=_divide(profile.step_ms.real, examples),
         dummy_ms=_divide(profile.step_ms.dummy, examples),
         input_ms=profile.step_ms.input / examples,
+        waste=profile.waste,
     )
 
 

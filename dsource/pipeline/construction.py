@@ -1,7 +1,8 @@
-"""Recording where the user's code makes a loader, a part of one or a source, since the object keeps no line."""
+"""Recording where the user's code makes a loader, its parts, a source or a layer, since the object keeps no line."""
 
 import contextlib
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ _CLASSES = {
     "torchvision.transforms.v2": ("Transform",),
     "albumentations": ("Compose",),
     "grain._src.python.dataset.dataset": ("MapDataset", "IterDataset"),
+    "keras": ("Layer",),
     keras_compat.PY_DATASET_MODULE: ("PyDataset",),
     keras_compat.LEGACY_IMAGE_MODULE: ("ImageDataGenerator",),
 }
@@ -54,7 +56,7 @@ def constructed_at(made: object) -> Line | None:
 
 @contextlib.contextmanager
 def watch_constructors() -> Iterator[None]:
-    """Record the loaders that are made inside the block."""
+    """Record the loaders and layers that are made inside the block."""
     with contextlib.ExitStack() as stack:
         for patch in _patches:
             stack.enter_context(patch.applied())
@@ -79,6 +81,7 @@ def _recording(kind: type[object]) -> contextlib.AbstractContextManager[None]:
         original(made, *args, **kwargs)
         record_construction(made)
 
+    vars(init)["__signature__"] = inspect.signature(original)  # Keras reads a layer's arguments from it.
     return patched(kind, "__init__", init)
 
 

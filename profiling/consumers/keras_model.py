@@ -60,6 +60,10 @@ class KerasConsumer(Consumer):
             self._function = getattr(self.model, name)
         return self._function
 
+    def traced(self, function: Callable[..., Element]) -> Callable[..., Element]:
+        """Return a function of layers as a graph, if the backend can trace one that changes their state."""
+        return function
+
     def build(self, batch: Element) -> None:
         with on_device(self.device):
             if self.mode is not Mode.INFER:

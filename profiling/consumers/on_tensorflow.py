@@ -40,6 +40,9 @@ class TensorFlowConsumer(KerasConsumer):
     def _run(self, batch: Element, for_replicas: Element) -> None:
         self.step_function(batch)([for_replicas] if self.mode is Mode.INFER else iter([for_replicas]))
 
+    def traced(self, function: Callable[..., Element]) -> Callable[..., Element]:
+        return tf.function(function, autograph=False)
+
     def build(self, batch: Element) -> None:
         # As in `fit`: without a strategy, tracing the step builds everything.
         if keras_compat.own_strategy(self.model):

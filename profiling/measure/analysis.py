@@ -11,6 +11,12 @@ INPUT_BOUND_FROM = 0.10
 _T95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 8: 2.31, 10: 2.23, 15: 2.13, 30: 2.04}
 # Real steps cannot outrun the input. If they seem to by more than noise, a buffer was still feeding them.
 _OUTRUNS = 1.15
+# A step this slow is timed as few times as will do.
+SLOW_STEP = 1.0
+# Two single slow steps differ by less than this part of one.
+_SLOW_STEP_NOISE = 0.05
+# A stall is known well enough once its interval is this narrow.
+_SURE_WIDTH = 0.09
 
 
 @dataclass
@@ -33,6 +39,7 @@ class Samples:
     batches_per_epoch: int | None = None
     starts_count: bool = False  # whether those waits belong to the steady state
     unseen_pause: tuple[float, int] | None = None  # (seconds, batches apart), if the real steps never reached one
+    reached_end: bool = True  # whether the timed batches got to an epoch's end
 
     def input_time(self) -> float:
         return self.with_start(mean_step(self.lanes["input"]))
@@ -66,6 +73,14 @@ class Estimate:
     waiting: float
     contention: float
 
+    def is_sure(self, rounds: int) -> bool:
+        """Return whether further rounds would change nothing that matters."""
+        if self.verdict == "inconclusive":
+            return False
+        if self.dummy > SLOW_STEP:
+            return True
+        return rounds >= 3 and self.interval[1] - self.interval[0] <= _SURE_WIDTH
+
 
 def mean_step(blocks: list[Block], *, only_waits: bool = False) -> float | None:
     values: list[float] = []
@@ -85,11 +100,16 @@ def estimate(samples: Samples) -> Estimate:
     waiting = samples.with_start(mean_step(lanes["real"], only_waits=True))
     if alone > real * _OUTRUNS:
         real, waiting = alone, waiting + alone - real
+    work = max(alone, samples.cpu_per_batch())
+    if dummy > SLOW_STEP:  # With so few steps, their own noise would pass for competing with a pipeline that is idle.
+        real = min(real, unfed + waiting + 2 * work)
     stall = 1 - dummy / real
     margin = _margin(samples, dummy, real)
     # At worst a step waits for a whole batch, or for all the CPU time that one takes.
-    ceiling = 1 - dummy / (unfed + max(alone, samples.cpu_per_batch()))
+    ceiling = 1 - dummy / (unfed + work)
     low, high = stall - margin, min(stall + margin, max(stall, ceiling))
+    if dummy > SLOW_STEP:  # A wait that was seen, and that made the step longer, needs no second round to be believed.
+        low = max(low, min(stall, waiting / real) - _SLOW_STEP_NOISE)
     unseen = 0.0
     if samples.unseen_pause:
         pause, batches = samples.unseen_pause

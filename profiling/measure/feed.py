@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from dsource import elements, nest
 from dsource.nest import Element
 from dsource.profiling.measure.analysis import Block
+from dsource.profiling.measure.compiling import Shapes, shapes_of
 from dsource.profiling.probes.base import dense_bytes
 from dsource.profiling.probes.cpu import CpuMeter
 from dsource.reading import pulse
 
 _END = object()
 _KEPT_BATCHES = 16
+_KEPT_SHAPES = 20_000
 _KEPT_BYTES = 128 * 2**20
 
 
@@ -26,19 +28,25 @@ class Feed:
         self.batches, self.clock = batches, clock
         self.fetch: Callable[[Iterator[Element]], Element] = next
         self.position = 0  # batches read in this epoch
-        self.epoch_starts: list[float] = []
+        self.epoch_starts: list[float] = []  # waits for an epoch's first batch
+        self.restarts: list[float] = []  # the same, with the making of the iterator
+        self.ending = 0.0  # how long it took to learn that the last whole epoch was over
+        self.shapes: list[Shapes] | None = None  # of the batches read since it was set to a list
         self.batches_per_epoch: int | None = None  # once a whole epoch has been read
         self._iterator: Iterator[Element] | None = None
 
     def next(self, *, within_epoch: bool = False) -> Element:
         """Return the next batch. After an epoch's last, that is the next one's first, or else `_END`."""
         if self._iterator is not None:
+            asked_at = self.clock()
             try:
                 return self._fetched(self._iterator)
             except StopIteration:
                 self.batches_per_epoch, self._iterator = self.position, None
+            self.ending = self.clock() - asked_at
         if within_epoch:
             return _END
+        asked_at = self.clock()
         self._iterator, self.position = iter(self.batches), 0
         start = self.clock()
         try:
@@ -46,7 +54,16 @@ class Feed:
         except StopIteration:
             raise RanOutError if self.epoch_starts else elements.empty_error() from None
         self.epoch_starts.append(self.clock() - start)
+        self.restarts.append(self.clock() - asked_at)
         return batch
+
+    def finish_epoch(self, seconds: float, max_batches: float = math.inf) -> None:
+        """Read to the epoch's end, unless that takes more than `seconds` or is past its first `max_batches`."""
+        deadline = self.clock() + seconds
+        if self._iterator is None:
+            self.next()
+        while self.clock() < deadline and self.position < max_batches and self.next(within_epoch=True) is not _END:
+            pass
 
     def close(self) -> None:
         """Stop the pipeline's threads. The next batch starts an epoch."""
@@ -55,6 +72,8 @@ class Feed:
     def _fetched(self, iterator: Iterator[Element]) -> Element:
         batch = self.fetch(iterator)
         self.position += 1
+        if self.shapes is not None and len(self.shapes) < _KEPT_SHAPES:
+            self.shapes.append(shapes_of(batch))
         pulse()
         return batch
 

@@ -9,21 +9,22 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tqdm.auto import tqdm
-
 from dsource.errors import DsourceError
 from dsource.explain import summary
 from dsource.inputs import Inputs, open_inputs
 from dsource.modes import Mode
+from dsource.pipeline.construction import watch_constructors
 from dsource.profiling.consumers import Consumer, WaitingConsumer, model_consumer
 from dsource.profiling.consumers.devices import choose_device
 from dsource.profiling.measure.assemble import input_profile, timing_notes, with_steps
 from dsource.profiling.measure.feed import Feed, Survey, survey
+from dsource.profiling.measure.progress import Progress, showing_progress
 from dsource.profiling.measure.timing import ROUNDS, Timer, Timings
-from dsource.profiling.measure.waste import input_remedy, listed
+from dsource.profiling.measure.waste import LISTED_FROM, Epoch, Training, input_remedy, waste_at
 from dsource.profiling.probes import Probe, probe_for
-from dsource.profiling.probes.base import InputTime, require_tracer
+from dsource.profiling.probes.base import InputTime, Remedy, require_tracer
 from dsource.profiling.probes.cpu import Crowding
+from dsource.profiling.reports.profile import Choke, Waste
 from dsource.profiling.results import Profile
 from dsource.reading import DEFAULT_TIMEOUT
 from dsource.units import to_seconds
@@ -49,6 +50,7 @@ class Settings:
     trace: str | None = None
     progress: bool = False
     loop: Consumer | None = None  # a script's own, which takes the steps
+    training: Training = dataclasses.field(default_factory=Training)
 
 
 def profile(
@@ -94,36 +96,39 @@ def run_profile(
     _check(settings, has_model=make_model is not None)
     probe = probe or probe_for(inputs)
     updates = 2 + (ROUNDS if make_model or settings.step_time or settings.loop else 1)
-    layout = "{desc:<26}{bar:24} {elapsed}"
-    with tqdm(total=updates, bar_format=layout, leave=False, disable=None if settings.progress else True) as bar:
-        bar.set_description_str("Reading the first batches")
+    training, waste = settings.training, tuple[Waste, ...]()
+    if training.steps_per_epoch:
+        # A cache that fills only in the second half of the training is mostly cold.
+        probe.steps_to_warm_up = training.steps_per_epoch * max(1, training.epochs // 2)
+    with showing_progress(updates, is_shown=settings.progress) as progress:
+        progress.start("Reading the first batches")
         feed = Feed(probe.run(lambda: probe.prepare(_CACHE * settings.duration, needs_batches=bool(make_model))))
         first = probe.run(lambda: _survey(probe, feed, settings.duration))
-        bar.update()
+        progress.advance()
+        progress.know(input=first.block.seconds / first.block.count)
         consumer: Consumer | None = None
         if make_model:
-            bar.set_description_str("Building the model")
-            consumer = model_consumer(make_model, probe.inputs, mode=inputs.mode, device=settings.device)
+            progress.start("Building the model")
+            with watch_constructors():
+                consumer = model_consumer(make_model, probe.inputs, mode=inputs.mode, device=settings.device)
             probe.notes += consumer.notes
         elif settings.step_time:
             consumer = WaitingConsumer(settings.step_time)
         elif settings.loop:
             consumer = settings.loop
             probe.notes += consumer.notes
-        timings = _time(Timer(probe, feed, first, settings.trace), consumer, settings.duration, bar)
-        bar.set_description_str("Timing the stages")
+        timings = _time(Timer(probe, feed, first, settings.trace), consumer, settings.duration, progress)
+        progress.start("Timing the stages")
         samples = timings.samples
         alone = InputTime(samples.input_time() * 1000, samples.cores_busy("input"), samples.starts_count)
         blame = probe.run(lambda: probe.blame(_STAGES * settings.duration, alone))
-    result = input_profile(settings.name, inputs.mode.value, probe, first, samples, blame)
-    if consumer:
-        result = with_steps(result, probe, first.batches[0], consumer, timings, settings.devices)
-    if result.verdict == "input-bound":
-        waste = listed([("input", result.stall_fraction or 0.0, input_remedy(result.choke))], inputs.defined_at)
-        result = dataclasses.replace(result, waste=waste)
+        result = input_profile(settings.name, inputs.mode.value, probe, first, samples, blame)
+        if consumer:
+            result = with_steps(result, probe, first.batches[0], consumer, timings, settings.devices)
+            waste = _waste(probe, timings, result.choke or blame.choke, training)
     length = _epoch_length(inputs, probe, first)
     notes = (*probe.notes, *timing_notes(result.step_ms, probe, samples))
-    return dataclasses.replace(result, epoch_length=length, notes=notes)
+    return dataclasses.replace(result, waste=waste, epoch_length=length, notes=notes)
 
 
 def _check(settings: Settings, *, has_model: bool) -> None:
@@ -145,16 +150,16 @@ def _survey(probe: Probe, feed: Feed, duration: float) -> Survey:
     return survey(feed, _SURVEY * duration, max_batches=2 if probe.inputs.loader.is_one_shot else math.inf)
 
 
-def _time(timer: Timer, consumer: Consumer | None, duration: float, bar: tqdm) -> Timings:
+def _time(timer: Timer, consumer: Consumer | None, duration: float, progress: Progress) -> Timings:
     probe, crowding = timer.probe, Crowding()
 
     def read() -> Timings:
         with contextlib.closing(timer.feed):  # Under the reader, since closing a stuck pipeline blocks too.
             if consumer is None:
                 return timer.time_input(_INPUT * duration)
-            return timer.time_steps(consumer, _STEPS * duration, lambda: bar.update(bar.n < bar.total - 1))
+            return timer.time_steps(consumer, _STEPS * duration, progress)
 
-    bar.set_description_str("Timing steps" if consumer else "Timing the input")
+    progress.start("Timing steps" if consumer else "Timing the input")
     with consumer.borrowing() if consumer else contextlib.nullcontext():
         timings = probe.run(read)
         taken, stolen = crowding.cores_taken(), crowding.cores_stolen()
@@ -166,6 +171,36 @@ def _time(timer: Timer, consumer: Consumer | None, duration: float, bar: tqdm) -
             "be off. Run it again."
         )
     return timings
+
+
+def _waste(probe: Probe, timings: Timings, choke: Choke | None, training: Training) -> tuple[Waste, ...]:
+    """Return the large shares of an epoch, largest first, each with its line and its fix."""
+    samples, compiling = timings.samples, timings.compiling
+    remedies = {"input": input_remedy(choke)} | {saving.kind: saving.remedy for saving in timings.savings}
+    epoch = Epoch(samples, samples.batches_per_epoch, timings.pause, compiling=compiling, training=training)
+    if epoch.shares()["epoch-start"] >= LISTED_FROM:
+        remedies["epoch-start"] = pause = probe.run(lambda: probe.blame_epoch_start(timings.pause))
+        epoch = dataclasses.replace(epoch, is_early_work=pause.is_early_work)
+    if compiling:
+        lengths = compiling.lengths()
+        remedies["recompile"] = probe.blame_shapes(lengths or [1])
+        if not lengths:
+            remedies["recompile"] = Remedy(remedies["recompile"].line, "Give every batch the same number of rows.")
+        steps, shapes = epoch.total_steps, compiling.expected_shapes(epoch.total_steps)
+        known = "The training's" if training.line else "The first epoch's"
+        if not (training.steps_per_epoch or epoch.batches):
+            known = "An assumed"
+        probe.notes.append(f"{known} {steps:,} steps will compile about {shapes:,.0f} times.")
+    wastes = []
+    for kind, share in epoch.shares(timings.savings).items():
+        # While a cache fills, the input's times are not those of later epochs.
+        if share < LISTED_FROM or (probe.may_be_filling and kind in ("input", "epoch-start")):
+            continue
+        fallback = training.line
+        if kind != "preprocessing":
+            fallback = probe.inputs.defined_at or fallback
+        wastes.append(waste_at(kind, share, remedies[kind], fallback))
+    return tuple(sorted(wastes, key=lambda waste: -waste.share))
 
 
 def _epoch_length(inputs: Inputs, probe: Probe, first: Survey) -> int | None:

@@ -11,11 +11,11 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 
-from dsource import nest
 from dsource.dummy import dummy_like
 from dsource.nest import Element
 from dsource.profiling.consumers.base import Consumer, misfit
-from dsource.profiling.measure.analysis import Block
+from dsource.profiling.measure.analysis import SLOW_STEP, Block
+from dsource.profiling.measure.compiling import TRACED_APART, Shapes, shapes_of
 from dsource.profiling.measure.feed import Feed, how_many_to_keep
 from dsource.profiling.probes.cpu import CpuMeter
 from dsource.reading import working
@@ -23,6 +23,8 @@ from dsource.reading import working
 # The parts of a round.
 _DRAIN, _INPUT, _REAL, _DUMMY = 0.12, 0.2, 0.42, 0.26
 _REMEMBERED_SHAPES = 10_000
+# Past this, the step is compiled for no more of the first batches' shapes.
+_WARM_UP_LIMIT = 1.5
 _REST_POLL = 0.02
 _REST_LIMIT = 0.3
 
@@ -42,17 +44,19 @@ class Rounds:
     ) -> None:
         self.lanes: dict[str, list[Block]] = collections.defaultdict(list)
         self.unseen_pause: tuple[float, int] | None = None
-        self.compilations = 0
+        self.first_step_extras: list[float] = []  # how much longer the first step on each shape took
+        self.usual_step = math.inf
         self._feed, self._consumer, self._meter, self._sleep = feed, consumer, meter, sleep
         self._instant = Feed(instant, feed.clock)
         self._instant.fetch = feed.fetch
-        self._compiled: set[object] = set()
-        self._usual_step = math.inf
+        self._compiled: set[Shapes] = set()
+        self._spare_dummy: Block | None = None  # a slow step of the warm-up, which serves as the first round's
         self._slack = 0.0  # how long the pipeline was not read flat out
         # Where shapes vary, the dummies follow the latest real steps.
         self._latest: list[Element] = []
         self._most_latest = 0
-        if len(set(map(_shapes_of, first))) > 1:
+        if len(set(map(shapes_of, first))) > 1:
+            feed.shapes = []
             self._most_latest = how_many_to_keep(first[0])
         self._make_dummies(first[: self._most_latest or 1])
 
@@ -60,25 +64,48 @@ class Rounds:
         """Compile the step for the shapes seen so far, and let it reach its speed."""
         with working():
             start = self._feed.clock()
-            for batch in (self.host_dummies[0], *self.device_dummies):
-                self._step(batch)
-            self._dummy_block(self.device_dummies, seconds)
+            for count, batch in enumerate(self.device_dummies, 1):
+                block = self.compile_for(batch)
+                is_late = self._feed.clock() - start > _WARM_UP_LIMIT
+                if self.is_slow or (is_late and count >= TRACED_APART):
+                    del self.device_dummies[count:], self.host_dummies[count:]
+                    break
+            if not self.is_slow:
+                self._step(self.host_dummies[0])
+                self._dummy_block(self.device_dummies, seconds)
+            elif not self._most_latest:
+                self._spare_dummy = block
             self._slack = self._feed.clock() - start
+
+    @property
+    def is_slow(self) -> bool:
+        return SLOW_STEP < self.usual_step < math.inf
+
+    def compile_for(self, batch: Element) -> Block | None:
+        """Step twice on a batch of a new shape, to learn what that costs. Return the second step."""
+        if shapes_of(batch) in self._compiled:
+            return None
+        self._compiled.add(shapes_of(batch))
+        first, second = self._dummy_block([batch], 0), self._dummy_block([batch], 0)
+        self.first_step_extras.append(first.seconds - second.seconds)
+        return second
 
     def run(self, seconds: float, *, max_steps: float = math.inf, patience: float = math.inf) -> None:
         """Run a round of about `seconds`. Real steps go on for up to `patience` to reach a pause in the pipeline."""
-        feed, blocks = self._feed, {}
+        feed, blocks, alone = self._feed, {}, Block()
         # Racing to the end of a short epoch is no use if the next one takes longer to start than a round.
         if not (feed.batches_per_epoch and statistics.median(feed.epoch_starts) > seconds):
             time_block(feed, max(_DRAIN * seconds, min(self._slack / 4, seconds)), max_steps=max_steps)
-            blocks["input"] = time_block(feed, _INPUT * seconds, max_steps=max_steps, meter=self._meter)
+            alone = time_block(feed, _INPUT * seconds, max_steps=max_steps, meter=self._meter)
+            self.lanes["input"].append(alone)
         start = feed.clock()
-        blocks["real"] = self._real_block(_REAL * seconds, blocks.get("input", Block()), max_steps, patience)
+        blocks["real"] = self._real_block(_REAL * seconds, alone, max_steps, patience)
         with working():
             self._let_pipeline_rest()
             if self._latest:
                 self._make_dummies(self._latest)
-            blocks["dummy"] = self._dummy_block(self.device_dummies, _DUMMY * seconds)
+            blocks["dummy"] = self._spare_dummy or self._dummy_block(self.device_dummies, _DUMMY * seconds)
+            self._spare_dummy = None
             if self._consumer.has_own_memory:
                 blocks["host"] = self._dummy_block(self.host_dummies, _DUMMY * seconds, self._consumer.uncopied)
         self._slack = feed.clock() - start
@@ -94,7 +121,13 @@ class Rounds:
             with working():
                 return self._step(batch)
 
-        step(self._feed.next())  # The buffers are empty, which is not how a steady step finds them.
+        batch = self._feed.next()  # The buffers are empty, which is not how a steady step finds them.
+        if self.is_slow:  # They fill as well without a step, and in less time if the pipeline is quick.
+            recent = self.lanes.get("input", [])[-1:]
+            with working():
+                self._sleep(min([self.usual_step, *(2 * block.seconds / block.count for block in recent)]))
+        else:
+            step(batch)
         self._consumer.synchronize()
         return time_block(self._feed, seconds, step, self._consumer.synchronize, self._meter, **limits)
 
@@ -121,14 +154,15 @@ class Rounds:
         if not self._instant.position:
             self._instant.next()
         synchronize()
-        count = len(batches)
-        block = time_block(self._instant, seconds, lambda _: self._step(next(cycle)), synchronize, min_steps=count)
-        self._usual_step = statistics.median(block.steps)
+        block = time_block(
+            self._instant, seconds, lambda _: self._step(next(cycle)), synchronize, self._meter, min_steps=len(batches)
+        )
+        self.usual_step = statistics.median(block.steps)
         return block
 
     def _step(self, batch: Element) -> float:
         """Take a step, and return how much of its time went to compiling it for new shapes."""
-        shapes, start = _shapes_of(batch), self._feed.clock()
+        shapes, start = shapes_of(batch), self._feed.clock()
         try:
             self._consumer.step(batch)
         except Exception as error:
@@ -137,10 +171,12 @@ class Rounds:
             return 0.0
         if len(self._compiled) < _REMEMBERED_SHAPES:
             self._compiled.add(shapes)
-        extra = self._feed.clock() - start - self._usual_step
-        if extra <= 3 * self._usual_step + 0.02:
+        if self._feed.shapes is None:
+            self._feed.shapes = []
+        extra = self._feed.clock() - start - self.usual_step
+        self.first_step_extras.append(extra)
+        if extra <= 3 * self.usual_step + 0.02:
             return 0.0
-        self.compilations += 1
         return extra
 
     def _let_pipeline_rest(self) -> None:
@@ -191,7 +227,3 @@ def time_block(
     if cpu:
         block.cpu_seconds = cpu.seconds()
     return block
-
-
-def _shapes_of(batch: Element) -> tuple[object, ...]:
-    return tuple(tuple(getattr(leaf, "shape", ())) for leaf in nest.flatten(batch))

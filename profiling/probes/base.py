@@ -69,6 +69,7 @@ class Probe(abc.ABC):
         self.notes: list[str] = []  # for the report
         self.is_batched = True
         self.may_be_filling = False  # a cache slows the batches until a whole epoch has been read
+        self.steps_to_warm_up: int | None = None  # a cache that is not full after this many batches is timed cold
 
     def run(self, read: Callable[[], T]) -> T:
         """Return `read()`, run by the one reader. A stall or an error names the user's line."""
@@ -82,6 +83,10 @@ class Probe(abc.ABC):
     @abc.abstractmethod
     def blame(self, seconds: float, alone: InputTime) -> Blame:
         """Time the stages for about `seconds`, and name the slowest."""
+
+    def time_epoch_end(self) -> float:
+        """Return the seconds that a hook at an epoch's end takes. It is asked if no epoch was read that far."""
+        return 0.0
 
     def blame_epoch_start(self, pause: float) -> Pause:
         """Return the line and the fix for a wait of `pause` seconds before each epoch's first batch.

@@ -4,8 +4,9 @@ from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 
+from dsource.profiling.render.profile import describe_waste
 from dsource.profiling.render.text import call_name, location, plain
-from dsource.profiling.reports.comparison import ComparisonRecord, StageChange
+from dsource.profiling.reports.comparison import ComparisonRecord, Run, StageChange
 from dsource.units import format_ms
 
 _NOTABLE_SHARE = 0.05
@@ -13,22 +14,38 @@ _NOTABLE_SHARE = 0.05
 
 def headline(comparison: ComparisonRecord) -> str:
     subject = "Training steps take" if comparison.basis == "real" else "The input alone takes"
-    ratio = comparison.slowdown + 1
-    if abs(comparison.slowdown) < 0.005:
+    slowdown = comparison.slowdown_with_compiling
+    if comparison.basis == "real" and (comparison.before.compiling_share or comparison.after.compiling_share):
+        subject = "With recompiling, training steps take"
+    ratio = slowdown + 1
+    if abs(slowdown) < 0.005:
         amount = "the same time"
     elif ratio >= 2:
         amount = f"{ratio:,.1f}× as long"
     elif ratio > 1:
-        amount = f"{comparison.slowdown:.0%} longer"
+        amount = f"{slowdown:.0%} longer"
     else:
-        amount = f"{-comparison.slowdown:.0%} less time"
+        amount = f"{-slowdown:.0%} less time"
     text = f"{subject} {amount} per {comparison.per}"
     if 0 < ratio <= 0.5:
         text += f" ({1 / ratio:,.1f}× as fast)"
     if comparison.max_slowdown is not None:
         side = "past" if comparison.too_slow else "within"
-        text += f". {comparison.slowdown:+,.1%} is {side} the limit of {comparison.max_slowdown:+,.1%}"
+        text += f". {slowdown:+,.1%} is {side} the limit of {comparison.max_slowdown:+,.1%}"
     return text + "."
+
+
+def state(run: Run) -> str:
+    """Return the run's largest waste, or its verdict if that says as much."""
+    if run.waste and run.waste[0].kind != "input":
+        return f"{run.waste[0].kind} {run.waste[0].share:.0%}"
+    return run.verdict
+
+
+def waste_lines(comparison: ComparisonRecord) -> list[str]:
+    """Return what the later run still wastes, beyond the stall that the table shows."""
+    wastes = [waste for waste in comparison.after.waste if waste.kind != "input"]
+    return [f"In the later run, {describe_waste(waste)}." for waste in wastes]
 
 
 def step_rows(comparison: ComparisonRecord) -> list[tuple[str, float | None, float | None]]:
@@ -86,8 +103,9 @@ def render_comparison(comparison: ComparisonRecord) -> RenderableType:
             change_text(stage.before_ms, stage.after_ms, stage.status),
             style={"bad": "red", "good": "green"}.get(stage_tone(stage, comparison)),
         )
-    runs = f"{old.target} ({old.verdict}) -> {new.target} ({new.verdict})"
+    runs = f"{old.target} ({state(old)}) -> {new.target} ({state(new)})"
     lines = [plain(headline(comparison), "bold"), plain(runs, "dim")]
+    lines += [plain(line, "bold red") for line in waste_lines(comparison)]
     if not comparison.comparable:
         lines.append(plain("These runs are not comparable: more than the code differs.", "bold yellow"))
     return Group(*lines, table, *map(plain, comparison.notes))

@@ -41,6 +41,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals.update(
         CAUSES=profile.CAUSES,
+        WASTES=profile.WASTES,
         arrange=charts.arrange,
         comparing=comparison,
         describe_reading=audit.describe_reading,

@@ -8,7 +8,7 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 
 from dsource.profiling.render.text import Row, call_name, counted, labelled_rows, location, plain, styled_headline
-from dsource.profiling.reports.profile import Choke, Machine, ProfileRecord, StageReport
+from dsource.profiling.reports.profile import Choke, Machine, ProfileRecord, StageReport, Waste
 from dsource.units import format_ms
 
 CAUSES = {
@@ -17,15 +17,24 @@ CAUSES = {
     "io": "waiting, without using the CPU",
     "overhead": "many tiny elements",
 }
+# For each kind: its title, and what the time goes to.
+WASTES = {
+    "input": ("Slow input", "waiting for batches, or competing with their making"),
+    "epoch-start": ("Slow epoch start", "a pause before the first batch"),
+    "recompile": ("Recompiling", "compiling the step again for new shapes"),
+    "padding": ("Padding", "computing on padding"),
+    "preprocessing": ("Preprocessing", "weightless layers at the model's front"),
+}
 _COLOURS = {"input-bound": "red", "compute-bound": "green", "inconclusive": "yellow", "input-only": "cyan"}
 _MIN_ROWS = 4
 _ROWS_IN_A_FILE = 12
 
 
 def headline(profile: ProfileRecord) -> str:
-    stall = profile.stall_fraction or 0.0
-    low, high = profile.stall_interval or (stall, stall)
-    interval = f"95% interval {low:.0%} to {high:.0%}"
+    """Return the largest waste, unless the verdict already names it."""
+    if _leads_with_waste(profile):
+        return f"{WASTES[profile.waste[0].kind][0]}: {describe_waste(profile.waste[0])}."
+    stall, interval = profile.stall_fraction or 0.0, _interval(profile)
     if profile.verdict == "input-bound":
         return (
             f"Input-bound: {stall:.0%} of each step is lost to the input ({interval}). "
@@ -43,8 +52,24 @@ def headline(profile: ProfileRecord) -> str:
     )
 
 
+def describe_waste(waste: Waste) -> str:
+    # Rounded down at the top, since some of an epoch is always spent on its steps.
+    return f"{min(waste.share, 0.99):.0%} of each epoch is lost to {WASTES[waste.kind][1]}"
+
+
+def _leads_with_waste(profile: ProfileRecord) -> bool:
+    return bool(profile.waste) and (profile.waste[0].kind != "input" or profile.verdict != "input-bound")
+
+
+def _interval(profile: ProfileRecord) -> str:
+    stall = profile.stall_fraction or 0.0
+    low, high = profile.stall_interval or (stall, stall)
+    return f"95% interval {low:.0%} to {high:.0%}"
+
+
 def render_profile(profile: ProfileRecord) -> RenderableType:
-    answer = Group(styled_headline(headline(profile), _COLOURS[profile.verdict]), labelled_rows(_rows(profile)))
+    colour = "red" if profile.waste else _COLOURS[profile.verdict]
+    answer = Group(styled_headline(headline(profile), colour), labelled_rows(_rows(profile)))
     return _Screen(answer, profile)
 
 
@@ -65,8 +90,21 @@ class _Screen:
 
 
 def _rows(profile: ProfileRecord) -> Iterator[Row]:
-    if profile.choke:
-        yield from _choke_rows(profile.choke)
+    choke = profile.choke
+    if profile.waste and "input" not in [waste.kind for waste in profile.waste]:
+        choke = None  # The slowest stage holds nothing up, and its advice would distract.
+    if choke and not profile.waste:
+        yield from _choke_rows(choke, None)
+    for place, waste in enumerate(profile.waste):
+        if place:
+            yield "Also", plain(describe_waste(waste), "bold red")
+        if waste.kind == "input" and choke:
+            yield from _choke_rows(choke, waste)
+        else:
+            yield from _line_rows("Line", "", waste)
+            yield "Fix", plain(waste.fix)
+    if _leads_with_waste(profile):
+        yield "Stall", plain(f"the input costs {profile.stall_fraction or 0:.0%} of each step ({_interval(profile)})")
     for label, text in _measurements(profile):
         yield label, plain(text)
     for finding in profile.findings:
@@ -76,13 +114,20 @@ def _rows(profile: ProfileRecord) -> Iterator[Row]:
         yield "Note", plain(note)
 
 
-def _choke_rows(choke: Choke) -> Iterator[Row]:
-    where = location(choke.file, choke.line, form=" at {}")
-    yield "Choke", plain(call_name(choke.stage, choke.function) + where, "bold")
-    if choke.source:
-        source = plain(choke.source, "cyan")
+def _line_rows(label: str, name: str, item: Choke | Waste) -> Iterator[Row]:
+    title = " at ".join(filter(None, [name, location(item.file, item.line)]))
+    if title:
+        yield label, plain(title, "bold")
+    if item.source:
+        source = plain(item.source, "cyan")
         source.no_wrap, source.overflow = True, "ellipsis"
         yield "", source
+
+
+def _choke_rows(choke: Choke, waste: Waste | None) -> Iterator[Row]:
+    yield from _line_rows("Choke", call_name(choke.stage, choke.function), choke)
+    if waste and (waste.file, waste.line) != (choke.file, choke.line):
+        yield from _line_rows("Line", "", waste)
     cause = f"{choke.cause} ({CAUSES[choke.cause]})"
     parts = [f"{location(part.file, part.line, short=True) or part.name} {part.share:.0%}" for part in choke.parts]
     if parts:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dsource.profiling.reports.profile import Verdict
+from dsource.profiling.reports.profile import Verdict, Waste
 from dsource.profiling.reports.record import Record
 
 
@@ -18,6 +18,12 @@ class Run:
     real_ms: float | None = None
     dummy_ms: float | None = None
     input_ms: float
+    waste: tuple[Waste, ...] = ()
+
+    @property
+    def compiling_share(self) -> float:
+        """The part of an epoch that goes to recompiling, which `real_ms` leaves out."""
+        return sum(waste.share for waste in self.waste if waste.kind == "recompile")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +53,14 @@ class ComparisonRecord(Record):
     notes: tuple[str, ...] = ()
 
     @property
+    def slowdown_with_compiling(self) -> float:
+        """The slowdown of real steps once each run's recompiling is counted."""
+        if self.basis != "real":
+            return self.slowdown
+        before, after = (max(1 - run.compiling_share, 1e-9) for run in (self.before, self.after))
+        return (self.slowdown + 1) * before / after - 1
+
+    @property
     def too_slow(self) -> bool:
         # Rounded, so that exactly the limit is not past it.
-        return self.max_slowdown is not None and round(self.slowdown, 9) > self.max_slowdown
+        return self.max_slowdown is not None and round(self.slowdown_with_compiling, 9) > self.max_slowdown

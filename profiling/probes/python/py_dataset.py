@@ -1,5 +1,6 @@
 """The probe for a Keras PyDataset, and for the flows of `ImageDataGenerator`."""
 
+import time
 from collections.abc import Iterator
 
 from dsource.nest import Element
@@ -26,6 +27,11 @@ class PyDatasetProbe(PythonProbe):
         if self.loader.is_flow:
             return self.loader.data.n
         return super().count_examples(observed)
+
+    def time_epoch_end(self) -> float:
+        start = time.perf_counter()
+        self.loader.copy().original.on_epoch_end()
+        return time.perf_counter() - start
 
     def blame_epoch_start(self, pause: float) -> Pause:
         # An epoch may be too long to have been sampled to its end, where its hook runs.

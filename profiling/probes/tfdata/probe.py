@@ -49,7 +49,7 @@ class TfProbe(Probe):
             self.notes.append(f"The data set is not batched, so it was profiled with .batch({size}) added.")
         elif not self.is_batched:
             self.notes.append("The data set is not batched, so these times are for single elements.")
-        self._stand_in = second_epoch(self._loader.root, self._loader.copier, seconds)
+        self._stand_in = second_epoch(self._loader.root, self._loader.copier, seconds, self.steps_to_warm_up)
         self.may_be_filling = self._stand_in.may_be_filling
         if self._stand_in.is_looped:
             self.notes.append("The cache was filled in part and read in a loop, as if all the data fitted in it.")

@@ -106,11 +106,17 @@ class StandIn:
         return total
 
 
-def second_epoch(root: TfStage, copier: Copier, seconds: float) -> StandIn:
-    """Return a harmless copy whose caches and snapshots have been filled for about `seconds` in all."""
+def second_epoch(root: TfStage, copier: Copier, seconds: float, steps: int | None = None) -> StandIn:
+    """Return a harmless copy whose caches and snapshots have been filled for about `seconds` in all.
+
+    One that the first `steps` batches do not fill is left out.
+    """
     stores = [stage for stage in root.walk() if stage.traits.stores and not stage.is_finished]
     sizes = Sizes(copier, seconds / 4)
-    filling = [stage for stage in stores if filling_of(root, stage, sizes.measure) is not Filling.NEVER]
+    reader = root
+    if steps:
+        reader = TfStage(kind="take", dataset=root.dataset, inputs=(root,), arguments={"count": steps})
+    filling = [stage for stage in stores if filling_of(reader, stage, sizes.measure) is not Filling.NEVER]
     parts: list[StoredPart] = []
 
     def edit(stage: TfStage, inputs: list[tf.data.Dataset]) -> tf.data.Dataset | None:

@@ -1,17 +1,20 @@
 """Rounds and their analysis, on simulated pipelines and a fake clock."""
 
+import functools
 import itertools
 import random
+import time
 
 import numpy as np
 import pytest
 
 from dsource.inputs import open_inputs
 from dsource.profiling.consumers import Consumer
-from dsource.profiling.measure import analysis
+from dsource.profiling.measure import analysis, timing
 from dsource.profiling.measure.analysis import Block, Samples
 from dsource.profiling.measure.assemble import input_profile, with_steps
 from dsource.profiling.measure.feed import Feed, Survey
+from dsource.profiling.measure.progress import showing_progress
 from dsource.profiling.measure.rounds import Rounds
 from dsource.profiling.measure.timing import Timings
 from dsource.profiling.probes import Blame, probe_for
@@ -197,3 +200,59 @@ def test_the_interval_holds_the_truth_about_nineteen_times_in_twenty():
         low, high = analysis.estimate(recorded(real, dummy, alone=12)).interval
         held += low <= 1 - 10 / 14 <= high
     assert 925 <= held <= 975
+
+
+class OneLoader:
+    """As much of a Probe as a Timer asks for."""
+
+    def __init__(self, inputs):
+        self.inputs, self.notes = inputs, []
+
+    def batches_per_epoch(self):
+        return None
+
+    def instant_batches(self):
+        return itertools.repeat(None)
+
+
+def timed(monkeypatch, cost, step, **pipeline):
+    """Return the estimate, and the seconds that the whole timing took."""
+    clock = Clock()
+    batches = Pipeline(clock, lambda _: cost, **pipeline)
+    monkeypatch.setattr(timing, "Rounds", functools.partial(Rounds, meter=NoCpu, sleep=clock.sleep))
+    feed = Feed(batches, clock)
+    with open_inputs(batches) as inputs, showing_progress(9, is_shown=False) as progress:
+        timer = timing.Timer(OneLoader(inputs), feed, Survey(0.0, Block(), [feed.next()], None), None)
+        samples = timer.time_steps(Step(clock, step), 5.0, progress).samples
+    return analysis.estimate(samples), clock.now
+
+
+def test_timing_stops_once_the_verdict_is_sure_and_not_before(monkeypatch):
+    found, seconds = timed(monkeypatch, 0.010, lambda _: 0.010)
+    assert (found.verdict, found.stall) == ("input-bound", pytest.approx(0.5))
+    assert seconds < 3
+    noise = random.Random(0)
+    assert timed(monkeypatch, 0.010, lambda _: noise.choice([0.001] * 9 + [0.1]))[1] > 4.5
+
+
+@pytest.mark.parametrize(("cost", "verdict"), [(0.02, "compute-bound"), (2.0, "input-bound")])
+def test_a_step_of_eight_seconds_is_taken_three_times(monkeypatch, cost, verdict):
+    steps = [9.0, 8.2, 12.0]  # From the last: compiling, then noise that a cheap pipeline cannot have caused.
+    found, seconds = timed(monkeypatch, cost, lambda _: steps.pop())
+    assert found.verdict == verdict
+    assert seconds < 45
+
+
+def test_a_long_wait_without_a_terminal_says_what_is_known(monkeypatch, capsys):
+    monkeypatch.setattr("dsource.profiling.measure.progress._LONG_WAIT", 0.0)
+    monkeypatch.setattr("dsource.profiling.measure.progress._REFRESH", 0.01)
+    said = ""
+    with showing_progress(9, is_shown=True) as progress:
+        progress.start("Timing steps")
+        progress.know(step=8.0, stall=0.25)
+        for _ in range(1000):
+            said += capsys.readouterr().err
+            if "25%" in said:
+                break
+            time.sleep(0.01)
+    assert "So far: step 8 s, stall about 25%." in said
