@@ -68,14 +68,14 @@ _SEVERAL = "The loop reads several loaders. The one with the slowest first batch
 class OwnLoop:
     """A script that is suspended in its training loop."""
 
-    def __init__(self, tap: Tap, notes: tuple[str, ...]) -> None:
+    def __init__(self, tap: Tap, script: greenlet, notes: tuple[str, ...]) -> None:
         self.tap = tap
         code, number = tap.fetched_at[0]
         self.line = Line(code.co_filename, number)
         if elements.is_py_dataset(tap.data):
             notes += ("Only `fit` uses a PyDataset's workers. In this loop it makes one batch at a time.",)
         self.consumer = LoopConsumer(self.line, tap.example, notes)
-        self._script: greenlet = getcurrent()
+        self._script = script
 
     def source(self) -> Source:
         data: Element = self.tap.data
@@ -147,14 +147,15 @@ class LoopFinder:
 
     def run(self, script: Callable[[], object], stop: Callable[[Stop], None], hold: Callable[[], None]) -> object:
         """Run the script in this greenlet. `stop` suspends it, and `hold` holds back its writes."""
-        self._stop, self._hold, self._pid = stop, hold, os.getpid()
+        self._stop, self._hold = stop, hold
+        self._script, self._thread = getcurrent(), threading.get_ident()
         hooks.listeners[getcurrent()] = self
         self._patches.callback(hooks.listeners.clear)
         _forget_listeners_in_forks()
         rewrite_imports(self._patches)
         self._patches.when_imported("tensorflow", self._patch_tensorflow)
         self._patches.when_imported("torch", self._patch_torch)
-        threading.Thread(target=self._watch, args=[threading.get_ident()], daemon=True).start()
+        threading.Thread(target=self._watch, daemon=True).start()
         try:
             return script()
         finally:
@@ -169,7 +170,9 @@ class LoopFinder:
 
     def on_stop(self, stop: Stop) -> None:
         """Let a step go ahead if its data is known, or may yet be. Any other stop suspends the script."""
-        if stop.problem != OWN_LOOP or not self._is_in_script():
+        # A MirroredStrategy runs the script's step on a thread for each replica.
+        is_replica = type(threading.current_thread()).__module__.startswith("tensorflow") and bool(hooks.listeners)
+        if stop.problem != OWN_LOOP or not (is_replica or self._is_in_script()):
             if not self.loop:
                 self._end_search(stop)
             return
@@ -178,7 +181,7 @@ class LoopFinder:
         candidates = self._candidates()
         in_loop = [tap for tap in candidates if self._depth and tap.last_fetch > self._loop_started]
         if in_loop:
-            self._choose(in_loop, user_stack())
+            self._choose(in_loop, user_stack(self._thread))
         elif self._first_step:
             return
         elif self._latest and not self._depth:  # A warm-up step. The loop will open that data anew.
@@ -215,7 +218,7 @@ class LoopFinder:
         for code, line in step:
             if code in fetch_lines:
                 self._spans[code] = min(line, fetch_lines[code]), max(line, fetch_lines[code])
-        self.loop = OwnLoop(tap, notes)
+        self.loop = OwnLoop(tap, self._script, notes)
 
     # What the script's loops call.
 
@@ -414,7 +417,7 @@ class LoopFinder:
     def _is_in_script(self) -> bool:
         return hooks.listeners.get(getcurrent()) is self
 
-    def _watch(self, script_thread: int) -> None:
+    def _watch(self) -> None:
         """Stop a script that waits too long for a batch of its own, or does not come to its data again."""
         seen = silent_ticks = 0
         # It outlives the search. A loader knows earlier threads by their ids, which a reader could otherwise inherit.
@@ -425,13 +428,13 @@ class LoopFinder:
             if self.loop or not fetching or self._fetches != seen:
                 seen, silent_ticks = self._fetches, 0
             if silent_ticks * _TICK >= self._timeout:
-                self._end_search(self._stall(fetching[0], script_thread))
+                self._end_search(self._stall(fetching[0]))
             if self._first_step and time.monotonic() > self._give_up_at and not self.loop:
                 self._end_search(self._first_step)
 
-    def _stall(self, tap: Tap, script_thread: int) -> Stop:
+    def _stall(self, tap: Tap) -> Stop:
         where = ""
-        line = user_line(sys._current_frames().get(script_thread))
+        line = user_line(sys._current_frames().get(self._thread))
         if elements.is_tf_dataset(tap.data):
             with open_inputs(tap.data) as inputs:
                 where = " " + inputs.loader.diagnose_stall()

@@ -168,8 +168,9 @@ def restartable(iterator: object) -> object:
     return functools.partial(function, *call.args, **call.kwargs)
 
 
-def user_stack() -> Stack:
-    frames = traceback.walk_stack(sys._getframe())
+def user_stack(thread: int | None = None) -> Stack:
+    """Return the user's frames in this thread, or in the one with that id."""
+    frames = traceback.walk_stack(sys._current_frames()[thread] if thread else sys._getframe())
     return tuple((frame.f_code, line) for frame, line in frames if library_of(frame.f_code.co_filename) is None)
 
 

@@ -113,7 +113,7 @@ FRAMEWORK_LOOPS = {
     "    descend(x); seen.append(True)",
     "replicas": "strategy = tf.distribute.MirroredStrategy(['CPU:0', 'CPU:1'])\n"
     "for x, y in strategy.experimental_distribute_dataset(ds):\n"
-    "    strategy.run(optax.apply_updates) if seen else optax.apply_updates(); seen.append(len(x.values[1]) == 4)",
+    "    strategy.run(lambda: optax.apply_updates()); seen.append(len(x.values[1]) == 4)",
     "torch": "for batch in loader:\n    model(batch.pop('x')).sum().backward()\n    for p in model.parameters():\n"
     "        p.data -= 0.1 * p.grad\n    seen.append(batch['name'] == ['a'] * 8)",
     "jax": "import jax\nfrom jax.example_libraries import optimizers\nstart, update, weights = optimizers.sgd(0.1)\n"
