@@ -1,18 +1,23 @@
 """Are the verdicts right on a GPU? A starved, a copy-bound and a compute-bound case, on Keras' active backend.
 
 Each verdict is held against the GPU's own utilization (nvidia-ml-py) and against a run of `fit` with no profiler.
-The data is NumPy, so TensorFlow is needed only as a backend.
+The data is NumPy, so TensorFlow is needed only as a backend. On JAX and PyTorch, `dsource profile` is also run on
+own_loop.py, starved and fed, which has no `fit` and imports neither Keras nor TensorFlow.
 
 Usage: KERAS_BACKEND=jax python benchmarks/gpu_check.py
-With `--device cpu` it rehearses the two cases that need no GPU, at a smaller size.
+With `--device cpu` it rehearses the cases that need no GPU, at a smaller size.
 """
 
 import argparse
 import itertools
+import json
+import os
 import statistics
+import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -88,7 +93,28 @@ def unprofiled(model, data, steps, utilization):
     return (long - short) / steps * 1000, statistics.fmean(readings[len(readings) // 2 :])
 
 
+def own_loops_hold(library, kind):
+    """Profile own_loop.py starved and fed, and hold each result against the same loop with no profiler."""
+
+    def output(*command):
+        return subprocess.check_output([sys.executable, *map(str, command)])
+
+    script, held = Path(__file__).with_name("own_loop.py"), True
+    for case, delay, verdict in [("loop, starved", 0.2, "input-bound"), ("loop, fed", 0, "compute-bound")]:
+        arguments = [library, kind, delay]
+        report = json.loads(output("-m", "dsource.cli", "profile", script, "--json", "-", "--", *arguments, 100))
+        real_ms = report["step_ms"]["real"]
+        ratio = float(output(script, *arguments, max(10, round(FIT_SECONDS * 1000 / real_ms)))) / real_ms
+        right = report["verdict"] == verdict and abs(ratio - 1) <= 0.1
+        held &= right
+        row = f"{case:<14} {report['verdict']:<14} {report['stall_fraction']:5.2f} {'':>11} {ratio:23.2f}"
+        print(row, "ok" if right else "FAILED", flush=True)
+    return held
+
+
 def main(asked):
+    # Or JAX would take most of the GPU's memory, and leave too little for the processes of the own loop.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     device = choose_device(asked)
     on_gpu, held = device.startswith("gpu"), True
     with gpu_counters(device) as counters, on_device(device):
@@ -108,6 +134,8 @@ def main(asked):
             held &= right
             row = f"{case:<14} {result.verdict:<14} {result.stall_fraction:5.2f} {busy:11.2f} {ratio:23.2f}"
             print(row, "ok" if right else "FAILED", flush=True)
+    if keras.backend.backend() != "tensorflow":
+        held &= own_loops_hold(keras.backend.backend(), device.partition(":")[0])
     return 0 if held else 1
 
 
