@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from dsource.profiling.audit.checker import assert_sound, check
     from dsource.profiling.measure.profiler import profile
     from dsource.profiling.monitor.callback import StallMonitor
+    from dsource.profiling.monitor.profiled_loader import ProfiledLoader
     from dsource.profiling.reports.record import Finding
     from dsource.profiling.results import Audit, Profile, Tuning, load_report
     from dsource.profiling.tuning.tuner import optimize
@@ -16,6 +17,7 @@ __all__ = [
     "Audit",
     "Finding",
     "Profile",
+    "ProfiledLoader",
     "StallMonitor",
     "Tuning",
     "assert_sound",
@@ -30,6 +32,7 @@ __getattr__ = lazy_exports(
         "Audit": "results",
         "Finding": "reports.record",
         "Profile": "results",
+        "ProfiledLoader": "monitor.profiled_loader",
         "StallMonitor": "monitor.callback",
         "Tuning": "results",
         "assert_sound": "audit.checker",

@@ -153,6 +153,11 @@ class Inputs:
         """A copy that is harmless to read, and can be iterated once for each epoch."""
         return self.loader.copy()
 
+    def read_in_place(self, batches: Iterable[Element]) -> None:
+        """Make `batches` a pass of real training, in place of a copy. What reading it changes then stays changed."""
+        self.batches = batches
+        self._visit.loaders.remove(self.loader)
+
     @property
     def defined_at(self) -> Line | None:
         """The line where the user's code for this data starts, for a fault that belongs to no stage."""

@@ -96,7 +96,7 @@ def run_profile(
     _check(settings, has_model=make_model is not None)
     probe = probe or probe_for(inputs)
     updates = 2 + (ROUNDS if make_model or settings.step_time or settings.loop else 1)
-    training, waste = settings.training, tuple[Waste, ...]()
+    training = settings.training
     if training.steps_per_epoch:
         # A cache that fills only in the second half of the training is mostly cold.
         probe.steps_to_warm_up = training.steps_per_epoch * max(1, training.epochs // 2)
@@ -119,13 +119,21 @@ def run_profile(
             probe.notes += consumer.notes
         timings = _time(Timer(probe, feed, first, settings.trace), consumer, settings.duration, progress)
         progress.start("Timing the stages")
-        samples = timings.samples
-        alone = InputTime(samples.input_time() * 1000, samples.cores_busy("input"), samples.starts_count)
-        blame = probe.run(lambda: probe.blame(_STAGES * settings.duration, alone))
-        result = input_profile(settings.name, inputs.mode.value, probe, first, samples, blame)
-        if consumer:
-            result = with_steps(result, probe, first.batches[0], consumer, timings, settings.devices)
-            waste = _waste(probe, timings, result.choke or blame.choke, training)
+        return report_on(inputs, probe, first, timings, consumer, settings)
+
+
+def report_on(
+    inputs: Inputs, probe: Probe, first: Survey, timings: Timings, consumer: Consumer | None, settings: Settings
+) -> Profile:
+    """Time the stages, and return the profile that they and the timed steps make."""
+    waste: tuple[Waste, ...] = ()
+    samples = timings.samples
+    alone = InputTime(samples.input_time() * 1000, samples.cores_busy("input"), samples.starts_count)
+    blame = probe.run(lambda: probe.blame(_STAGES * settings.duration, alone))
+    result = input_profile(settings.name, inputs.mode.value, probe, first, samples, blame)
+    if consumer:
+        result = with_steps(result, probe, first.batches[0], consumer, timings, settings.devices)
+        waste = _waste(probe, timings, result.choke or blame.choke, settings.training)
     length = _epoch_length(inputs, probe, first)
     notes = (*probe.notes, *timing_notes(result.step_ms, probe, samples))
     return dataclasses.replace(result, waste=waste, epoch_length=length, notes=notes)

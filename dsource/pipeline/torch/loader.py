@@ -1,8 +1,11 @@
 """A PyTorch DataLoader behind the Loader interface."""
 
 import copy
+import random
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from dsource.nest import Element
 from dsource.pipeline.loader import Workspace
@@ -70,6 +73,9 @@ def _copy_of_sampler(sampler: object) -> object:
     twin = copy.copy(sampler)
     if "sampler" in vars(twin):
         vars(twin)["sampler"] = _copy_of_sampler(vars(twin)["sampler"])
+    for name, value in vars(twin).items():
+        if type(value) in (random.Random, np.random.Generator, np.random.RandomState):
+            vars(twin)[name] = copy.deepcopy(value)
     return twin
 
 
