@@ -92,7 +92,7 @@ def _class_count(network: keras.Model) -> int | None:
     if not isinstance(network.loss, keras.losses.SparseCategoricalCrossentropy) or len(outputs) != 1:
         return None
     options = network.loss.get_config()
-    if options["ignore_class"] is not None or options["axis"] != -1:
+    if options["ignore_class"] is not None or options.get("axis", -1) != -1:
         return None
     return outputs[0].shape[-1]
 

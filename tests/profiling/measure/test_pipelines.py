@@ -181,7 +181,7 @@ def test_ragged_sparse_and_text_elements_profile():
 def test_a_second_device_adds_the_copy():
     with tf.device("CPU:1"):
         model = keras.Sequential([keras.Input((1000,)), keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
+        model.compile("sgd", "mse")
     data = Dataset.from_tensors((tf.ones((64, 1000)), tf.ones((64, 1)))).repeat()
     result = profile(data, model, device="cpu:1", duration=0.4)
     assert result.machine.device == "cpu:1"
@@ -199,7 +199,9 @@ def test_a_mirrored_model_profiles():
 
 
 def test_the_trace_has_pipeline_and_op_events(tmp_path):
-    profile(lambda: sequences(500).padded_batch(2), sequence_model(), duration=0.2, trace=tmp_path / "trace.json")
+    model = sequence_model()
+    model.jit_compile = False  # XLA would fuse the ops.
+    profile(lambda: sequences(500).padded_batch(2), model, duration=0.2, trace=tmp_path / "trace.json")
     names = {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
     assert any(name.startswith("Iterator::") for name in names)
     assert any("MatMul" in name for name in names)
@@ -273,7 +275,7 @@ def test_a_stall_while_a_cache_fills_times_out():
 
 def test_a_late_label_beyond_the_classes_is_not_the_pipelines_failure():
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
-    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=False)
     labels = itertools.chain([0] * 3, itertools.repeat(7))  # A generator's survey reads two batches.
     with pytest.raises(DsourceError, match=r"^The model does not fit the data.*label value of 7"):
         profile(((np.ones((1, 2), "float32"), np.array([label])) for label in labels), model, duration=0.3)
