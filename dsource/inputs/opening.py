@@ -140,7 +140,7 @@ class Inputs:
             loader = _open_tf_dataset(data, self._visit.workspace)
         else:
             batches = as_batches(data, shuffle=self.mode is Mode.TRAIN, make_again=build)
-            loader = _frontend_for(batches.original)(batches, self._visit.workspace)
+            loader = frontend_for(batches.original)(batches, self._visit.workspace)
         self._visit.loaders.append(loader)
         return loader
 
@@ -319,7 +319,8 @@ class Inputs:
         return get_ids(self.source_mode)
 
 
-def _frontend_for(data: object) -> type[PythonLoader]:
+def frontend_for(data: object) -> type[PythonLoader]:
+    """Return the class that reads this Python data."""
     if elements.is_py_dataset(data):
         return PyDatasetLoader
     if elements.is_a(data, "torch", "DataLoader"):

@@ -26,12 +26,14 @@ class PythonLoader(Loader):
         self.original, self.workspace = batches, workspace
         self.is_one_shot = isinstance(batches, OneShotBatches)
         self.is_closed = False
-        # Threads that ran before any data was read, such as a notebook's own, have no part in it.
-        self._bystanders = {threading.get_ident(), *other_frames()}
+        # A generator forgets its arguments when it ends, so they are read now.
+        maker = _first_iterator(batches)
+        self._chain = _generator_stage(maker, batches)
+        self.held = _held_by(maker)  # among them may be another library's loader, which this one wraps
+        # Threads that ran before any data was read, such as a notebook's own, have no part in it unless it owns them.
+        self._bystanders = {threading.get_ident(), *other_frames()} - _threads_of([maker, *self.held], maker)
         self._workers: Workers | None = None
         self._has_stalled = False
-        # A generator forgets its arguments when it ends, so they are read now.
-        self._chain = _generator_stage(_first_iterator(batches), batches)
 
     @functools.cached_property
     def root(self) -> PythonStage:
@@ -99,6 +101,24 @@ def _first_iterator(batches: Batches) -> object:
     if isinstance(batches, RegeneratedBatches):
         return batches.unused
     return batches.original
+
+
+def _held_by(maker: object) -> list[object]:
+    """Return an object's attributes, or the variables that a generator uses."""
+    if not inspect.isgenerator(maker) or maker.gi_frame is None:
+        return list(getattr(maker, "__dict__", {}).values())
+    frame = maker.gi_frame
+    return [*frame.f_locals.values(), *(frame.f_globals.get(name) for name in maker.gi_code.co_names)]
+
+
+def _threads_of(held: list[object], maker: object) -> set[int | None]:
+    """Return the other threads that are among `held`, or run a method of `maker`."""
+    found = set()
+    for thread in threading.enumerate():
+        owner = getattr(getattr(thread, "_target", None), "__self__", thread)
+        if owner is maker or any(thread is each for each in held):
+            found.add(thread.ident)
+    return found - {threading.get_ident(), threading.main_thread().ident}
 
 
 def _generator_stage(generator: object, dataset: object, depth: int = 0) -> PythonStage | None:

@@ -46,7 +46,7 @@ def attribute(root: PythonStage, recording: Recording, usual_cpu_share: float = 
     for stack in recording.stacks:
         thread = (stack.process, stack.thread)
         before, latest[thread] = latest.get(thread), stack
-        if before is None or not stack.frames:
+        if before is None or not stack.frames or before.time < recording.gap[1] <= stack.time:
             continue
         line, found = stack.user_line, _stage_of(stack, owners)
         if not (found or line or thread == recording.reader):

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import cast
 
 from dsource.explain import source_line
 from dsource.inputs import Inputs
@@ -52,12 +51,18 @@ class _Times:
 
 
 class PythonProbe(Probe):
-    """Stage times are the sampled shares of the time that a batch takes when nothing samples it."""
+    """Stage times are the sampled shares of the time that a batch takes when nothing samples it.
 
-    def __init__(self, inputs: Inputs) -> None:
+    `inner` is the probe of a loader that this one wraps. It lends its stages and its advice, and reads nothing.
+    """
+
+    def __init__(self, inputs: Inputs, loader: PythonLoader, inner: "PythonProbe | None" = None) -> None:
         super().__init__(inputs)
-        self.loader = cast(PythonLoader, inputs.loader)
-        self.root = self.loader.root
+        self.loader, self._inner = loader, inner
+        self.root: PythonStage = loader.root
+        if inner:
+            feeders = (inner.root, *self.root.inputs)
+            self.root = dataclasses.replace(self.root, kind="chained_generator", inputs=feeders)
         # For a stage whose code and call are both unknown or a library's.
         self._asked_at = constructed_at(inputs.source) or inputs.defined_at
         self._recording = Recording()
@@ -69,12 +74,16 @@ class PythonProbe(Probe):
             return None
         if observed is not None:
             return observed
-        return examples_per_epoch(self.root)
+        return examples_per_epoch(self.loader.root)
 
     def blame(self, seconds: float, alone: InputTime) -> Blame:
+        settle = 0.0
+        # Threads that fill a large buffer look busy for a while, whichever stage is the slowest.
+        if any(stage.threads > 1 and "buffer_size" in stage.arguments for stage in self.root.walk()):
+            settle = seconds / 2
         recorder = Recorder(self.loader, self.inputs.batches, seconds * 2 / 3)
         with BackgroundPass(recorder).running() as reading:
-            self._recording = recorder.sample(reading, batches=2)
+            self._recording = recorder.sample(reading, batches=2, settle=settle)
             size = dense_bytes(reading.latest) if reading.count else None
             computing: Cause = "cpu"
             may_hold_lock = alone.cores_busy < _MORE_THAN_ONE_CORE and not self.processes_of(self.root.trunk()[0])
@@ -100,7 +109,12 @@ class PythonProbe(Probe):
         return next((later.threads for later in buffers), 1)
 
     def _parallelism(self, stage: PythonStage) -> int:
-        return max(1, self.processes_of(stage)) * self.threads_of(stage)
+        return max(1, self._owner_of(stage).processes_of(stage)) * self.threads_of(stage)
+
+    def _owner_of(self, stage: PythonStage) -> "PythonProbe":
+        if self._inner and self._inner.root.path_to(stage):
+            return self._inner
+        return self
 
     def _steady_times(self, alone: InputTime) -> _Times:
         recording = self._recording
@@ -177,8 +191,9 @@ class PythonProbe(Probe):
             function = main_library_function([sample for sample in samples if not sample.line], by_cpu=by_cpu)
         source = line and source_line(*line)
         slow = Slowness(stage, cause, source or "", function or "")
-        self._more_parallel = self.parallel_advice(slow)
-        advice = [*known_cure(slow), *self._more_parallel, *self.cheaper_advice(slow)]
+        owner = self._owner_of(stage)
+        self._more_parallel = owner.parallel_advice(slow)
+        advice = [*known_cure(slow), *self._more_parallel, *owner.cheaper_advice(slow)]
         choke = Choke.at(report, cause, parts_of(samples, by_cpu=by_cpu), tuple(advice[:3]))
         if line:
             return dataclasses.replace(choke, file=line.file, line=line.number, source=source)
@@ -208,11 +223,13 @@ class PythonProbe(Probe):
             if weight(on_this_line, by_cpu=False) > weight(steady, by_cpu=False) / 2:
                 fix = "Each epoch makes many examples here before its first batch. Fill a smaller buffer, or only once."
                 return Pause(line, fix, is_early_work=True)
-            return Pause(line, self.start_advice(group[0].stage))
+            return Pause(line, self._owner_of(group[0].stage).start_advice(group[0].stage))
         workers = [stage for stage in self.root.walk() if stage.processes]
-        return Pause(next(iter(workers), self.root).line, self.start_advice(None))
+        return Pause(next(iter(workers), self.root).line, (self._inner or self).start_advice(None))
 
     def blame_shapes(self, lengths: Sequence[int]) -> Remedy:
+        if self._inner:
+            return self._inner.blame_shapes(lengths)
         stage = self.root.trunk()[0]
         for later in self.root.trunk():
             if later.defined_at and later.kind not in ("sampler", "filter"):
@@ -220,7 +237,8 @@ class PythonProbe(Probe):
         return Remedy(self.shaping_line(stage), self.padding_advice(stage, lengths))
 
     def advise_overlap(self, advice: Sequence[str], *, competes: bool) -> tuple[str, ...]:
-        self.read_ahead_advice = f"The data alone is fast enough, but is not ready in time. {self.ahead_advice()}"
+        fix = (self._inner or self).ahead_advice()
+        self.read_ahead_advice = f"The data alone is fast enough, but is not ready in time. {fix}"
         return super().advise_overlap([idea for idea in advice if idea not in self._more_parallel], competes=competes)
 
     # What each library says in its own terms.
@@ -229,7 +247,7 @@ class PythonProbe(Probe):
         """Return how to run the slow stage on more threads or processes, if that would help."""
         count = wanted_workers(slow.cause, 1)
         is_parallel = any(sample.thread != self._recording.reader for sample in self._samples)
-        if count == 1 or is_parallel:
+        if count == 1 or is_parallel or self._inner:
             return []
         processes = ", use_multiprocessing=True" * (slow.cause == "gil")
         return [

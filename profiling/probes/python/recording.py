@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import random
+import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -25,8 +26,9 @@ class Recording:
     """Times are by `time.monotonic`."""
 
     stacks: list[Stack] = field(default_factory=list)
-    seconds: float = 0.0
+    seconds: float = 0.0  # without the gap
     pauses: list[tuple[float, float]] = field(default_factory=list)  # before an epoch's first batch, or after its last
+    gap: tuple[float, float] = (0.0, 0.0)  # in which nothing was sampled
     reader: tuple[int, int] = (0, 0)  # the process and thread that asked for the batches
     scheduled: dict[int, tuple[int, int]] = field(default_factory=dict)  # by thread: time on a core, and queueing
 
@@ -37,7 +39,9 @@ class Recording:
 
     @property
     def paused_seconds(self) -> float:
-        return sum(end - start for start, end in self.pauses)
+        """The time of the pauses, outside the gap."""
+        gap_start, gap_end = self.gap
+        return sum(end - start - max(0.0, min(end, gap_end) - max(start, gap_start)) for start, end in self.pauses)
 
     def is_paused_at(self, moment: float) -> bool:
         return any(start <= moment <= end for start, end in self.pauses)
@@ -64,21 +68,29 @@ class Recorder:
             asked = time.monotonic()
         self._note_pause(asked)
 
-    def sample(self, reading: BackgroundPass, *, batches: int) -> Recording:
-        """Sample until the first batch, and then for this recorder's seconds and until there are that many batches."""
+    def sample(self, reading: BackgroundPass, *, batches: int, settle: float = 0.0) -> Recording:
+        """Sample until the first batch, and then for this recorder's seconds and until there are that many batches.
+
+        In between it leaves the pipeline alone for `settle` seconds, in which its buffers fill.
+        """
         recording, start, deadline = self._recording, time.monotonic(), math.inf
+        usual_interval = sys.getswitchinterval()
         with switch_interval(QUICK_SWITCH):
             while reading.is_running and not self._loader.is_closed:
                 self._add(self._loader.stacks())
                 now = time.monotonic()
-                if reading.count:
-                    deadline = min(deadline, now + self._seconds)
+                if reading.count and deadline == math.inf:
+                    if settle:
+                        with switch_interval(usual_interval):
+                            reading.wait(settle)
+                        recording.gap = (now, time.monotonic())
+                    deadline = time.monotonic() + self._seconds
                 if now >= deadline and reading.count >= batches:
                     break
                 time.sleep(max(SAMPLE_EVERY, _THINNING * (now - start)))
         self._end_start()
         self._is_sampling = False
-        recording.seconds = time.monotonic() - start
+        recording.seconds = time.monotonic() - start - (recording.gap[1] - recording.gap[0])
         return recording
 
     def _end_start(self) -> None:

@@ -48,6 +48,8 @@ class TorchProbe(PythonProbe):
             batches = f"BatchSampler({type(data.sampler).__name__}(dataset), {data.batch_size}, {data.drop_last})"
             return [f"Index whole batches at once: `DataLoader(dataset, batch_size=None, sampler={batches})`."]
         if stage.name == "collate_fn" and not slow.source:
+            if slow.library_function == "torch.collate_tensor_fn" and slow.cause != "overhead":
+                return ["Stacking copies every example. Return smaller tensors, such as uint8, and cast on the device."]
             return ["Return each example as a few arrays or tensors, since lists and scalars collate slowly."]
         if is_per_example and slow.cause == "overhead" and not hasattr(data.dataset, "__getitems__"):
             return ["Give the Dataset a `__getitems__(self, indices)` that reads a whole batch's examples at once."]

@@ -214,7 +214,8 @@ def test_a_grain_data_loader_shows_its_operations(grain):
         def map(self, value):
             return fetch(value)
 
-    found = blame(lambda: grain.load(range(9000), batch_size=4, transformations=[Fetch()]))
+    reading = grain.ReadOptions(num_threads=4, prefetch_buffer_size=40)
+    found = blame(lambda: grain.load(range(9000), batch_size=4, transformations=[Fetch()], read_options=reading))
     assert [stage.stage for stage in found.stages] == ["source", "sampler", "to_iter_dataset", "map", "batch"]
     assert (found.choke.stage, found.choke.function) == ("map", "Fetch")
     assert found.choke.advice[0] == "Pass worker_count=8 to grain.DataLoader or grain.load."
@@ -310,3 +311,33 @@ def test_a_generators_set_up_is_blamed_for_the_pause():
             yield fetch(ROW)
 
     assert blame_start(batches)[0] == "time.sleep(0.6)"
+
+
+def test_a_wrapped_data_loader_keeps_its_stages_and_its_advice(data):
+    def as_numpy(loader):
+        for rows, _ in loader:
+            yield rows.numpy()
+
+    found = blame(lambda: as_numpy(data.DataLoader(Rows(fetch), 2, num_workers=1)))
+    assert names(found)[-2:] == [("workers", None), ("generator", "as_numpy")]
+    assert (found.choke.stage, found.choke.function) == ("transform", "fetch")
+    assert found.choke.advice[0].startswith("Pass num_workers=8,")
+
+
+def test_a_thread_that_the_loader_started_earlier_is_sampled():
+    class Prefetcher:
+        def __init__(self):
+            self.ready = queue.Queue()
+            threading.Thread(target=self.work, daemon=True).start()
+
+        def work(self):
+            for _ in range(80):
+                self.ready.put(fetch(ROW))
+            self.ready.put(None)
+
+        def __iter__(self):
+            while (row := self.ready.get()) is not None:
+                yield row
+            self.ready.put(None)
+
+    assert blame(Prefetcher()).choke.source.endswith("the slow line")
