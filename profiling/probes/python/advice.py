@@ -60,9 +60,9 @@ def less_work(slow: Slowness) -> list[str]:
     elif slow.cause == "overhead":
         ideas.append("The examples are tiny, so the cost is in handling each. Index arrays with a whole batch at once.")
     elif slow.cause == "gil" and slow.source and not slow.library_function:
-        ideas.append("Replace the Python loop on the hottest line with NumPy operations on the whole batch.")
+        ideas.append("If this line runs in a Python loop, replace that with NumPy operations on the whole batch.")
     if re.search(r"random|rng|augment|\brand", f"{slow.source} {slow.stage.name}", re.IGNORECASE):
-        return [*ideas, "Augment smaller examples, or whole batches on the accelerator."]
+        return [*ideas, "Do this random work on smaller examples, or on whole batches on the accelerator."]
     return [*ideas, "If the work gives the same result every epoch, do it once and save the result."]
 
 
