@@ -200,8 +200,10 @@ def _stage_cells(stage: StageReport) -> list[str]:
     cells = ["  " * stage.inner + call_name(stage.stage, stage.function), line]
     if stage.own_ms is None:
         return [*cells, "idle"]
-    count = stage.elements or 0
-    cells += [format_ms(stage.own_ms), str(stage.parallelism), f"{count:,.0f}" if count >= 9.5 else f"{count:.2g}"]
+    count = ""  # It is unknown before a filter, for example.
+    if stage.elements is not None:
+        count = f"{stage.elements:,.0f}" if stage.elements >= 9.5 else f"{stage.elements:.2g}"
+    cells += [format_ms(stage.own_ms), str(stage.parallelism), count]
     if stage.bytes is not None:
         cells.append(filesize.decimal(round(stage.bytes)).replace("bytes", "B"))
     return cells
