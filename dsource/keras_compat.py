@@ -94,6 +94,18 @@ def functional_graph(model: keras.Layer) -> keras.Function | None:
     return None
 
 
+def ignoring_other_keys(inputs: Element) -> Element:
+    """Return a functional model's `inputs` in the form that makes it ignore the other entries of a dict."""
+    from keras.src.models import functional
+
+    if hasattr(functional, "_match_expected_structure") or not isinstance(inputs, dict):
+        return inputs
+    # Older versions would pair the entries by position, but pick a list of inputs by name.
+    if all(getattr(tensor, "name", None) == key for key, tensor in inputs.items()):
+        return list(inputs.values())
+    return inputs
+
+
 def producing_layer(tensor: keras.KerasTensor | None) -> keras.Operation | None:
     """Return the layer or operation that made a symbolic tensor."""
     return getattr(getattr(tensor, "_keras_history", None), "operation", None)

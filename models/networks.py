@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from dsource import DsourceError, Spec, nest
+from dsource import DsourceError, Spec, keras_compat, nest
 from dsource.nest import Element, KeyPath
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def mlp(
         x = keras.layers.Concatenate()(rows)
     for width in widths:
         x = keras.layers.Dense(width, activation)(x)
-    return keras.Model(inputs, keras.layers.Dense(outputs)(x), name="mlp")
+    return _model(features, inputs, keras.layers.Dense(outputs)(x), "mlp")
 
 
 def lenet5(features: Element, outputs: int, *, any_size: bool = False) -> "keras.Model":
@@ -95,7 +95,15 @@ def lenet5(features: Element, outputs: int, *, any_size: bool = False) -> "keras
     x = keras.layers.Flatten(**layout)(x)
     for width in (120, 84):
         x = keras.layers.Dense(width, "relu")(x)
-    return keras.Model(inputs, keras.layers.Dense(outputs)(x), name="lenet5")
+    return _model(features, inputs, keras.layers.Dense(outputs)(x), "lenet5")
+
+
+def _model(features: Element, inputs: Element, logits: "keras.KerasTensor", name: str) -> "keras.Model":
+    import keras
+
+    if len(nest.flatten(inputs)) < len(nest.flatten(features)):
+        inputs = keras_compat.ignoring_other_keys(inputs)
+    return keras.Model(inputs, logits, name=name)
 
 
 def _keep(features: Element, wanted: Callable[[Spec], bool]) -> Element:
