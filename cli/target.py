@@ -87,9 +87,10 @@ def _from_script(target: str, path: Path, script_args: tuple[str, ...], loop_tim
 
     finder = LoopFinder(current_guard().patches, loop_timeout)
     stop = run_script(path, script_args, finder)
-    if finder.loop is None:
+    loop = finder.loop
+    if loop is None:
         return _from_fit(target, stop)
-    return Target(target, finder.loop.source(), fit_call=finder.loop.line, loop=finder.loop)
+    return Target(target, loop.source(), fit_options={"epochs": loop.epochs}, fit_call=loop.line, loop=loop)
 
 
 def _from_fit(target: str, fit: Stop) -> Target:

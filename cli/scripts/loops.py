@@ -18,7 +18,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import TypeVar
@@ -46,7 +46,8 @@ from dsource.explain import quote_line
 from dsource.inputs import Source, as_source, open_inputs
 from dsource.nest import Element
 from dsource.pipeline.loader import Workspace
-from dsource.pipeline.python.batches import RegeneratedBatches
+from dsource.pipeline.python.batches import PyDatasetBatches, RegeneratedBatches
+from dsource.pipeline.python.stacks import Workers
 from dsource.pipeline.tfdata.guard import HarmlessTwins
 from dsource.profiling.consumers.loop import LoopConsumer, with_new_containers
 from dsource.reading import supervised
@@ -70,6 +71,7 @@ class OwnLoop:
 
     def __init__(self, tap: Tap, script: greenlet, notes: tuple[str, ...]) -> None:
         self.tap = tap
+        self.epochs = 1  # unless the loop is inside one over a range
         code, number = tap.fetched_at[0]
         self.line = Line(code.co_filename, number)
         if elements.is_py_dataset(tap.data):
@@ -83,6 +85,8 @@ class OwnLoop:
             data = RegeneratedBatches(data, first=data())
         elif isinstance(data, tuple):
             data = list(data)
+        elif elements.is_py_dataset(data) and isinstance(data, Iterator):  # A flow of ImageDataGenerator.
+            data = PyDatasetBatches(data, shuffle=False)
         elif elements.is_py_dataset(data):
             data = RegeneratedBatches(data.__iter__)  # Only `fit` uses its workers and shuffles it.
         return as_source(data)
@@ -102,7 +106,9 @@ class OwnLoop:
             threading.Thread(target=contextvars.copy_context().run, args=[call], daemon=True).start()
             if not self.consumer.has_ended:
                 self._script.switch()
-            return outcome.result()
+            wait([outcome])
+        _erase_progress_bar()
+        return outcome.result()
 
     def step_seconds(self) -> float:
         """Return the time of a step that does not wait for its batch."""
@@ -131,12 +137,14 @@ class LoopFinder:
         self._distributed: list[tuple[Iterable[Element], object, object]] = []  # each with its Dataset and strategy
         self._iterators: collections.OrderedDict[int, tuple[object, object]] = collections.OrderedDict()
         self._taps: weakref.WeakSet[Tap] = weakref.WeakSet()
-        self._latest: Tap | None = None  # a copy of the last to give a batch, which may have been closed
+        self._latest: Tap | None = None  # a copy of the last to give its first batch, which may have been closed
         self._fetching: list[Tap] = []  # outermost first
         self._inner: list[Tap] = []  # those that gave a batch within the fetch that is running
         self._inner_seconds = 0.0
         self._fetches = 0
+        self._workers: Workers | None = None  # to name the line at which one is stuck
         self._depth = 0
+        self._outermost: tuple[object, Stack] | None = None  # what the outermost loop goes over, and where
         self._loop_started = self._last_gradient = 0.0
         self._first_step: Stop | None = None
         self._awaited: Tap | None = None
@@ -219,10 +227,17 @@ class LoopFinder:
             if code in fetch_lines:
                 self._spans[code] = min(line, fetch_lines[code]), max(line, fetch_lines[code])
         self.loop = OwnLoop(tap, self._script, notes)
+        counter, stack = self._outermost or (None, ())
+        # A bare iterator gets its tap only when it is read, so where that was opened says nothing.
+        is_bare = any(getattr(each, "_self_tap", None) is tap for _, each in self._iterators.values())
+        if isinstance(counter, range) and not is_bare and _is_within(tap.opened_at, stack):
+            self.loop.epochs = max(1, len(counter))
 
     # What the script's loops call.
 
     def tap(self, data: object) -> object:
+        if self._depth and self._outermost is None:
+            self._outermost = (data, user_stack()) if type(data) is range else (None, ())
         for distributed, dataset, strategy in self._distributed:
             if data is distributed:
                 return TappedIterable(data, functools.partial(self._open_distributed, distributed, dataset, strategy))
@@ -250,7 +265,7 @@ class LoopFinder:
 
     def enter_loop(self) -> None:
         if not self._depth:
-            self._loop_started = time.perf_counter()
+            self._loop_started, self._outermost = time.perf_counter(), None
         self._depth += 1
 
     def leave_loop(self, error: BaseException | None) -> None:
@@ -285,6 +300,8 @@ class LoopFinder:
 
         @functools.wraps(original)
         def iterate(loader: object) -> Iterator[Element]:
+            if self._workers is None and self._is_in_script():
+                self._workers = self._patches.enter_context(contextlib.closing(Workers()))
             return self._open(loader, Rank.LOADER, functools.partial(original, loader))
 
         self._patches.set(torch.utils.data.DataLoader, "__iter__", iterate)
@@ -371,6 +388,7 @@ class LoopFinder:
     def _report_loop(self) -> None:
         if not self._served:
             assert self.loop
+            _erase_progress_bar()
             self._stop(Stop([self.loop.line]))
 
     def _read_own_batch(self, tap: Tap, read: Fetch) -> Element:
@@ -408,9 +426,11 @@ class LoopFinder:
             part.is_data = False
         if tap.last_fetch <= self._loop_started:
             tap.fetched_at = user_stack()
+        is_first = not tap.last_fetch
         tap.example, tap.last_fetch = with_new_containers(batch), time.perf_counter()
-        self._taps.add(tap)
-        self._latest = copy.copy(tap)
+        if is_first:
+            self._taps.add(tap)
+            self._latest = copy.copy(tap)
         if self._fetching:
             self._inner.append(tap)
 
@@ -438,10 +458,24 @@ class LoopFinder:
         if elements.is_tf_dataset(tap.data):
             with open_inputs(tap.data) as inputs:
                 where = " " + inputs.loader.diagnose_stall()
+        elif self._workers:
+            for stuck in [stack.user_line for stack in self._workers.stacks(1.0) if stack.user_line][:1]:
+                where = f" A worker is at\n{quote_line(*stuck)}"
         if line:
             where += f"\nYour code is waiting at\n{quote_line(*line)}"
         problem = f"got no batch for {format_ms(self._timeout * 1000)}.{where}"
         return Stop([], problem=problem, fix="If the pipeline is only slow, raise --timeout.")
+
+
+def _erase_progress_bar() -> None:
+    """Clear the terminal's line, on which a suspended script may have left its bar."""
+    if sys.stderr.isatty():
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _is_within(inner: Stack, loop: Stack) -> bool:
+    """Return whether `inner` runs in the function of the loop that starts at `loop`, on a later line."""
+    return bool(loop) and any(code is loop[0][0] and line > loop[0][1] for code, line in inner)
 
 
 @functools.cache

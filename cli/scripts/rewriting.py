@@ -24,7 +24,7 @@ from dsource.usercode import library_of
 
 # A global that holds a module, which cloudpickle can send to a worker.
 _HOOKS = "__dsource_hooks__"
-_WRAPPERS = re.compile(r"((itertools|tqdm|tqdm\.\w+)\.)?(iter|enumerate|zip|islice|cycle|chain|tqdm|track)")
+_WRAPPERS = re.compile(r"((itertools|tqdm|tqdm\.\w+)\.)?(iter|enumerate|zip|islice|cycle|tqdm)")
 # Compilers such as Numba read a function's bytecode.
 _COMPILERS = re.compile(r"jit|vectorize|stencil|cfunc|torch\.compile|script|function")
 _NEVER_TRAIN = {"forward", "call", "__getitem__", "__getitems__", "__iter__", "__next__", "__len__"}
@@ -98,8 +98,9 @@ class HookAdder(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> ast.AST:
         self.generic_visit(node)
-        if self._loops and isinstance(node.body[-1], ast.Break | ast.Return):
-            left = self._loops[-1] if isinstance(node.body[-1], ast.Break) else self._loops[0]
+        last = node.body[-1]
+        if self._loops and (isinstance(last, ast.Break | ast.Return) or _is_exit(last)):
+            left = self._loops[-1] if isinstance(last, ast.Break) else self._loops[0]
             node.test = ast.BoolOp(ast.And(), [node.test, ast.UnaryOp(ast.Not(), self._goes_on(left))])
         return node
 
@@ -136,6 +137,11 @@ def _dotted_name(node: ast.expr) -> str:
     if isinstance(node, ast.Attribute):
         return f"{_dotted_name(node.value)}.{node.attr}"
     return getattr(node, "id", "")
+
+
+def _is_exit(node: ast.stmt) -> bool:
+    call = getattr(node, "value", None)
+    return isinstance(call, ast.Call) and _dotted_name(call.func) in ("sys.exit", "exit", "quit")
 
 
 def _yields(node: ast.AST) -> bool:

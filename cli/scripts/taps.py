@@ -3,6 +3,7 @@
 import enum
 import functools
 import inspect
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -125,9 +126,10 @@ def rank_of(data: object) -> Rank | None:
 
 def is_batch(element: object) -> bool:
     """Return whether it holds arrays. Row numbers or file names are no batch: the loop then loads in its own body."""
-    if hasattr(element, "shape") and hasattr(element, "dtype"):
-        is_indices = _dimensions(element) == 1 and "int" in str(element.dtype)
-        return _dimensions(element) > 0 and not is_indices and not hasattr(element, "assign")
+    dimensions = _dimensions(element)
+    if dimensions:
+        is_indices = dimensions == 1 and "int" in str(getattr(element, "dtype", ""))
+        return not is_indices and not hasattr(element, "assign")
     return _holds_array(element, depth=3)
 
 
@@ -138,10 +140,10 @@ def _holds_array(value: object, depth: int) -> bool:
     if isinstance(value, Mapping):
         parts = value.values()
     elif isinstance(value, list | tuple):
-        parts = value[:16]
-    elif not callable(value):
+        parts = value
+    elif not callable(value) and not inspect.ismodule(value):
         parts = getattr(value, "__dict__", {}).values()
-    return depth > 0 and any(_holds_array(part, depth - 1) for part in parts)
+    return depth > 0 and any(_holds_array(part, depth - 1) for part in itertools.islice(parts, 16))
 
 
 def _dimensions(value: object) -> int:

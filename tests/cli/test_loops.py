@@ -93,6 +93,7 @@ LOOPS = {
     "            return\nmain()",
     "validation": "def run(data, learns):\n    for x, y in itertools.islice(data, 2):  # here\n        if learns:\n"
     "            step(x, y)\nfor epoch in range(2):\n    run(held_out, False)\n    run(train, True)",
+    "exit": "for x, y in train:  # here\n    step(x, y)\n    if len(seen) > 2:\n        sys.exit()",
     "parts": "for x, y in batches():  # here\n    for part in [x]:\n        step(part, y)",
 }
 
@@ -102,6 +103,7 @@ def test_the_loop_that_trains_takes_as_many_steps_as_are_wanted(project, guard, 
     text = write(LOOPS[name] + "\nseen.append('the end')")
     loop, seen = take_steps(20)
     assert loop.line == (str(project / "t.py"), line_of(text, "# here"))
+    assert loop.epochs == (2 if name in ("list", "validation") else 1)
     assert len(seen) in (21, 22) and set(seen) == {1.0}
 
 
@@ -196,6 +198,16 @@ def test_a_stuck_loader_times_out_and_a_slow_step_does_not(project):
     write("for x, y in train:\n    time.sleep(0.6 * (len(seen) in (0, 3)))\n    step(x, y)")
     result = CliRunner().invoke(main, ["profile", "t.py", "--timeout", "0.3s", "--duration", "0.2s"])
     assert result.exit_code == 0, result.stderr
+
+
+def test_a_saved_notebook_is_read_like_a_script(project, guard):
+    pytest.importorskip("IPython")
+    cells = [{"cell_type": "code", "source": source} for source in (START, "for x, y in train:\n    step(x, y)")]
+    Path("t.ipynb").write_text(json.dumps({"cells": cells}))
+    loop = load_target("t.ipynb", {}, (), loop_timeout=30).loop
+    assert loop.line == (f"{project / 't.ipynb'}:cell 2", 1)
+    loop.run(lambda: loop.consumer.step(loop.tap.example))
+    assert sys.modules["__main__"].seen == [1.0, 1.0]
 
 
 def test_code_that_a_compiler_reads_is_left_as_it_is(project, guard):
