@@ -5,8 +5,11 @@ import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
+import psutil
+
 from dsource.explain import source_line
 from dsource.inputs import Inputs
+from dsource.machine import usable_cores
 from dsource.nest import Element
 from dsource.pipeline.construction import constructed_at
 from dsource.pipeline.kinds import Holds, Yields
@@ -132,8 +135,9 @@ class PythonProbe(Probe):
         if by_process.keys() == {recording.reader[0]}:  # Then this is known without the sampler's disturbance.
             cores = alone.cores_busy
         has_threads = weight(busiest, by_cpu=False) > 1.5 * seconds
-        # Threads that wake often also queue often, so their crowding is believed only so far.
-        by_cpu = has_threads and cores * min(self._crowding(busiest), 3) >= _BUSY_CORES
+        # Threads that wake often also queue often, so their crowding is believed only as far as the load explains it.
+        most_crowding = max(3.0, psutil.getloadavg()[0] / usable_cores())
+        by_cpu = has_threads and cores * min(self._crowding(busiest), most_crowding) >= _BUSY_CORES
         return _Times(by_stage, alone.ms / seconds, seconds, by_cpu)
 
     def _crowding(self, samples: list[Sample]) -> float:
