@@ -1,6 +1,7 @@
 """Are the profiler's numbers true? Each case is profiled, then run without the profiler.
 
-The stall fraction must be within 0.05 of the unprofiled run's, and throughput within 10%.
+The stall fraction must be within 0.04 of the unprofiled run's, and throughput within 10%.
+The cases named fit-* have a real model, and `fit` as their name runs just those.
 Usage: python benchmarks/profile_accuracy.py [CASE ...]
 """
 
@@ -56,6 +57,7 @@ CASES = {
     "deep-buffer": (lambda: delayed(0.015, prefetch=500), 0.010),
     "bursts": (lambda: delayed(0.200, every=25), 0.010),
     "fit-fed": (lambda: delayed(0.001, prefetch=2), None),
+    "fit-halved": (lambda: delayed(0.015), None),
     "fit-starved": (lambda: delayed(0.060, prefetch=2), None),
 }
 
@@ -80,7 +82,7 @@ def both_ms(build, step, model):
 def main(names):
     print(f"{'case':<12} {'stall':>6} {'truth':>6} {'error':>6} {'throughput / unprofiled':>24}")
     held = True
-    for name in names or CASES:
+    for name in [name for name in CASES if name.startswith(tuple(names) or "")]:
         build, step = CASES[name]
         model = None if step else network()
         # The unprofiled runs lie on both sides of the profile, and alternate, since a machine's speed drifts.
@@ -90,7 +92,7 @@ def main(names):
         real, fed = np.mean(runs, axis=0)
         truth = max(0, 1 - fed / real)
         error, ratio = result.stall_fraction - truth, real / result.step_ms.real
-        held &= abs(error) <= 0.05 and abs(ratio - 1) <= 0.1
+        held &= abs(error) <= 0.04 and abs(ratio - 1) <= 0.1
         print(f"{name:<12} {result.stall_fraction:6.3f} {truth:6.3f} {error:+6.3f} {ratio:24.3f}", flush=True)
     return 0 if held else 1
 

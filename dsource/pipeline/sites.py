@@ -15,7 +15,7 @@ from dsource.usercode import is_framework, library_of
 
 _PACKAGE = Path(__file__).parent.parent
 _READY_MADE = (str(_PACKAGE / "sources"), str(_PACKAGE / "inputs" / "arrays.py"))
-_DEMO = str(_PACKAGE / "sources" / "demo.py")  # It stands for a user's own code.
+DEMO_FILE = str(_PACKAGE / "sources" / "demo.py")  # It stands for a user's own code.
 _DECORATORS = {"wrapper", "wrapped", "new_func", "error_handler", "decorator", "inner", "op_dispatch_handler"}
 _call_numbers = itertools.count()
 
@@ -35,7 +35,7 @@ class CallSite:
     @property
     def is_users(self) -> bool:
         """Whether the line is the user's. It is dsource's own for data that a command opens by itself."""
-        return not self.file.startswith(_READY_MADE) or self.file == _DEMO
+        return not self.file.startswith(_READY_MADE) or self.file == DEMO_FILE
 
 
 class SiteFinder:

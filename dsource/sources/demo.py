@@ -23,7 +23,8 @@ class DemoSource(IndexedSource):
         self, *, image_size: int | tuple[int, int] = 32, shuffle: bool = True, seed: int | None = None
     ) -> None:
         self._size = checked_image_size(image_size) or (32, 32)
-        self._files = drawn_digits()
+        self._files = drawn_digits(["train"])  # A profile should not wait for the rest.
+        self._drawn = {"train"}
         super().__init__({split: len(labels) for split, (_, labels) in self._files.items()}, shuffle=shuffle, seed=seed)
         self.example_spec = (
             Spec((*self._size, 3), "float32", value_range=(0, 1)),
@@ -32,7 +33,7 @@ class DemoSource(IndexedSource):
 
     def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> tf.data.Dataset:
         mode, batch_size = Mode(mode), checked_batch_size(batch_size)
-        paths, labels = self._files[self._split(mode)]
+        paths, labels = self._files_of(self._split(mode))
         dataset = tf.data.Dataset.from_tensor_slices((paths, labels))
         if self._shuffle and mode is Mode.TRAIN:
             dataset = dataset.shuffle(len(paths), seed=self._seeds.next())
@@ -46,13 +47,19 @@ class DemoSource(IndexedSource):
         return dataset
 
     def get_example_ids(self, mode: Mode | str) -> Sequence[str]:
-        return list(self._files[self._split(mode)][0])
+        return list(self._files_of(self._split(mode))[0])
 
     def resize(self, image: tf.Tensor, label: Element) -> tuple[tf.Tensor, Element]:
         return tf.image.resize(image, self._size), label
 
+    def _files_of(self, split: str) -> tuple[list[str], np.ndarray]:
+        if split not in self._drawn:
+            self._files[split] = drawn_digits([split])[split]
+            self._drawn.add(split)
+        return self._files[split]
+
     def _read(self, split: str, rows: np.ndarray) -> Element:
-        paths, labels = self._files[split]
+        paths, labels = self._files_of(split)
         images = np.empty((len(rows), *self._size, 3), np.float32)
         for place, row in enumerate(rows):
             images[place] = rescale(*self.resize(*decode(paths[row], None)))[0]

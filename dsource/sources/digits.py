@@ -1,6 +1,7 @@
 """Drawing the demo's files."""
 
 import os
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -38,19 +39,22 @@ _STROKES = (
 )
 
 
-def drawn_digits() -> dict[str, tuple[list[str], np.ndarray]]:
-    """Return each split's paths and labels, after drawing the files that the cache lacks."""
+def drawn_digits(needed: Collection[str] = ("train", "val")) -> dict[str, tuple[list[str], np.ndarray]]:
+    """Return each split's paths and labels, after drawing the files of the `needed` ones that the cache lacks."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "dsource" / _FOLDER
     rng = np.random.default_rng(0)
     splits = {}
     digits: list[tuple[Path, int]] = []
+    numbers: list[int] = []
     for split, count in _COUNTS.items():
         paths = [folder / f"{split}-{index:04}.jpg" for index in range(count)]
         labels = rng.permutation(np.arange(count, dtype=np.int64) % 10)
         splits[split] = list(map(str, paths)), labels
+        if split in needed:
+            numbers += range(len(digits), len(digits) + count)
         digits += zip(paths, labels.tolist(), strict=True)
     try:
-        _draw_missing(digits, folder)
+        _draw_missing(digits, numbers, folder)
     except OSError as error:
         raise DsourceError(
             f"Cannot write the demo's files to {folder} ({error.strerror}). Set XDG_CACHE_HOME to a folder that "
@@ -59,7 +63,7 @@ def drawn_digits() -> dict[str, tuple[list[str], np.ndarray]]:
     return splits
 
 
-def _draw_missing(digits: list[tuple[Path, int]], folder: Path) -> None:
+def _draw_missing(digits: list[tuple[Path, int]], numbers: list[int], folder: Path) -> None:
     """Each file appears whole, and is the same whoever draws it, so interrupted and concurrent runs do no harm."""
 
     def write(number: int) -> None:
@@ -67,7 +71,7 @@ def _draw_missing(digits: list[tuple[Path, int]], folder: Path) -> None:
         with atomic_path(path) as draft:
             _draw(digit, np.random.default_rng(number)).save(draft, quality=85)
 
-    missing = [number for number, (path, _) in enumerate(digits) if not path.exists() or not path.stat().st_size]
+    missing = [number for number in numbers if not digits[number][0].exists() or not digits[number][0].stat().st_size]
     if not missing:
         return
     folder.mkdir(parents=True, exist_ok=True)

@@ -30,7 +30,7 @@ class Feed:
         self.position = 0  # batches read in this epoch
         self.epoch_starts: list[float] = []  # waits for an epoch's first batch
         self.restarts: list[float] = []  # the same, with the making of the iterator
-        self.ending = 0.0  # how long it took to learn that the last whole epoch was over
+        self.endings: list[float] = []  # how long it took to learn that a whole epoch was over
         self.shapes: list[Shapes] | None = None  # of the batches read since it was set to a list
         self.batches_per_epoch: int | None = None  # once a whole epoch has been read
         self._iterator: Iterator[Element] | None = None
@@ -43,7 +43,7 @@ class Feed:
                 return self._fetched(self._iterator)
             except StopIteration:
                 self.batches_per_epoch, self._iterator = self.position, None
-            self.ending = self.clock() - asked_at
+            self.endings.append(self.clock() - asked_at)
         if within_epoch:
             return _END
         asked_at = self.clock()
@@ -86,8 +86,11 @@ class Survey:
     examples_per_epoch: int | None  # if the epoch's end was reached
 
 
-def survey(feed: Feed, seconds: float, *, max_batches: float = math.inf) -> Survey:
-    """Read for `seconds` after the first batch, or to the epoch's end."""
+def survey(feed: Feed, seconds: float, *, max_batches: float = math.inf, length: int | None = None) -> Survey:
+    """Read for `seconds` after the first batch, or to the epoch's end.
+
+    It stops once it has its batches to keep, if an epoch of `length` batches is clearly out of reach.
+    """
     cpu, start = CpuMeter(), feed.clock()
     kept = [feed.next()]
     first_at = last_at = feed.clock()
@@ -105,6 +108,8 @@ def survey(feed: Feed, seconds: float, *, max_batches: float = math.inf) -> Surv
         block.count += 1
         if len(kept) < keep:
             kept.append(batch)
+        elif length and now - first_at > seconds / 3 and (now - first_at) / block.count * length > 2 * seconds:
+            break
     block.seconds, block.cpu_seconds = last_at - start, cpu.seconds()
     return Survey(first_at - start, block, kept, examples if block.count == feed.batches_per_epoch else None)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -155,7 +154,9 @@ def _survey(probe: Probe, feed: Feed, duration: float) -> Survey:
         survey(feed, _FIRST_EPOCH * duration)
         probe.may_be_filling = feed.batches_per_epoch is None
         feed.close()
-    return survey(feed, _SURVEY * duration, max_batches=2 if probe.inputs.loader.is_one_shot else math.inf)
+    if probe.inputs.loader.is_one_shot:
+        return survey(feed, _SURVEY * duration, max_batches=2)
+    return survey(feed, _SURVEY * duration, length=probe.batches_per_epoch())
 
 
 def _time(timer: Timer, consumer: Consumer | None, duration: float, progress: Progress) -> Timings:
@@ -187,8 +188,10 @@ def _waste(probe: Probe, timings: Timings, choke: Choke | None, training: Traini
     remedies = {"input": input_remedy(choke)} | {saving.kind: saving.remedy for saving in timings.savings}
     epoch = Epoch(samples, samples.batches_per_epoch, timings.pause, compiling=compiling, training=training)
     if epoch.shares()["epoch-start"] >= LISTED_FROM:
-        remedies["epoch-start"] = pause = probe.run(lambda: probe.blame_epoch_start(timings.pause))
-        epoch = dataclasses.replace(epoch, is_early_work=pause.is_early_work)
+        pause = probe.run(lambda: probe.blame_epoch_start(timings.pause))
+        if pause:
+            remedies["epoch-start"] = pause
+            epoch = dataclasses.replace(epoch, is_early_work=pause.is_early_work)
     if compiling:
         lengths = compiling.lengths()
         remedies["recompile"] = probe.blame_shapes(lengths or [1])
@@ -202,7 +205,7 @@ def _waste(probe: Probe, timings: Timings, choke: Choke | None, training: Traini
     wastes = []
     for kind, share in epoch.shares(timings.savings).items():
         # While a cache fills, the input's times are not those of later epochs.
-        if share < LISTED_FROM or (probe.may_be_filling and kind in ("input", "epoch-start")):
+        if share < LISTED_FROM or kind not in remedies or (probe.may_be_filling and kind in ("input", "epoch-start")):
             continue
         fallback = training.line
         if kind != "preprocessing":

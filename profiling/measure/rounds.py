@@ -21,7 +21,7 @@ from dsource.profiling.probes.cpu import CpuMeter
 from dsource.reading import working
 
 # The parts of a round.
-_DRAIN, _INPUT, _REAL, _DUMMY = 0.12, 0.2, 0.42, 0.26
+_DRAIN, _INPUT, _REAL, _LEAD_IN, _DUMMY = 0.12, 0.18, 0.39, 0.05, 0.26
 _REMEMBERED_SHAPES = 10_000
 # Past this, the step is compiled for no more of the first batches' shapes.
 _WARM_UP_LIMIT = 1.5
@@ -104,6 +104,8 @@ class Rounds:
             self._let_pipeline_rest()
             if self._latest:
                 self._make_dummies(self._latest)
+            if not self.is_slow:  # After a wait for data, cores and caches take some steps to reach their speed.
+                self._dummy_block(self.device_dummies[:1], _LEAD_IN * seconds)
             blocks["dummy"] = self._spare_dummy or self._dummy_block(self.device_dummies, _DUMMY * seconds)
             self._spare_dummy = None
             if self._consumer.has_own_memory:

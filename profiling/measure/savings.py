@@ -1,16 +1,18 @@
-"""What a Keras model's step saves without padding or without its front layers, timed in turn with the step as it is.
+"""What a step saves without padding, or without a Keras model's front layers, timed in turn with the step as it is.
 
 The steps belong inside the consumer's `borrowing`, which undoes all that they change.
 """
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
-
-import keras
+from typing import TYPE_CHECKING, cast
 
 from dsource import elements, keras_compat
 from dsource.modes import Mode
@@ -18,36 +20,56 @@ from dsource.nest import Element
 from dsource.pipeline.construction import constructed_at
 from dsource.profiling.consumers.base import Consumer
 from dsource.profiling.consumers.devices import on_device
-from dsource.profiling.consumers.keras_model import KerasConsumer
-from dsource.profiling.measure import front_layers
 from dsource.profiling.measure.compiling import few_lengths
 from dsource.profiling.measure.padding import find_padding
 from dsource.profiling.measure.waste import Saving, sure_saving
 from dsource.profiling.probes.base import Probe, Remedy
 from dsource.usercode import definition_of
 
+if TYPE_CHECKING:
+    import keras
+
+    from dsource.profiling.consumers.keras_model import KerasConsumer
+
 _PAIRS = 7
 _BLOCK_SECONDS = 0.04
 
 
-def padding_saving(consumer: KerasConsumer, probe: Probe, batches: Sequence[Element], seconds: float) -> Saving | None:
-    """Time the step on a batch that is cut to its longest example, if it is padded and the model accepts that."""
+def step_savings(consumer: Consumer, probe: Probe, batches: Sequence[Element], seconds: float) -> list[Saving]:
+    """Return the changes that make the step quicker. Call it last, since a loop that refuses a batch has ended."""
+    experiments = {"padding": lambda: padding_saving(consumer, probe, batches, seconds)}
+    if consumer.backend:
+        model_consumer = cast("KerasConsumer", consumer)
+        experiments = {"front layers": lambda: preprocessing_saving(model_consumer, batches[0], seconds)} | experiments
+    savings = []
+    for name, experiment in experiments.items():
+        try:
+            savings.append(experiment())
+        except Exception as error:  # The verdict stands without it.
+            probe.notes.append(f"The step could not be timed without its {name}: {type(error).__name__}.")
+    return [saving for saving in savings if saving]
+
+
+def padding_saving(consumer: Consumer, probe: Probe, batches: Sequence[Element], seconds: float) -> Saving | None:
+    """Time the step on a batch that is cut to its longest example, if it is padded and the step accepts that."""
     padded = find_padding([elements.to_numpy(batch) for batch in batches])
     if padded is None:
         return None
-    remedy, trimmed = probe.blame_shapes(()), padded.trimmed()
-    if consumer.model.jit_compile:  # Each batch's own length would be compiled for.
-        full = max(axis.size for axis in padded.axes)
-        lengths = [length for length in few_lengths(padded.longest)[1::2] if padded.longest <= 2 * length < 2 * full]
-        lengths = sorted({*lengths, min(full, few_lengths(padded.longest)[-1]), full})
+    remedy, trimmed, model = probe.blame_shapes(()), padded.trimmed(), getattr(consumer, "model", None)
+    # Each batch's own length would be compiled for. A loop in these libraries usually traces its step.
+    if getattr(model, "jit_compile", "jax" in sys.modules or "tensorflow" in sys.modules):
+        full, covering = max(axis.size for axis in padded.axes), few_lengths(padded.longest)[-1]
+        lengths = sorted({min(covering, full), full})
+        if covering > full / 2:
+            lengths = [*few_lengths(full)[:-1], full]
         remedy = Remedy(remedy.line, probe.blame_shapes(lengths).fix)
         trimmed = padded.trimmed(lambda longest: min(length for length in lengths if length >= longest))
-    if _open_input_sizes(consumer.model, {axis.axis for axis in padded.axes}):
+    if model is not None and _open_input_sizes(model, {axis.axis for axis in padded.axes}):
         remedy = dataclasses.replace(remedy, fix=f"{remedy.fix} In keras.Input, give None for that length.")
     whole, trimmed = (consumer.place(consumer.on_host(batch)) for batch in (padded.batch, trimmed))
     try:
         _time_steps(consumer, trimmed, 0)
-    except Exception:  # The model needs this length, as one that flattens it does.
+    except Exception:  # The step needs this length, as one that flattens it does.
         return None
     fraction = _saved_fraction(
         functools.partial(_time_steps, consumer, whole), functools.partial(_time_steps, consumer, trimmed), seconds
@@ -58,8 +80,10 @@ def padding_saving(consumer: KerasConsumer, probe: Probe, batches: Sequence[Elem
 
 
 def preprocessing_saving(consumer: KerasConsumer, batch: Element, seconds: float) -> Saving | None:
-    """Time the step with the model's weightless front layers left out. `batch` is on the device."""
-    model = consumer.model
+    """Time the step with the model's weightless front layers left out."""
+    from dsource.profiling.measure import front_layers
+
+    model, batch = consumer.model, consumer.place(consumer.on_host(elements.to_numpy(batch)))
     with on_device(consumer.device):
         calls = front_layers.front_calls(model, elements.unpack(batch)[0], training=consumer.mode is Mode.TRAIN)
     if not calls:

@@ -18,6 +18,7 @@ from dsource.profiling.measure.compiling import TRACED_APART, Compiling, has_man
 from dsource.profiling.measure.feed import Feed, RanOutError, Survey
 from dsource.profiling.measure.progress import Progress
 from dsource.profiling.measure.rounds import Rounds, time_block
+from dsource.profiling.measure.savings import step_savings
 from dsource.profiling.measure.waste import LEAST_PAUSE, LISTED_FROM, Saving
 from dsource.profiling.probes.base import Probe, traced_to
 from dsource.profiling.probes.cpu import CpuMeter
@@ -110,8 +111,8 @@ class Timer:
                 except Exception as error:  # The verdict stands without it.
                     reason = type(error).__name__
                     notes.append(f"The step could not be split into forward, backward and update: {reason}.")
-            if hasattr(consumer, "model"):
-                timings.savings = self._savings(consumer, rounds.device_dummies[0], seconds / 5)
+            if not isinstance(consumer, WaitingConsumer):
+                timings.savings = step_savings(consumer, self.probe, self.first.batches, seconds / 5)
         return timings
 
     def _compiling(self, consumer: Consumer, rounds: Rounds, seconds: float) -> Compiling | None:
@@ -156,7 +157,7 @@ class Timer:
             length = samples.batches_per_epoch = feed.batches_per_epoch or length
         if not length:
             return 0.0
-        ending = feed.ending if feed.batches_per_epoch else self.probe.time_epoch_end()
+        ending = statistics.median_low(feed.endings) if feed.endings else self.probe.time_epoch_end()
         least = max(LEAST_PAUSE, LISTED_FROM * length * found.dummy)
         # The very first start also pays for things that happen once, and one more start may be a fluke.
         while ending + min(feed.restarts) - alone > least and len(feed.restarts) < 2 + (min(feed.restarts) < 1):
@@ -166,24 +167,6 @@ class Timer:
         if pause < LEAST_PAUSE or (len(feed.restarts) < 2 and not ending):
             return 0.0
         return pause
-
-    def _savings(self, consumer: Consumer, batch: Element, seconds: float) -> list[Saving]:
-        from dsource.profiling.consumers.keras_model import KerasConsumer
-        from dsource.profiling.measure.savings import padding_saving, preprocessing_saving
-
-        if not isinstance(consumer, KerasConsumer):
-            return []
-        experiments = {
-            "front layers": lambda: preprocessing_saving(consumer, batch, seconds),
-            "padding": lambda: padding_saving(consumer, self.probe, self.first.batches, seconds),
-        }
-        savings = []
-        for name, experiment in experiments.items():
-            try:
-                savings.append(experiment())
-            except Exception as error:  # The verdict stands without it.
-                self.probe.notes.append(f"The step could not be timed without its {name}: {type(error).__name__}.")
-        return [saving for saving in savings if saving]
 
     def _run_rounds(self, rounds: Rounds, seconds: float, progress: Progress) -> Timings:
         start, samples = self.feed.clock(), None

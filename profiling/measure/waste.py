@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from dsource.explain import source_line
 from dsource.machine import usable_cores
+from dsource.pipeline.sites import DEMO_FILE
 from dsource.profiling.measure.analysis import Samples, estimate
 from dsource.profiling.measure.compiling import Compiling
 from dsource.profiling.probes.base import Remedy
@@ -15,7 +16,7 @@ from dsource.usercode import Line, library_of
 
 LISTED_FROM = 0.10
 # Making an iterator alone can take this long, and no edit would remove that.
-LEAST_PAUSE = 0.1
+LEAST_PAUSE = 0.25
 # An epoch of unknown length is taken to have this many steps, where a share depends on its length.
 NOMINAL_STEPS = 1000
 # A line with less of its stage's time than this does not stand for the stage.
@@ -125,7 +126,7 @@ def input_remedy(choke: Choke | None) -> Remedy:
 def waste_at(kind: WasteKind, share: float, remedy: Remedy, fallback: Line | None) -> Waste:
     """Return the record. `fallback` replaces a line that is unknown or a library's."""
     line = remedy.line
-    if line is None or library_of(line.file):
+    if line is None or (library_of(line.file) and line.file != DEMO_FILE):
         line = fallback
     file, number = line or (None, None)
     return Waste(kind=kind, share=share, file=file, line=number, source=source_line(file, number), fix=remedy.fix)

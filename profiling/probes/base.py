@@ -88,10 +88,11 @@ class Probe(abc.ABC):
         """Return the seconds that a hook at an epoch's end takes. It is asked if no epoch was read that far."""
         return 0.0
 
-    def blame_epoch_start(self, pause: float) -> Pause:
+    def blame_epoch_start(self, pause: float) -> Pause | None:
         """Return the line and the fix for a wait of `pause` seconds before each epoch's first batch.
 
         It is called after `blame`, and only if the wait matters. It may start an epoch, to see where the time goes.
+        None means that the wait is the library's usual one.
         """
         fix = "Do this setting-up once, and not in every epoch, or read all epochs through one iterator."
         return Pause(line_of(self.inputs.root.trunk()[0]), fix)

@@ -13,9 +13,11 @@ from dsource.pipeline.tfdata.stage import TfStage
 from dsource.profiling.probes.base import Blame, InputTime, Pause, Probe, Remedy, T
 from dsource.profiling.probes.tfdata.advice import advise_prefetch
 from dsource.profiling.probes.tfdata.costs import Cost, costs_of
-from dsource.profiling.probes.tfdata.remedies import filling_shuffle, shaping
+from dsource.profiling.probes.tfdata.remedies import filling_shuffle, setting_up, shaping
 from dsource.profiling.probes.tfdata.report import report_stages
 from dsource.profiling.probes.tfdata.stand_in import StandIn, instant_dataset, second_epoch
+
+_TRACED_BATCHES = 24
 
 
 class TfProbe(Probe):
@@ -58,6 +60,8 @@ class TfProbe(Probe):
     def blame(self, seconds: float, alone: InputTime) -> Blame:
         assert self._stand_in
         root = self._stand_in.root
+        if not alone.includes_start:  # A steady pipeline shows its costs within a few dozen batches.
+            seconds = max(seconds / 2, min(seconds, _TRACED_BATCHES * alone.ms / 1000))
         self._costs = costs = costs_of(root, seconds, None if alone.includes_start else alone.ms)
         joins = [stage for stage in costs if stage.kind == "concatenate"]
         if any(costs.keys().isdisjoint(branch.walk()) for join in joins for branch in join.inputs):
@@ -68,9 +72,11 @@ class TfProbe(Probe):
             return Blame(stages, choke)
         return Blame(stages, choke, max(filling_ms, alone.ms))
 
-    def blame_epoch_start(self, pause: float) -> Pause:
-        found = self._stand_in and filling_shuffle(self._stand_in.root, self._costs, pause * 1000)
-        return found or super().blame_epoch_start(pause)
+    def blame_epoch_start(self, pause: float) -> Pause | None:
+        if self._stand_in is None:
+            return super().blame_epoch_start(pause)
+        root = self._stand_in.root
+        return filling_shuffle(root, self._costs, pause * 1000) or setting_up(root, pause)
 
     def blame_shapes(self, lengths: Sequence[int]) -> Remedy:
         return shaping(self._loader.root, lengths)

@@ -1,5 +1,6 @@
 """The lines of a tf.data pipeline that hold back an epoch's first batch or shape its batches, and their fixes."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
@@ -7,10 +8,15 @@ import tensorflow as tf
 from dsource.pipeline.lengths import finite_length, yields_batches
 from dsource.pipeline.tfdata.stage import TfStage
 from dsource.profiling.probes.base import Pause, Remedy, line_of
+from dsource.profiling.probes.sampling import hot_lines
 from dsource.profiling.probes.tfdata.costs import Cost
+from dsource.reading import BackgroundPass
+from dsource.usercode import Line, other_frames, user_line
 
 # A buffer that takes less of the pause than this to fill is not its cause.
-_EXPLAINS = 0.2
+_EXPLAINS = 0.4
+# Making an iterator over arrays in memory can take this long on a busy machine.
+_USUAL_SETUP = 1.0
 
 
 def filling_shuffle(root: TfStage, costs: Mapping[TfStage, Cost], pause_ms: float) -> Pause | None:
@@ -35,6 +41,32 @@ def filling_shuffle(root: TfStage, costs: Mapping[TfStage, Cost], pause_ms: floa
     return Pause(line_of(shuffle), fix, is_early_work=True)
 
 
+def setting_up(root: TfStage, pause: float) -> Pause | None:
+    """Return the line of Python that runs before the first batch, or else the source. It may start an epoch."""
+    source = root.trunk()[0]
+    if any(stage.effects.runs_python for stage in root.walk()):
+        bystanders = set(other_frames())
+        in_python: list[bool] = []  # for each sample before the first batch
+
+        def callbacks() -> list[int]:
+            if reading.count:
+                return []
+            found = [each for each, frame in other_frames().items() if each not in bystanders and user_line(frame)]
+            in_python.append(bool(found))
+            return found
+
+        with BackgroundPass(root.dataset).running() as reading:
+            parts = hot_lines(callbacks, pause)
+        if parts and parts[0].file and parts[0].line and parts[0].share * statistics.fmean(in_python) > _EXPLAINS:
+            fix = "This runs again at the start of each epoch. Do it once, before the data set is made."
+            return Pause(Line(parts[0].file, parts[0].line), fix)
+    if pause < _USUAL_SETUP:
+        return None
+    steps = finite_length(root) or "the number of batches"
+    fix = f"Start the pipeline only once: end it with .repeat(), and pass steps_per_epoch={steps} to fit."
+    return Pause(line_of(source), fix)
+
+
 def _held(shuffle: TfStage) -> int:
     """Return how many elements the full buffer holds."""
     size, length = shuffle.arguments.get("buffer_size", -1), finite_length(shuffle)
@@ -57,12 +89,17 @@ def shaping(root: TfStage, lengths: Sequence[int]) -> Remedy:
         (stage for stage in reversed(trunk) if stage.traits.batches or stage.kind == "group_by_window"), None
     )
     stage = batching or trunk[0]
+    size = (batching and batching.arguments.get("batch_size")) or 32
     if not lengths:
         stage = _fixes_length(trunk) or stage
         if stage.kind == "padded_batch":
             fix = "Pad to each batch's longest example: remove padded_shapes, or give None for the length."
+        elif stage.kind == "from_tensor_slices" or not (stage.site and stage.site.is_users):
+            fix = (
+                "Keep the sequences unpadded, and pad each batch to its longest: tf.data.Dataset.from_tensor_slices("
+                f"(tf.ragged.constant(sequences), labels)).map(lambda x, y: (x, y)).padded_batch({size})."
+            )
         else:
-            size = (batching and batching.arguments.get("batch_size")) or "batch_size"
             fix = f"Leave the examples unpadded here, and batch them with .padded_batch({size})."
         return Remedy(line_of(stage), fix)
     if batching is None or batching.kind not in ("padded_batch", "group_by_window"):
@@ -71,11 +108,10 @@ def shaping(root: TfStage, lengths: Sequence[int]) -> Remedy:
             "that the step compiles once for each."
         )
         return Remedy(line_of(stage), fix)
-    size = batching.arguments.get("batch_size", "batch_size")
     fix = (
         "Pad to a few lengths: batch with .bucket_by_sequence_length(lambda x, *_: tf.shape(x)[0], "
-        f"{[length + 1 for length in lengths]}, [{size}] * {len(lengths) + 1}, pad_to_bucket_boundary=True, "
-        "drop_remainder=True). The last boundary must exceed your longest example."
+        f"{[length + 1 for length in lengths]}, [{size}] * {len(lengths) + 1}, pad_to_bucket_boundary=True). "
+        "The last boundary must exceed your longest example."
     )
     return Remedy(line_of(stage), fix)
 

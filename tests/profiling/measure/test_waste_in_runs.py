@@ -56,12 +56,23 @@ def test_a_slow_input_is_named_by_its_line_in_python_and_only_with_a_step():
 
 def test_a_late_shuffle_holds_back_the_epoch():
     def build():
-        batches = Dataset.range(40).map(slow).batch(2)
+        batches = Dataset.range(50).map(slow).batch(2)
         return batches.shuffle(100)
 
     result = profile(build, step_time="30ms", duration=1)
     assert top(result) == ("epoch-start", "return batches.shuffle(100)")
-    assert ".shuffle(40) straight after range" in result.waste[0].fix
+    assert ".shuffle(50) straight after range" in result.waste[0].fix
+
+
+def test_a_generator_that_sets_itself_up_each_epoch_is_named_by_that_line():
+    def rows():
+        time.sleep(0.5)
+        yield from range(20)
+
+    def build():
+        return Dataset.from_generator(rows, output_signature=tf.TensorSpec((), tf.int64)).batch(2)
+
+    assert top(profile(build, step_time="5ms", duration=0.2)) == ("epoch-start", "time.sleep(0.5)")
 
 
 def test_a_hook_at_the_end_of_an_epoch_that_was_not_reached_counts():
@@ -113,7 +124,9 @@ def test_a_step_that_compiles_for_each_length_is_recompiling():
     model = keras.Sequential([keras.Input((None, 1)), layers.GlobalMaxPool1D(), layers.Dense(1)])
     result = profile(build, compiled(model, jit_compile=True), duration=0.5)
     assert top(result) == ("recompile", "return sequences(300).padded_batch(2)")
-    assert "bucket_by_sequence_length" in result.waste[0].fix
+    call = result.waste[0].fix.partition("batch with ")[2].partition(". The last")[0]
+    fixed = eval(f"sequences(300){call}")  # The fix, as typed.
+    assert len({x.shape[1] for x, _ in fixed}) == 4
 
 
 def test_the_costliest_front_layer_is_named_where_it_is_made_and_the_model_is_left_as_it_was():
