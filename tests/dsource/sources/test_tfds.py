@@ -4,6 +4,7 @@ import tensorflow_datasets as tfds
 from tensorflow_datasets.core.utils import gcs_utils
 
 from dsource import DsourceError
+from dsource.cli.scripts.guard import guarding
 from dsource.cli.target import load_target
 from dsource.sources import TfdsSource
 
@@ -48,13 +49,19 @@ def data_dir(tmp_path_factory, offline):
     return folder
 
 
-def test_contract(data_dir, keeps_contract):
+@pytest.fixture
+def guard():
+    with guarding():
+        yield
+
+
+def test_contract(data_dir, keeps_contract, guard):
     source = load_target("tfds:made_here/small:1.0.0", {"data_dir": str(data_dir), "image_size": 6}, ()).source
     keeps_contract(source)
     assert source.get_input_spec("train")[1].class_names == ("even", "odd")
 
 
-def test_folder_as_target_and_default_size(data_dir):
+def test_folder_as_target_and_default_size(data_dir, guard):
     source = load_target(str(data_dir / "made_here/small/1.0.0"), {}, ()).source
     assert source.get_examples("eval", [0])[0].shape == (1, 256, 256, 3)
 
