@@ -219,7 +219,10 @@ def time_block(
         is_over = elapsed >= seconds or block.count >= max_steps
         is_done = (has_enough and is_over) or (is_steady and elapsed >= at_most)
         if is_done:
+            queued = clock()
             synchronize()
+            # In training, a step that is still queued would run during the wait for the next batch.
+            uncounted += min(clock() - queued, fetched - before)
         now = clock()
         if is_steady:
             block.steps.append(now - before - uncounted)

@@ -142,7 +142,8 @@ class LoopRounds:
         finished = self._clock()
         self._queued.wait()
         if block.steps:
-            block.steps[-1] += self._clock() - finished
+            # A step that is still queued would run during the wait for the next batch.
+            block.steps[-1] += max(0.0, self._clock() - finished - block.waits[-1])
         block.seconds, block.cpu_seconds = self._clock() - start, cpu.seconds()
         return block
 

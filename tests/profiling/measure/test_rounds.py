@@ -15,7 +15,7 @@ from dsource.profiling.measure.analysis import Block, Samples
 from dsource.profiling.measure.assemble import input_profile, with_steps
 from dsource.profiling.measure.feed import Feed, Survey
 from dsource.profiling.measure.progress import showing_progress
-from dsource.profiling.measure.rounds import Rounds
+from dsource.profiling.measure.rounds import Rounds, time_block
 from dsource.profiling.measure.timing import Timings
 from dsource.profiling.probes import Blame, probe_for
 from dsource.profiling.reports.profile import Choke
@@ -256,3 +256,28 @@ def test_a_long_wait_without_a_terminal_says_what_is_known(monkeypatch, capsys):
                 break
             time.sleep(0.01)
     assert "So far: step 8 s, stall about 25%." in said
+
+
+@pytest.mark.parametrize(("wait", "step"), [(0.2, 0.1), (0.05, 0.1)])
+def test_a_queued_step_overlaps_the_next_wait_even_in_a_short_block(wait, step):
+    now = device_free_at = 0.0
+
+    def batches():
+        nonlocal now
+        while True:
+            now += wait
+            yield None
+
+    def dispatch(batch):
+        nonlocal device_free_at
+        device_free_at = max(now, device_free_at) + step
+        return 0.0
+
+    def synchronize():
+        nonlocal now
+        now = max(now, device_free_at)
+
+    feed = Feed(batches(), lambda: now)
+    feed.next()
+    block = time_block(feed, 0, dispatch, synchronize, min_steps=2)
+    assert sum(block.steps) == pytest.approx(2 * max(wait, step))
