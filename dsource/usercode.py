@@ -17,6 +17,8 @@ from typing import NamedTuple
 from dsource.cells import is_cell
 
 _OWN_PACKAGES = ("dsource", "dsource.cli", "dsource.models", "dsource.profiling")
+# Read now: the first read imports a module, which a guard on files would answer by calling `library_of` again.
+_STANDARD_LIBRARY, _SCRIPTS = Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("scripts"))
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 _FRAMEWORKS = {
     "tensorflow",
@@ -54,7 +56,7 @@ def library_of(file: str) -> str | None:
     for index, part in enumerate(path.parts[:-1]):
         if part in _INSTALL_FOLDERS:
             return Path(path.parts[index + 1]).stem
-    if path.is_relative_to(sysconfig.get_path("stdlib")) or path.parent == Path(sysconfig.get_path("scripts")):
+    if path.is_relative_to(_STANDARD_LIBRARY) or path.parent == _SCRIPTS:
         return "python"
     # Compiled extensions report their sources by relative path, such as numpy/random/mtrand.pyx.
     if path.suffix == ".pyx":
