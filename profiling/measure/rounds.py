@@ -25,6 +25,7 @@ _DRAIN, _INPUT, _REAL, _LEAD_IN, _DUMMY = 0.12, 0.18, 0.39, 0.05, 0.26
 _REMEMBERED_SHAPES = 10_000
 # Past this, the step is compiled for no more of the first batches' shapes.
 _WARM_UP_LIMIT = 1.5
+_SAME_STEP = 0.85
 _REST_POLL = 0.02
 _REST_LIMIT = 0.3
 
@@ -104,6 +105,9 @@ class Rounds:
             self._let_pipeline_rest()
             if self._latest:
                 self._make_dummies(self._latest)
+            # A second step can still be compiling. Then it is no sample of the step, as a quicker real one shows.
+            if self._spare_dummy and min(blocks["real"].steps, default=0.0) < _SAME_STEP * self.usual_step:
+                self._spare_dummy = None
             if not self.is_slow:  # After a wait for data, cores and caches take some steps to reach their speed.
                 self._dummy_block(self.device_dummies[:1], _LEAD_IN * seconds)
             blocks["dummy"] = self._spare_dummy or self._dummy_block(self.device_dummies, _DUMMY * seconds)

@@ -243,6 +243,12 @@ def test_a_step_of_eight_seconds_is_taken_three_times(monkeypatch, cost, verdict
     assert seconds < 45
 
 
+def test_a_second_step_that_still_compiles_is_not_taken_for_a_slow_step(monkeypatch):
+    steps = itertools.chain([5.0, 5.0], itertools.repeat(0.010))
+    found, _ = timed(monkeypatch, 0.010, lambda _: next(steps))
+    assert (found.verdict, found.stall) == ("input-bound", pytest.approx(0.5, abs=0.01))
+
+
 def test_a_long_wait_without_a_terminal_says_what_is_known(monkeypatch, capsys):
     monkeypatch.setattr("dsource.profiling.measure.progress._LONG_WAIT", 0.0)
     monkeypatch.setattr("dsource.profiling.measure.progress._REFRESH", 0.01)
