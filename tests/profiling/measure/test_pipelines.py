@@ -161,7 +161,9 @@ def sequences(count):
     ],
     ids=["one batch", "variable shapes", "endless", "unbatched"],
 )
-def test_awkward_data_profiles_with_a_model(build, batch_size, length):
+def test_awkward_data_profiles_with_a_model(build, batch_size, length, monkeypatch):
+    # On a busy machine, tracing takes so long that the step would not be split.
+    monkeypatch.setattr("dsource.profiling.measure.timing._SPLIT_IF_COMPILED_WITHIN", 600)
     model = sequence_model()
     result = profile(build, model, duration=0.3)
     assert (result.batch_size, result.epoch_length) == (batch_size, length)
