@@ -1,15 +1,20 @@
 """How `check` scales: ten times the data should take at most twelve times the time.
 
+All of Fashion-MNIST, with the search for near copies, should take at most 15 s and 2 GB, and raise no alarm.
+
 Usage: python benchmarks/check_scaling.py [FOLDER OF FASHION-MNIST IDX FILES]
 """
 
+import resource
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from check_rates import read_fashion
 
 from dsource.profiling import check
 from dsource.sources import ArraySource, IdxSource
@@ -45,16 +50,27 @@ def seconds(build: Callable[..., dict[str, Any]], count: int) -> float:
     return elapsed
 
 
+def fashion(folder: Path) -> None:
+    """Check 6,000 pictures and then all of them, and print the time and the process's peak memory."""
+    images, labels = read_fashion(folder)
+    sources = {"6,000 pictures": arrays(images[:SMALL], labels[:SMALL])["data"], "all": IdxSource(folder)}
+    for name, data in sources.items():
+        started, cpu_started = time.perf_counter(), time.process_time()
+        audit = check(data, duration="10m")
+        elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu_started
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts kibibytes.
+        alarms = [fault.code for fault in audit.findings + audit.suspicions]
+        print(f"Fashion-MNIST, {name}: {elapsed:.1f} s ({cpu:.1f} s of CPU), {peak / 1e9:.2f} GB, alarms: {alarms}")
+
+
 def main() -> None:
+    if sys.argv[1:]:  # Alone, so that the peak is its own.
+        fashion(Path(sys.argv[1]))
+        return
     for build in (arrays, augmented_pipeline):
         seconds(build, 700)
         small, large = seconds(build, SMALL), seconds(build, LARGE)
         print(f"{build.__name__}: {SMALL:,} in {small:.2f} s, {LARGE:,} in {large:.2f} s: {large / small:.1f} times")
-    for folder in sys.argv[1:]:
-        started = time.perf_counter()
-        audit = check(IdxSource(folder))
-        read = ", ".join(f"{reading.mode} {reading.examples}" for reading in audit.readings)
-        print(f"{folder}: {len(audit.findings)} findings in {time.perf_counter() - started:.1f} s; read {read}")
 
 
 if __name__ == "__main__":

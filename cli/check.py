@@ -12,6 +12,7 @@ from dsource.cli.target import load_target
 @target_arguments
 @batch_size_option
 @click.option("--ignore", multiple=True, metavar="CODE", help="A check to leave out, such as frozen-order. Repeatable.")
+@click.option("--strict", is_flag=True, help="Exit with 1 for a suspicion too.")
 @click.option(
     "--max-examples",
     type=click.IntRange(min=1),
@@ -30,6 +31,7 @@ def command(
     settings: dict[str, object],
     batch_size: int | None,
     ignore: tuple[str, ...],
+    strict: bool,
     max_examples: int,
     duration: float,
     timeout: float,
@@ -38,14 +40,19 @@ def command(
 ) -> None:
     """Find data that is silently wrong. Exits with 1 if there are findings."""
     from dsource.profiling.audit.checker import Options, audit, known_codes
+    from dsource.profiling.audit.evidence import Training
+    from dsource.usercode import Line
 
     codes = known_codes(code for given in ignore for code in given.split(","))
     claim_outputs([json_path, html_path], inputs=[target])
     loaded = load_target(target, settings, script_args, loop_timeout=timeout)
-    options = Options(batch_size or loaded.batch_size, codes, max_examples, duration, timeout, progress=True)
-    result = audit(loaded.source, loaded.name, options, fit_call=loaded.fit_call)
+    options = Options(
+        batch_size or loaded.batch_size, codes, max_examples, duration, timeout, progress=True, strict=strict
+    )
+    training = Training(loaded.model, loaded.fit_options, loaded.fit_call and Line(*loaded.fit_call))
+    result = audit(loaded.source, loaded.name, options, training)
     if html_path:
         result = result.with_pictures(loaded.source, batch_size=batch_size or loaded.batch_size)
     deliver(result, json_path, html_path)
-    if result.findings:
+    if result.failed:
         raise click.exceptions.Exit(1)

@@ -106,6 +106,28 @@ def ignoring_other_keys(inputs: Element) -> Element:
     return inputs
 
 
+@_private_parts()
+def leading_operations(model: keras.Model) -> list[tuple[keras.Operation, Callable[[Element], Element]]]:
+    """Return the operations that a model's only input goes through before any branch, each with a call of it."""
+    graph = functional_graph(model)
+    if graph is None or len(graph.inputs) != 1:
+        return []
+
+    def call(node: Any, value: Element) -> Element:
+        arguments, options = node.arguments.fill_in({id(node.input_tensors[0]): value})
+        return node.operation(*arguments, **options)
+
+    nodes = [node for level in graph._nodes_by_depth.values() for node in level]
+    chain: list[tuple[keras.Operation, Callable[[Element], Element]]] = []
+    tensor = graph.inputs[0]
+    while True:
+        readers = [node for node in nodes if any(taken is tensor for taken in node.input_tensors)]
+        if len(readers) != 1 or len(readers[0].input_tensors) != 1 or len(readers[0].outputs) != 1:
+            return chain
+        chain.append((readers[0].operation, functools.partial(call, readers[0])))
+        tensor = readers[0].outputs[0]
+
+
 def producing_layer(tensor: keras.KerasTensor | None) -> keras.Operation | None:
     """Return the layer or operation that made a symbolic tensor."""
     return getattr(getattr(tensor, "_keras_history", None), "operation", None)

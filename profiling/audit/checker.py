@@ -2,26 +2,28 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from dsource.elements import is_tf_dataset
+from dsource.elements import is_a, is_tf_dataset
 from dsource.errors import DsourceError
 from dsource.inputs import Source, as_source, checked_batch_size
 from dsource.machine import memory_limit
 from dsource.pipeline.tfdata.hooks import watch_call_sites
 from dsource.profiling.audit import checks  # noqa: F401
 from dsource.profiling.audit.epoch import EpochReader
-from dsource.profiling.audit.evidence import Evidence, open_evidence
-from dsource.profiling.audit.registry import CHECKS, GRAPH_CHECKS, CannotTell, Fault, Remark
+from dsource.profiling.audit.evidence import Evidence, Training, open_evidence
+from dsource.profiling.audit.registry import CHECKS, GRAPH_CHECKS, CannotTell, Fault, Remark, Suspicion
 from dsource.profiling.render.audit import audit_text
-from dsource.profiling.reports.audit import Skipped
+from dsource.profiling.reports.audit import Exhibit, Skipped
 from dsource.profiling.reports.record import Finding
 from dsource.profiling.results import Audit
 from dsource.reading import DEFAULT_TIMEOUT
 from dsource.units import to_seconds
-from dsource.usercode import Line
+
+if TYPE_CHECKING:
+    import keras
 
 MAX_EXAMPLES, DURATION = 200_000, 10.0
 # For the caches, buffers and batches of all modes together.
@@ -33,7 +35,9 @@ def check(
     *,
     batch_size: int | None = None,
     validation_data: object = None,
+    model: "keras.Model | None" = None,
     ignore: Iterable[str] = (),
+    strict: bool = False,
     max_examples: int = MAX_EXAMPLES,
     duration: float | str = DURATION,
     timeout: float | str = DEFAULT_TIMEOUT,
@@ -45,22 +49,28 @@ def check(
         data: A DataSource, a data set, or a function that builds one. A bare data set is the train mode.
         batch_size: For a source, 32 by default. A bare data set keeps its own batches.
         validation_data: The eval mode, for data that has none of its own.
+        model: The Keras model that takes the data, for the checks that compare the two. It is left as it is.
         ignore: The codes of checks to leave out.
+        strict: Whether a suspicion, and not only a finding, makes the audit count as `failed`.
         max_examples: The most to read in one epoch.
         duration: The longest to read one epoch, in seconds or as text such as `2m`.
         timeout: The longest to wait for one batch.
     """
-    options = Options(checked_batch_size(batch_size), known_codes(ignore), max_examples, duration, timeout, progress)
+    if model is not None and not is_a(model, "keras", "Model"):
+        raise DsourceError(f"model must be a Keras model, not a {type(model).__name__}. Leave it out for any other.")
+    options = Options(
+        checked_batch_size(batch_size), known_codes(ignore), max_examples, duration, timeout, progress, strict
+    )
     with watch_call_sites():
         source = as_source(data, validation_data=validation_data)
-    return audit(source, getattr(data, "__name__", type(data).__name__), options)
+    return audit(source, getattr(data, "__name__", type(data).__name__), options, Training(model))
 
 
 def assert_sound(data: object, **options: Any) -> Audit:
-    """Run `check` for a test suite, and raise AssertionError with the whole report if there are findings."""
+    """Run `check` for a test suite, and raise AssertionError with the whole report if the audit has failed."""
     __tracebackhide__ = True
     result = check(data, **options)
-    if result.findings:
+    if result.failed:
         raise AssertionError(audit_text(result))
     return result
 
@@ -73,6 +83,7 @@ class Options:
     duration: float | str
     timeout: float | str
     progress: bool
+    strict: bool
 
 
 def known_codes(codes: Iterable[str]) -> tuple[str, ...]:
@@ -83,37 +94,44 @@ def known_codes(codes: Iterable[str]) -> tuple[str, ...]:
     return tuple(code for code in CHECKS if code in asked)
 
 
-def audit(source: Source, target: str, options: Options, *, fit_call: tuple[str, int] | None = None) -> Audit:
-    """Check a source. `fit_call` is where a script hands it to `fit`, which shows that it is meant for training."""
+def audit(source: Source, target: str, options: Options, training: Training) -> Audit:
+    """Check a source, and return the report."""
     if isinstance(options.max_examples, bool) or not isinstance(options.max_examples, int) or options.max_examples < 1:
         raise DsourceError(f"max_examples must be a positive whole number, not {options.max_examples!r}.")
     duration, timeout = to_seconds(options.duration), to_seconds(options.timeout)
     allowance = min(_MOST_BYTES, memory_limit()[0] // 8)
     with tqdm(unit=" examples", unit_scale=True, leave=False, disable=None if options.progress else True) as bar:
         reader = EpochReader(options.max_examples, duration, allowance, bar.update)
-        with open_evidence(source, options.batch_size, timeout, reader, for_training=bool(fit_call)) as evidence:
+        with open_evidence(source, options.batch_size, timeout, reader, training) as evidence:
             for data in evidence.modes.values():
                 bar.set_description(f"Reading {data.mode}")
                 data.watch()
-            return _judge(evidence, target, options.ignore, fit_call and Line(*fit_call), bar.set_description)
+            return _judge(evidence, target, options, bar.set_description)
 
 
-def _judge(
-    evidence: Evidence, target: str, ignore: tuple[str, ...], fit_call: Line | None, announce: Callable[[str], None]
-) -> Audit:
+def _judge(evidence: Evidence, target: str, options: Options, announce: Callable[[str], None]) -> Audit:
     findings: list[Finding] = []
+    suspicions: list[Finding] = []
+    exhibits: list[Exhibit] = []
     skipped: list[Skipped] = []
     passed = []
     notes = _notes_on_used_iterators(evidence)
     hides_stages = is_tf_dataset(getattr(evidence.train.root.dataset, "original", None))
     for code, find in CHECKS.items():
-        if code in ignore:
+        if code in options.ignore:
             continue
         announce(f"Checking {code}")
         outcomes = list(find(evidence))
         if hides_stages and code in GRAPH_CHECKS and not outcomes:
             outcomes.append(CannotTell("the pipeline's stages cannot be seen on this version of TensorFlow"))
-        findings += _findings(code, [fault for fault in outcomes if isinstance(fault, Fault)], evidence, fit_call)
+        faults = [fault for fault in outcomes if isinstance(fault, Fault)]
+        proved = [fault for fault in faults if not isinstance(fault, Suspicion)]
+        if proved:  # A suspicion of the same fault would add nothing.
+            findings += _findings(code, proved, evidence)
+        else:
+            suspicions += _findings(code, faults, evidence)
+        pictures = [fault.picture for fault in proved or faults if fault.picture]
+        exhibits += [Exhibit(code=code, caption=picture.caption, png=picture.png) for picture in pictures[:1]]
         skipped += [Skipped(code=code, reason=doubt.reason) for doubt in outcomes if isinstance(doubt, CannotTell)]
         notes += [remark.text for remark in outcomes if isinstance(remark, Remark)]
         if all(isinstance(outcome, Remark) for outcome in outcomes):
@@ -121,24 +139,28 @@ def _judge(
     return Audit(
         target=target,
         findings=tuple(findings),
+        suspicions=tuple(suspicions),
+        strict=options.strict,
+        exhibits=tuple(exhibits),
         readings=tuple(data.reading() for data in evidence.read),
         passed=tuple(passed),
         skipped=tuple(dict.fromkeys(skipped)),
-        ignored=ignore,
+        ignored=options.ignore,
         notes=tuple(notes),
     )
 
 
-def _findings(code: str, faults: list[Fault], evidence: Evidence, fit_call: Line | None) -> list[Finding]:
+def _findings(code: str, faults: list[Fault], evidence: Evidence) -> list[Finding]:
     """Return the faults with their lines. A stage that several modes run is reported once."""
     findings: dict[object, Finding] = {}
     for fault in faults:
         data = evidence.modes[fault.mode]
-        if not data.pipeline.shows_stages:
+        if not (data.pipeline.shows_stages or data.root.inputs):
             fault = dataclasses.replace(fault, stage=None)
-        finding = fault.finding(code, data.inputs.defined_at or fit_call)
+        finding = fault.finding(code, data.inputs.defined_at or evidence.training.call)
         # One map may break a spec in several ways.
-        if fault.stage and finding.line and code != "spec-mismatch":
+        is_placed = (fault.stage or fault.line) and finding.line
+        if isinstance(fault, Suspicion) or (is_placed and code != "spec-mismatch"):
             findings.setdefault((finding.file, finding.line), finding)
         else:
             findings.setdefault(finding, finding)

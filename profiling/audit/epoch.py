@@ -1,4 +1,4 @@
-"""Reading an epoch, and keeping a hash and a few numbers for each example, never the examples themselves."""
+"""Reading an epoch, and keeping a hash and a few numbers for each example, and a bounded sample of their values."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -11,9 +11,11 @@ from dsource import elements, nest
 from dsource.machine import memory_in_use
 from dsource.nest import Element, KeyPath
 from dsource.profiling.audit.rows import Rows, Shape, as_rows
+from dsource.profiling.audit.sample import MOST_EXAMPLES, OPENING, Blocks, Sample, Sketches
 from dsource.reading import LimitedPass
 
 Measure = Literal["low", "high", "sum", "argmax", "text", "sample"]
+Keeping = Literal["nothing", "opening", "sample"]
 _ROLES = ("features", "labels", "weights")
 _CHUNK_EXAMPLES, _CHUNK_VALUES = 1024, 4_000_000
 _SAMPLED_PER_EXAMPLE = 16
@@ -75,8 +77,10 @@ class Column:
 class Epoch:
     """Elements go in by `add`. They are summarized in chunks, as NumPy is slow on one small batch at a time."""
 
-    def __init__(self, *, batched: bool) -> None:
-        self.batched = batched
+    def __init__(self, *, batched: bool, keeping: Keeping = "nothing") -> None:
+        self.batched, self._keeping = batched, keeping
+        self.sample = Sample(MOST_EXAMPLES if keeping == "sample" else OPENING)
+        self.sketches = Sketches()
         self.count = 0
         self.limit: Literal["examples", "time", "memory"] | None = None  # what stopped the reading before the end
         self.feature_values = 0  # numbers, or characters of text
@@ -146,16 +150,28 @@ class Epoch:
 
     def flush(self) -> None:
         hashes = np.zeros((2, self._pending_examples), np.int64)
+        blocks: Blocks = {}
         for path, parts in self._pending.items():
             rows = Rows.joined(parts)
+            if self._keeping != "nothing":
+                blocks[path] = _dense_blocks([rows]) or _dense_blocks(parts)
             self.columns[path].add(rows, self._rng)
             affected = hashes[1:]
             if path[0] == "features":
                 affected = hashes
                 self.feature_values += rows.length()
             affected[:] = affected * 1_000_003 + rows.hashes()
+        if blocks:
+            self._keep(blocks)
         self._hashes.append(hashes)
         self._pending, self._pending_examples, self._pending_values = {}, 0, 0
+
+    def _keep(self, blocks: Blocks) -> None:
+        self.sample.add(blocks, self._pending_examples)
+        if self._keeping == "sample":
+            self.sketches.add(blocks)
+        elif self.count >= OPENING:
+            self._keeping = "nothing"
 
     @functools.cached_property
     def _all_hashes(self) -> np.ndarray:
@@ -174,8 +190,10 @@ class EpochReader:
     on_examples: Callable[[int], object] = int
     memory_at_start: int = field(default_factory=memory_in_use)
 
-    def read(self, data: Iterable[Element], *, batched: bool, most: int | None = None) -> Epoch:
-        epoch = Epoch(batched=batched)
+    def read(
+        self, data: Iterable[Element], *, batched: bool, most: int | None = None, keeping: Keeping = "nothing"
+    ) -> Epoch:
+        epoch = Epoch(batched=batched, keeping=keeping)
         most = min(most or self.max_examples, self.max_examples)
         one_pass = LimitedPass(data, seconds=self.duration, memory=self._most_memory)
         for element in one_pass:
@@ -205,6 +223,17 @@ def by_path(element: Element) -> dict[KeyPath, Element]:
 
 def path_name(path: KeyPath) -> str:
     return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
+
+
+def _dense_blocks(parts: list[Rows]) -> list[np.ndarray]:
+    """Return the examples of each part, or nothing if any part has none that are dense numbers."""
+    blocks = []
+    for part in parts:
+        block = part.dense()
+        if block is None:
+            return []
+        blocks.append(block)
+    return blocks
 
 
 def _sample(numbers: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:

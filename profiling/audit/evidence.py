@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,10 +17,38 @@ from dsource.modes import Mode
 from dsource.nest import Element, KeyPath
 from dsource.pipeline import lengths
 from dsource.pipeline.randomness import shuffles
-from dsource.profiling.audit.epoch import Epoch, EpochReader, by_path
+from dsource.profiling.audit.epoch import Epoch, EpochReader, Keeping, by_path
 from dsource.profiling.audit.pipeline import Budget, Pipeline, UnreadableError, Variant, unfinished_stores
+from dsource.profiling.audit.sample import Sample
 from dsource.profiling.reports.audit import Reading
 from dsource.spec import Spec
+from dsource.usercode import Line
+
+if TYPE_CHECKING:
+    import keras
+
+STEPS_ARGUMENTS = {"train": "steps_per_epoch", "eval": "validation_steps"}
+
+
+@dataclass(frozen=True)
+class Training:
+    """What is known of the training that takes the data."""
+
+    model: "keras.Model | None" = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # of `fit`, such as `steps_per_epoch`
+    call: Line | None = None  # where a script calls `fit`
+
+    @property
+    def epochs(self) -> int:
+        return int(self.options.get("epochs", 1)) - int(self.options.get("initial_epoch", 0))
+
+    def steps(self, mode: str) -> int | None:
+        """Return the batches that `fit` is told to take from a mode in each epoch."""
+        name = STEPS_ARGUMENTS.get(mode, "")
+        steps = self.options.get(name)
+        if steps is None or steps <= 0:
+            return None
+        return int(steps)
 
 
 class ModeData:
@@ -50,7 +79,7 @@ class ModeData:
                 self.unread = f"the {self.mode} data was not read: {reason}"
                 return
             self.batched = self.inputs.is_batched and not self._yields_sequences()
-            self.epochs = self._read_epochs(self.inputs.batches)
+            self.epochs = self._read_epochs(self.inputs.batches, keeping=("sample", "opening"))
         self.seconds = time.monotonic() - started
         if self.first.count:
             self.used_up = self.inputs.loader.is_one_shot or not self.epochs[-1].count
@@ -63,6 +92,16 @@ class ModeData:
     @property
     def first(self) -> Epoch:
         return self.epochs[0]
+
+    @property
+    def sample(self) -> Sample:
+        return self.first.sample
+
+    @property
+    def users_object(self) -> object:
+        """The data set or loader as the user made it. Look at it, but read only `inputs.batches`."""
+        original = self.inputs.loader.original
+        return getattr(original, "original", original)
 
     @functools.cached_property
     def unaugmented(self) -> Variant | None:
@@ -107,7 +146,7 @@ class ModeData:
             return self.first.complete
         if self.pass_length:
             return self.first.count >= 2 * self.pass_length
-        return _starts_over(self.identities[0].whole_keys)
+        return starts_over(self.identities[0].whole_keys)
 
     @functools.cached_property
     def pass_length(self) -> int | None:
@@ -146,20 +185,22 @@ class ModeData:
             seconds=round(self.seconds, 3),
         )
 
-    def _read(self, batches: Iterable[Element], most: int | None) -> Epoch:
-        return self._reader.read(batches, batched=self.batched, most=most)
+    def _read(self, batches: Iterable[Element], most: int | None, keeping: Keeping = "nothing") -> Epoch:
+        return self._reader.read(batches, batched=self.batched, most=most, keeping=keeping)
 
-    def _read_epochs(self, batches: Iterable[Element]) -> list[Epoch]:
+    def _read_epochs(
+        self, batches: Iterable[Element], keeping: tuple[Keeping, Keeping] = ("nothing", "nothing")
+    ) -> list[Epoch]:
         def read() -> list[Epoch]:
             if self.endless:  # Training never restarts such data.
-                return [self._read(batches, self.pass_length and 2 * self.pass_length + 1024)]
-            first = self._read(batches, self.first.count_to_match if self.epochs else None)
+                return [self._read(batches, self.pass_length and 2 * self.pass_length + 1024, keeping[0])]
+            first = self._read(batches, self.first.count_to_match if self.epochs else None, keeping[0])
             if not first.complete and not self.has_length:
                 overran = self.declared_length and first.count > 2 * self.declared_length
-                self.endless = bool(overran) or _starts_over(first.whole_keys)
+                self.endless = bool(overran) or starts_over(first.whole_keys)
             if self.endless or self.inputs.loader.is_one_shot:
                 return [first]
-            return [first, self._read(batches, first.count_to_match)]
+            return [first, self._read(batches, first.count_to_match, keeping[1])]
 
         return self.inputs.run(read)
 
@@ -182,6 +223,7 @@ class Evidence:
     modes: dict[str, ModeData]
     for_training: bool  # False for a bare data set, which may as well be meant for evaluation
     no_eval: str  # why there is no eval mode, if there is none
+    training: Training
 
     @property
     def train(self) -> ModeData:
@@ -196,6 +238,11 @@ class Evidence:
         return [data for data in self.modes.values() if data.epochs]
 
     @property
+    def labelled(self) -> list[ModeData]:
+        """Those of train and eval that were read."""
+        return [data for data in self.read if data.mode is not Mode.INFER]
+
+    @property
     def incomparable(self) -> str | None:
         """Why train cannot be compared with eval."""
         if self.eval is None:
@@ -205,7 +252,7 @@ class Evidence:
 
 @contextlib.contextmanager
 def open_evidence(
-    source: Source, batch_size: int | None, timeout: float, reader: EpochReader, *, for_training: bool
+    source: Source, batch_size: int | None, timeout: float, reader: EpochReader, training: Training
 ) -> Iterator[Evidence]:
     """Build each mode that the source has, without reading any."""
     with contextlib.ExitStack() as stack:
@@ -228,7 +275,8 @@ def open_evidence(
             opened.append(build(Mode.INFER))
         budget = Budget(reader.allowance)
         modes = {str(inputs.mode): ModeData(inputs, reader, budget) for inputs in opened}
-        yield Evidence(modes, for_training or len(opened) > 1 or not opened[0].is_bare, no_eval)
+        for_training = bool(training.call) or len(opened) > 1 or not opened[0].is_bare
+        yield Evidence(modes, for_training, no_eval, training)
 
 
 def _turns_a_mode_down(error: Exception) -> bool:
@@ -238,7 +286,7 @@ def _turns_a_mode_down(error: Exception) -> bool:
     return isinstance(error, NotImplementedError | KeyError | AssertionError)
 
 
-def _starts_over(keys: np.ndarray) -> bool:
+def starts_over(keys: np.ndarray) -> bool:
     """Return whether a stream of examples that can be told apart has stopped bringing new ones."""
     start, half = keys[:32], len(keys) // 2
     return len(np.unique(start)) > 0.8 * len(start) and half > 0 and np.isin(keys[half:], keys[:half]).mean() > 0.99

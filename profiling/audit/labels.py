@@ -9,7 +9,7 @@ from dsource.profiling.audit.epoch import Column, Epoch
 from dsource.spec import Spec
 
 NO_CLASSES = "the labels are absent, or are neither integer classes nor one-hot rows"
-_EXAMPLES_PER_CLASS = 4
+EXAMPLES_PER_CLASS = 4
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def classes_in(epoch: Epoch, declared: dict[KeyPath, Spec]) -> dict[KeyPath, Cla
         if values is None or len(values) != epoch.count:
             continue
         # Whole numbers that seldom repeat are a quantity, such as a price.
-        repeat = len(np.unique(values)) <= max(2, len(values) / _EXAMPLES_PER_CLASS)
+        repeat = len(np.unique(values)) <= max(2, len(values) / EXAMPLES_PER_CLASS)
         if names or repeat or column["argmax"].size:
             found[column.path] = Classes(column, values, names)
     return found

@@ -7,7 +7,7 @@ from dsource.explain import source_line
 from dsource.pipeline.stage import Stage
 from dsource.profiling.audit.evidence import Evidence
 from dsource.profiling.audit.pipeline import Pipeline
-from dsource.profiling.reports.record import Finding
+from dsource.profiling.reports.record import Finding, Picture
 from dsource.usercode import Line
 
 _MOST_LISTED = 8
@@ -15,12 +15,14 @@ _MOST_LISTED = 8
 
 @dataclass(frozen=True)
 class Fault:
-    """A finding before it has its code and its line. With no `stage`, the line is where the mode's data is defined."""
+    """A finding before it has its code and its line. With no `line` or `stage`, that is where the data is defined."""
 
     message: str
     fix: str
     stage: Stage | None = None
     mode: str = "train"
+    line: Line | None = None
+    picture: Picture | None = None  # the evidence, for the page
 
     def adding(self, sentence: str) -> "Fault":
         return replace(self, message=f"{self.message} {sentence}")
@@ -31,8 +33,14 @@ class Fault:
             for stage in self.stage.walk():  # The last stage that has a line is the nearest.
                 if stage.site:
                     file, line = stage.site.file, stage.site.line
+        if self.line:
+            file, line = self.line
         source = source_line(file, line)
         return Finding(code=code, message=self.message, fix=self.fix, file=file, line=line, source=source)
+
+
+class Suspicion(Fault):
+    """A fault that rests on statistics, or may be what the user meant."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ class Rows:
     values: np.ndarray
     sizes: np.ndarray
     positions: np.ndarray | None = None  # of sparse values, within their example
+    shape: Shape | None = None  # of an example, if the array is dense
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
@@ -24,6 +25,8 @@ class Rows:
         values = np.concatenate([part.values for part in parts])
         sizes = np.concatenate([part.sizes for part in parts])
         positions = [part.positions for part in parts if part.positions is not None]
+        if len({part.shape for part in parts}) == 1 and not positions:
+            return cls(values, sizes, shape=parts[0].shape)
         if len(positions) < len(parts):
             return cls(values, sizes)
         return cls(values, sizes, np.concatenate(positions))
@@ -65,6 +68,15 @@ class Rows:
             return self.values
         return None
 
+    def dense(self) -> np.ndarray | None:
+        """Return the numbers as (count, *shape), if they have one shape."""
+        if self.shape is None:
+            return None
+        numbers = self.numbers()
+        if numbers is None:
+            return None
+        return numbers.reshape(len(self.sizes), *(size or 0 for size in self.shape))
+
     def reduced(self, numbers: np.ndarray, operation: np.ufunc) -> np.ndarray:
         """Return one number for each example. One without values takes its neighbour's, which adds no extreme."""
         if not numbers.size:
@@ -83,7 +95,7 @@ def as_rows(leaf: Element, *, batched: bool) -> tuple[Rows, Shape]:
     if batched:
         count, example_shape = shape[0] or 0, shape[1:]
     if isinstance(leaf, np.ndarray):
-        return Rows(leaf.ravel(), np.full(count, leaf.size // max(count, 1))), example_shape
+        return Rows(leaf.ravel(), np.full(count, leaf.size // max(count, 1)), shape=example_shape), example_shape
     if elements.is_ragged(leaf):
         values = leaf.flat_values.numpy()
         bounds = np.arange(count + 1) if batched else np.array([0, shape[0]])

@@ -1,4 +1,4 @@
-"""An audit for the terminal: the findings first, then how much was read and what could not be checked."""
+"""An audit for the terminal: findings and suspicions first, then how much was read and what could not be checked."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,9 +24,14 @@ def render_audit(audit: AuditRecord) -> RenderableType:
     verdict = Text("No findings", "bold green")
     if audit.findings:
         verdict = Text(counted(len(audit.findings), "finding"), "bold red")
+    if audit.suspicions:
+        joint = " and " if audit.findings else ", but "
+        verdict = Text.assemble(verdict, joint, (counted(len(audit.suspicions), "suspicion"), "bold yellow"))
     headline = Text.assemble(verdict, " in ", plain(audit.target))
+    faults = [_finding(finding, finding.code, "bold red") for finding in audit.findings]
+    faults += [_finding(doubt, f"{doubt.code} (suspected)", "bold yellow") for doubt in audit.suspicions]
     summary = labelled_rows(_summary_rows(audit), label_style="dim", gap=2)
-    return Group(headline, *map(_finding, audit.findings), Text(), summary)
+    return Group(headline, *faults, Text(), summary)
 
 
 def audit_text(audit: AuditRecord) -> str:
@@ -51,8 +56,8 @@ def describe_reading(reading: Reading) -> str:
     return text
 
 
-def _finding(finding: Finding) -> RenderableType:
-    title = Text.assemble(plain(finding.code, "bold red"), "  ", plain(location(finding.file, finding.line), "cyan"))
+def _finding(finding: Finding, label: str, style: str) -> RenderableType:
+    title = Text.assemble(plain(label, style), "  ", plain(location(finding.file, finding.line), "cyan"))
     lines = [plain(finding.message), Text.assemble(("Fix: ", "bold"), plain(finding.fix))]
     if finding.source:
         lines.insert(0, plain(finding.source, "dim"))
@@ -70,6 +75,8 @@ def _summary_rows(audit: AuditRecord) -> Iterator[Row]:
         "Ignored": [", ".join(audit.ignored)],
         "Note": list(audit.notes),
     }
+    if audit.suspicions and not audit.strict:
+        sections["Note"].append("A suspicion rests on statistics or may be meant, so it fails only with --strict.")
     for label, lines in sections.items():
         for line in filter(None, lines):
             yield label, plain(line)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dsource.profiling.reports.record import Finding, Record
+from dsource.profiling.reports.record import Finding, Picture, Record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +28,27 @@ class Skipped:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Exhibit(Picture):
+    """The evidence for the first finding or suspicion that has this code."""
+
+    code: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class AuditRecord(Record):
     kind: Literal["check"] = "check"
     target: str
     findings: tuple[Finding, ...]
+    suspicions: tuple[Finding, ...] = ()  # they rest on statistics, or may be meant
+    strict: bool = False
     readings: tuple[Reading, ...] = ()
     passed: tuple[str, ...] = ()  # the codes that were looked for and not found
     skipped: tuple[Skipped, ...] = ()
     ignored: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    exhibits: tuple[Exhibit, ...] = ()
+
+    @property
+    def failed(self) -> bool:
+        """Whether there is a finding or, in a strict audit, a suspicion."""
+        return bool(self.findings or (self.strict and self.suspicions))

@@ -14,6 +14,7 @@ x, y = np.random.default_rng(0).random((120, 64), "float32"), np.arange(120) % 3
 rows = tf.data.Dataset.from_tensor_slices((x, y))
 sound = rows.shuffle(120).batch(8)
 frozen = rows.shuffle(120).cache().batch(8)
+leaky = sound.map(lambda x, y: (x, x[:, 5]))
 print("loaded")
 """
 FIT = """\
@@ -47,6 +48,14 @@ def test_sound_or_ignored_exits_with_0(run):
     assert run("checked_rows.py:frozen", "--ignore", "frozen-order").exit_code == 0
 
 
+def test_a_suspicion_exits_with_1_only_when_strict(run):
+    result = run("checked_rows.py:leaky", "--json", "-")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["findings"], report["suspicions"][0]["code"]) == (0, [], "target-leak")
+    assert run("checked_rows.py:leaky", "--strict").exit_code == 1
+    assert run("checked_rows.py:sound", "--strict").exit_code == 0
+
+
 def test_an_unknown_code_exits_with_2(run):
     result = run("checked_rows.py:sound", "--ignore", "leak")
     assert (result.exit_code, "split-leak" in result.stderr) == (2, True)
@@ -55,10 +64,11 @@ def test_an_unknown_code_exits_with_2(run):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("sound, validation_data=rows.take(40).batch(8)", ("split-leak", 12)),
-        ("x, y, batch_size=8", ("frozen-order", 12)),
+        ("sound, validation_data=rows.take(40).batch(8)", ("split-leak", 13)),
+        ("x, y, batch_size=8", ("frozen-order", 13)),
+        ("sound, steps_per_epoch=14, epochs=2", ("steps-mismatch", 13)),
     ],
-    ids=["validation-data", "arrays"],
+    ids=["validation-data", "arrays", "steps"],
 )
 def test_a_script_is_checked_as_fit_would_read_it(run, tmp_path, arguments, expected):
     (tmp_path / "train.py").write_text(DATA + FIT.format(arguments))

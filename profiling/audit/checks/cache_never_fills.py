@@ -2,11 +2,16 @@
 
 from collections.abc import Iterator
 
-from dsource.pipeline.lengths import demand_on, is_endless, replays
+import numpy as np
+
+from dsource.pipeline.lengths import demand_on, finite_length, is_endless, replays
 from dsource.pipeline.stage import Stage
-from dsource.profiling.audit.evidence import Evidence
+from dsource.profiling.audit.epoch import Epoch
+from dsource.profiling.audit.evidence import Evidence, ModeData, starts_over
 from dsource.profiling.audit.pipeline import Pipeline, located, named, unfinished_stores
-from dsource.profiling.audit.registry import Fault, Outcomes, check, graph_check
+from dsource.profiling.audit.registry import Fault, Outcomes, Suspicion, check, graph_check
+
+_LARGE = 256
 
 
 @graph_check("cache-never-fills")
@@ -18,6 +23,8 @@ def in_graph(pipeline: Pipeline, mode: str) -> Iterator[Fault]:
 
 @check("cache-never-fills")
 def cache_never_fills(evidence: Evidence) -> Outcomes:
+    for data in evidence.labelled:
+        yield from _over_endless_generator(data, evidence.training.steps(data.mode), evidence.training.epochs)
     pipelines = {mode: data.pipeline for mode, data in evidence.modes.items() if data.pipeline.shows_stages}
     # Both halves of a split often read one cache, and the half that reaches its end fills it for the other.
     filled: set[object] = set()
@@ -30,6 +37,37 @@ def cache_never_fills(evidence: Evidence) -> Outcomes:
         for store in unfinished_stores(pipeline.root):
             if _identity(store) not in filled:
                 yield from _unfilled(pipeline, store, mode)
+
+
+def _over_endless_generator(data: ModeData, steps: int | None, epochs: int) -> Iterator[Fault]:
+    """No graph shows that a generator never ends, so this goes by what was read."""
+    for store in unfinished_stores(data.root):
+        has_generator = any(stage.kind == "generator" for stage in store.walk(inner=True))
+        if data.first.complete or not has_generator or is_endless(store) or finite_length(store) is not None:
+            continue
+        if any(stage.kind in ("take", "take_while") for stage in store.walk()):
+            continue
+        stream: Epoch | None = data.first
+        if any(stage.kind == "repeat" for stage in data.root.downstream(store)):
+            stream = data.pipeline.read_at(store.inputs[0])
+        if stream is None or stream.complete:
+            continue
+        distinct = len(np.unique(stream.whole_keys))
+        # Elements this large, such as whole batches, do not recur by chance.
+        are_large = stream.feature_values >= _LARGE * stream.count
+        if stream.count > 4 * distinct and (are_large or starts_over(stream.whole_keys)):
+            reason = f"{stream.count:,} elements came without an end, and only {distinct:,} were distinct"
+        elif steps and stream is data.first and len(stream.batch_sizes) > steps * max(epochs, 3):
+            reason = f"{len(stream.batch_sizes):,} batches came without an end, where an epoch has {steps:,}"
+        else:
+            continue
+        yield Suspicion(
+            f"{named(store)} reads a generator that seems never to end: {reason}. Such a cache is never replayed, and "
+            "grows for as long as it is read.",
+            "Cut one pass off before caching, as in `ds.take(steps).cache().repeat()`, or remove the cache.",
+            store,
+            data.mode,
+        )
 
 
 def _identity(store: Stage) -> object:

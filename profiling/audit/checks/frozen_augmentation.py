@@ -1,6 +1,7 @@
-"""Randomness that is the same every epoch."""
+"""Randomness that is the same in every epoch, or in every worker."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,16 +9,25 @@ from dsource.pipeline.lengths import finite_length, store_after
 from dsource.pipeline.randomness import BakedDraws, Order, order_of
 from dsource.pipeline.stage import Stage
 from dsource.profiling.audit.epoch import Epoch
-from dsource.profiling.audit.evidence import Evidence
+from dsource.profiling.audit.evidence import Evidence, ModeData
 from dsource.profiling.audit.labels import class_values
+from dsource.profiling.audit.lines import line_like
 from dsource.profiling.audit.pipeline import Pipeline, located, named
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, graph_check, out_of
+from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Suspicion, check, graph_check, out_of
+from dsource.profiling.audit.shared_noise import shared_noise
+from dsource.profiling.audit.workers import shared_draws
+from dsource.profiling.reports.record import Picture
 
 _AFTER_THE_CACHE = "Cache what is the same in every epoch, and augment after the cache: `ds.cache().map(augment)`."
 _FRESH_SEEDS = (
     "Shuffle before this map, use Keras' random layers, or give stateless ops seeds from "
     "`tf.data.Dataset.random(seed, rerandomize_each_iteration=True)`."
 )
+_OWN_STATE = (
+    "Seed once, and not in each epoch. In a DataLoader's workers, draw from `torch`, or seed your generator from "
+    "`torch.initial_seed()` in `worker_init_fn`. Elsewhere, make a new `np.random.default_rng()` for each batch."
+)
+_SEEDS = (r"(RandomState|default_rng|Random|seed)\([^)]", r"(RandomState|default_rng|Random|Generator)\(", r"random\.")
 
 
 @graph_check("frozen-augmentation")
@@ -31,7 +41,7 @@ def in_graph(pipeline: Pipeline, mode: str) -> Iterator[Fault]:
 def frozen_augmentation(evidence: Evidence) -> Outcomes:
     pipeline, root = evidence.train.pipeline, evidence.train.root
     if not pipeline.shows_stages:
-        yield CannotTell("the data is not a tf.data pipeline, so frozen augmentation looks like no augmentation")
+        yield from _in_python(evidence.train)
         return
     held_out = evidence.eval.pipeline if evidence.eval else None
     faults = list(_frozen(pipeline))
@@ -48,6 +58,44 @@ def frozen_augmentation(evidence: Evidence) -> Outcomes:
         is_seeded = pipeline.augments_from_seed(stage) and not pipeline.is_fixed_transform(stage, held_out)
         if stage not in blamed and (is_seeded or (restarts and order_of(root, stage) is Order.UNKNOWN)):
             yield from _repeats_itself(pipeline, stage)
+    if any(stage.effects.runs_python for stage in root.walk(inner=True)):
+        yield from _same_noise(evidence.train)
+
+
+def _in_python(data: ModeData) -> Outcomes:
+    shared = shared_draws(data)
+    if shared and shared.workers and not shared.is_observed and line_like(data, "getpid|current_process"):
+        shared = replace(shared, workers=False)  # Real processes would tell themselves apart.
+    if shared and (shared.workers or shared.epochs):
+        who = {(True, True): "every worker of every epoch", (True, False): "every worker", (False, True): "every epoch"}
+        # A training loop may reseed between epochs, and checking does not run that loop.
+        kind = Fault if shared.workers and shared.is_observed else Suspicion
+        yield kind(
+            f"The examples are random, but {who[shared.workers, shared.epochs]} starts from the same random state, "
+            "and so repeats the same draws.",
+            _OWN_STATE,
+            data.root.trunk()[0],
+            line=line_like(data, *_SEEDS),
+        )
+        return
+    suspicions = list(_same_noise(data))
+    yield from suspicions
+    is_fresh = len(data.epochs) > 1 and data.epochs[1].count_absent_from(data.first) > 0
+    if not (suspicions or shared or is_fresh):
+        yield CannotTell("the data is made in Python, where frozen augmentation can look like no augmentation")
+
+
+def _same_noise(data: ModeData) -> Iterator[Fault]:
+    noise = shared_noise(data)
+    if noise:
+        yield Suspicion(
+            f"Different pictures at the same place {noise.between} have the same noise: their grain correlates "
+            f"{noise.correlation:.2f}. The draws start from the same random state.",
+            _OWN_STATE,
+            data.root.trunk()[0],
+            line=line_like(data, *_SEEDS),
+            picture=Picture(caption=f"Pictures at the same place {noise.between}, then their grain.", png=noise.png),
+        )
 
 
 def _frozen(pipeline: Pipeline) -> Iterator[Fault]:

@@ -1,4 +1,4 @@
-"""Examples that are in both train and eval."""
+"""Examples that are in both train and eval: exactly, as altered pictures, or as overlapping windows."""
 
 import itertools
 import math
@@ -10,18 +10,27 @@ import numpy as np
 from dsource.pipeline.lengths import store_after
 from dsource.pipeline.randomness import Order, order_of, reshuffles
 from dsource.pipeline.stage import Stage
+from dsource.profiling.audit import pixels
+from dsource.profiling.audit.epoch import path_name
 from dsource.profiling.audit.evidence import Evidence, ModeData
+from dsource.profiling.audit.lines import line_like
+from dsource.profiling.audit.near_copies import copied_pictures, overlapping_windows
 from dsource.profiling.audit.pipeline import (
     located,
     named,
     splits,
 )
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Remark, check, out_of
+from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Remark, Suspicion, check, out_of
+from dsource.profiling.reports.record import Picture
 
 # Public data sets have up to a few percent of near duplicates across their splits, and far fewer exact ones.
 _NATURAL_SHARE, _NATURAL_COUNT = 0.025, 3
 # Examples with this many values are not equal by chance.
 _RICH = 48
+# Twice the share of Fashion-MNIST's test pictures that count as near copies.
+_NATURAL_NEAR_SHARE = 0.04
+_LEAST_SEARCHED = 64
+_SPLITS = (r"train_test_split|random_split|validation_split", r"permutation\(|randperm\(|choice\(|integers\(")
 
 
 @dataclass(frozen=True)
@@ -67,14 +76,74 @@ def split_leak(evidence: Evidence) -> Outcomes:
             next(reversed(splits(held_out.root)), held_out.root.trunk()[0]),
             "eval",
         )
+    elif suspicion := _near_copies(train, held_out) or _overlapping_windows(train, held_out):
+        yield suspicion
     elif all(overlap.by_chance > overlap.distinct / 2 for overlap in overlaps):
         yield CannotTell("equal examples are so common within each split that a leak would not stand out")
     elif not seen_all:
         yield CannotTell("no leak was found, but only part of the data was read")
     elif any(_hides_examples(data) for data in (train, held_out)):
         yield CannotTell("no leak was found, but the examples could not be seen before their augmentation")
+    elif train.sample.input_pictures and train.first.count < _LEAST_SEARCHED:
+        yield CannotTell("no exact copies were found, but there are too few pictures to tell near ones")
     elif most.shared > most.by_chance:
         yield Remark(f"{most} That is few enough to be natural duplicates.")
+
+
+def _near_copies(train: ModeData, held_out: ModeData) -> Suspicion | None:
+    for path in train.sample.input_pictures:
+        searched, wanted = train.first.sketches.thumbnails(path), held_out.first.sketches.thumbnails(path)
+        if searched is None or wanted is None:
+            continue
+        searched, wanted = _distinct(searched, train), _distinct(wanted, held_out)
+        if len(searched) < _LEAST_SEARCHED:
+            continue
+        copies = copied_pictures(wanted, searched)
+        natural = _NATURAL_NEAR_SHARE * copies.tried
+        if len(copies.probes) > max(natural + 3 * math.sqrt(natural), _NATURAL_COUNT):
+            return Suspicion(
+                f"Of {copies.tried:,} eval pictures in {path_name(path)} that were looked for, {len(copies.probes):,} "
+                f"({copies.share:.0%}) have a near copy in train: the same picture but for brightness, noise, size, a "
+                "shift or a flip.",
+                "Split first, by the original picture, and only then augment or oversample the training part.",
+                next(reversed(splits(held_out.root)), held_out.root.trunk()[0]),
+                "eval",
+                line_like(held_out, *_SPLITS),
+                Picture(
+                    caption="Eval pictures, each above its near copy in train, as the small grey versions compared.",
+                    png=pixels.contact_sheet([wanted[copies.probes[:8]], searched[copies.partners[:8]]]),
+                ),
+            )
+    return None
+
+
+def _distinct(sketches: np.ndarray, data: ModeData) -> np.ndarray:
+    """Return one sketch for each example, where oversampling or further passes have brought it again."""
+    return sketches[np.sort(np.unique(data.first.keys[: len(sketches)], return_index=True)[1])]
+
+
+def _overlapping_windows(train: ModeData, held_out: ModeData) -> Suspicion | None:
+    for path in train.sample.inputs:
+        searched, wanted = train.first.sketches.sequences(path), held_out.first.sketches.sequences(path)
+        if searched is None or wanted is None:
+            continue
+        wanted = _distinct(wanted, held_out)
+        copies, stride = overlapping_windows(wanted, searched)
+        # Where eval's stretch of a series ends and train's goes on, a few windows overlap soundly.
+        if copies.share < 0.25 or copies.share * len(wanted) <= max(wanted.shape[1] / stride, _NATURAL_COUNT):
+            continue
+        # A series with few values, or one that repeats itself, also matches when it is read backwards.
+        if overlapping_windows(wanted[:, ::-1], searched)[0].share < copies.share / 4:
+            return Suspicion(
+                f"Of {copies.tried:,} eval windows in {path_name(path)} that were looked for, {len(copies.probes):,} "
+                f"({copies.share:.0%}) share at least half their steps with a training window that starts later, "
+                "and so holds what comes next.",
+                "Split the series by time first, and cut each part into windows afterwards.",
+                next(reversed(splits(held_out.root)), held_out.root.trunk()[0]),
+                "eval",
+                line_like(held_out, *_SPLITS),
+            )
+    return None
 
 
 def moving_split(evidence: Evidence) -> Fault | None:

@@ -46,8 +46,12 @@ def test_a_stored_audit_opens_and_its_text_stays_text():
 
 def test_every_code_is_accounted_for(kit):
     audit = kit.check(kit.shuffled().cache().batch(20), False, ignore=["memory"])
-    outcomes = [*audit.passed, *audit.ignored, *(one.code for one in (*audit.findings, *audit.skipped))]
-    assert len(outcomes) == len(set(outcomes)) == 12
+    outcomes = [
+        *audit.passed,
+        *audit.ignored,
+        *(one.code for one in (*audit.findings, *audit.suspicions, *audit.skipped)),
+    ]
+    assert len(outcomes) == len(set(outcomes)) == 21
     assert [(reading.mode, reading.examples, reading.complete) for reading in audit.readings] == [
         ("train", (400, 400), True)
     ]

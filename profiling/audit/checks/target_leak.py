@@ -1,0 +1,99 @@
+"""The target among the features: as a column, or at a place in a window."""
+
+import re
+
+import numpy as np
+
+from dsource.nest import KeyPath
+from dsource.profiling.audit import pixels
+from dsource.profiling.audit.epoch import path_name
+from dsource.profiling.audit.evidence import Evidence
+from dsource.profiling.audit.lines import line_like
+from dsource.profiling.audit.predictors import Target, one_hot, targets_of
+from dsource.profiling.audit.registry import CannotTell, Outcomes, Suspicion, check
+from dsource.profiling.audit.sample import Sample
+
+_LEAST_EXAMPLES, _LEAST_UNUSUAL, _MOST_EXAMPLES, _MOST_TARGETS = 30, 8, 1024, 256
+# Of 1 − correlation. It allows for rounding, and is far below what the last step of a smooth series reaches.
+_SAME = 1e-9
+
+
+@check("target-leak")
+def target_leak(evidence: Evidence) -> Outcomes:
+    train = evidence.train
+    if train.unread:
+        yield CannotTell(train.unread)
+        return
+    sample = train.sample
+    paths = [path for path in sample.inputs if _is_taken(evidence, path) and _is_table(sample, path)]
+    for target in targets_of(train.first):
+        if not paths or np.size(target.values[0]) > _MOST_TARGETS:
+            continue
+        counts = np.unique(target.values[:_MOST_EXAMPLES], return_counts=True, axis=0)[1]
+        if counts.sum() < _LEAST_EXAMPLES or counts.sum() - counts.max() < _LEAST_UNUSUAL:
+            yield CannotTell(f"{target.column.name} varies in too few examples")
+            continue
+        matches = {path: _matches(sample.as_they_came(path)[:_MOST_EXAMPLES], target) for path in paths}
+        copies = sum(int(found.any(axis=1).sum()) for found in matches.values())
+        # If most features give the target away, it is a reconstruction, or the series is a straight line.
+        if copies > sum(map(len, matches.values())) / 2:
+            continue
+        for path, found in matches.items():
+            values = sample.as_they_came(path)
+            if found.any() and not _is_shifted_sequence(values, target, found):
+                index = np.unravel_index(np.flatnonzero(found.any(axis=1))[0], values.shape[1:])
+                place = path_name(path)
+                if values[0].size > 1:
+                    place += f"[{', '.join(map(str, index))}]"
+                yield Suspicion(
+                    f"{place} gives {target.column.name} away in all {counts.sum():,} examples that were compared: "
+                    "it holds the same values, or only rescaled or renumbered ones.",
+                    "Take the target out of the features, as with `features.pop(name)`, or end each window before the "
+                    "step that it predicts. If the model is meant to see it, pass --ignore target-leak.",
+                    train.root.trunk()[0],
+                    line=line_like(train, rf"\['{re.escape(str(path[-1]))}'\]"),
+                )
+                break
+
+
+def _is_table(sample: Sample, path: KeyPath) -> bool:
+    return len(sample.shapes[path]) < 3 or path not in sample.pictures
+
+
+def _is_taken(evidence: Evidence, path: KeyPath) -> bool:
+    """Return False for an entry of a dict that the model has no input for."""
+    inputs = getattr(evidence.training.model, "input", None)
+    return not isinstance(inputs, dict) or len(path) < 2 or path[1] in inputs
+
+
+def _matches(values: np.ndarray, target: Target) -> np.ndarray:
+    """Return (feature columns, target columns): whether the one is the other in another scale or code."""
+    columns = pixels.finite(values.reshape(len(values), -1)).astype(float)
+    answers = target.values[: len(values)]
+    if not target.is_class:
+        return np.abs(_unit_columns(columns).T @ _unit_columns(answers.astype(float))) > 1 - _SAME
+    firsts, numbers = np.unique(answers, return_index=True, return_inverse=True)[1:]
+    is_fixed_by_class = np.all(columns == columns[firsts][numbers], axis=0)
+    codes = np.sort(columns[firsts], axis=0)
+    found = is_fixed_by_class & np.all(np.diff(codes, axis=0) > 0, axis=0)
+    if not found.any() and 2 < len(firsts) <= min(_MOST_TARGETS, is_fixed_by_class.sum()):
+        is_indicator = _unit_columns(columns).T @ _unit_columns(one_hot(answers).astype(float)) > 1 - _SAME
+        if is_indicator.any(axis=0).all():  # The classes are there as dummy columns. They count as one feature.
+            found[is_indicator[:, 0].argmax()] = True
+    return found[:, None]
+
+
+def _unit_columns(columns: np.ndarray) -> np.ndarray:
+    centred = columns - columns.mean(axis=0)
+    return centred / np.maximum(np.linalg.norm(centred, axis=0), 1e-30)
+
+
+def _is_shifted_sequence(values: np.ndarray, target: Target, found: np.ndarray) -> bool:
+    """Return whether the target is a sequence of its own, as next tokens are, which shares steps with the input."""
+    size = np.size(target.values[0])
+    if target.is_class or size == 1:
+        return False
+    if size >= values[0].size or np.array_equal(target.values, np.round(target.values)):
+        return True
+    is_as_long = values.ndim > 2 and target.column.shape[0] in values.shape[1:]
+    return (is_as_long or size > values[0].size / 2) and not found.any(axis=0).all()
