@@ -25,7 +25,10 @@ from dsource.models.scoring.table import RANKINGS
 
 @click.command(epilog=TARGET_HELP)
 @target_arguments
-@click.option("--model", help=f"A run's folder from `dsource train`, {MODEL_HELP}  [default: a script's own, or mlp]")
+@click.option(
+    "--model",
+    help=f"A run's folder from `dsource train`, {MODEL_HELP}  [default: a script's own, or one chosen from the data]",
+)
 @click.option(
     "--checkpoints",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
@@ -34,7 +37,7 @@ from dsource.models.scoring.table import RANKINGS
 @click.option(
     "--epochs",
     type=click.IntRange(min=0),
-    help="Train this long, and score after each epoch.  [default: 5, or 0 if the model's optimizer has taken steps]",
+    help="Train a network this long, and score after each epoch.  [default: 5, or 0 if it has been trained]",
 )
 @click.option("--steps-per-epoch", type=click.IntRange(min=1), help="Where to end an epoch, for endless data.")
 @batch_size_option
@@ -69,7 +72,10 @@ def command(
 ) -> None:
     """Rank examples by loss, which finds wrong labels, and by self-influence.
 
+    With no model, each example is predicted from the others, and a better label is suggested where there is one.
+
     \b
+    dsource score photos/
     dsource score demo --model mlp
     dsource train demo --output run && dsource score demo --model run
     """

@@ -35,9 +35,9 @@ def mlp(
         keras.activations.get(activation)
     except ValueError:
         raise DsourceError(f"{activation!r} is not a Keras activation. Try relu, tanh or gelu.") from None
-    specs = _keep(features, _is_numeric)
+    specs = _keep(features, is_numeric)
     leaves = nest.flatten(specs)
-    if not leaves or not all(map(_is_numeric, leaves)):
+    if not leaves or not all(map(is_numeric, leaves)):
         raise DsourceError(
             f"mlp needs dense numbers, but the features are {_describe(features)}. "
             "Convert them in the pipeline, or give your own model with --model file.py:name."
@@ -77,9 +77,9 @@ def lenet5(features: Element, outputs: int, *, any_size: bool = False) -> "keras
     """
     import keras
 
-    specs = _keep(features, _is_image)
+    specs = _keep(features, is_image)
     leaves = nest.flatten(specs)
-    if len(leaves) != 1 or not _is_image(leaves[0]):
+    if len(leaves) != 1 or not is_image(leaves[0]):
         raise DsourceError(
             f"lenet5 needs one image per example, but the features are {_describe(features)}. "
             "Use --model mlp, or give your own with --model file.py:name."
@@ -116,16 +116,16 @@ def _keep(features: Element, wanted: Callable[[Spec], bool]) -> Element:
     return None
 
 
-def _is_numeric(spec: Spec) -> bool:
+def is_numeric(spec: Spec) -> bool:
     return spec.layout == "dense" and spec.dtype.kind != "O"
 
 
-def _is_image(spec: Spec) -> bool:
+def is_image(spec: Spec) -> bool:
     shape = spec.shape
-    if not _is_numeric(spec):
+    if not is_numeric(spec):
         return False
     if len(shape) == 1:
-        return _unflattened(shape[0]) is not None
+        return unflattened(shape[0]) is not None
     if len(shape) == 3:
         return _is_channels(shape[2]) or _is_channels(shape[0])
     return len(shape) == 2 and all(side is None or side >= _MIN_SIDE for side in shape)
@@ -143,7 +143,7 @@ def _with_open_sides(spec: Spec) -> Spec:
     return dataclasses.replace(spec, shape=(None, None, *spec.shape[2:]))
 
 
-def _unflattened(size: int | None) -> tuple[int, int, int] | None:
+def unflattened(size: int | None) -> tuple[int, int, int] | None:
     for channels in (1, 3):
         side = math.isqrt((size or 0) // channels)
         if side >= _MIN_SIDE and side * side * channels == size:
@@ -156,7 +156,7 @@ def _channels_last(x: "keras.KerasTensor") -> "keras.KerasTensor":
 
     shape = x.shape[1:]
     if len(shape) == 1:
-        return keras.layers.Reshape(_unflattened(shape[0]))(x)
+        return keras.layers.Reshape(unflattened(shape[0]))(x)
     if len(shape) == 2:
         return keras.ops.expand_dims(x, -1)
     return x if _is_channels(shape[2]) else keras.layers.Permute((2, 3, 1))(x)

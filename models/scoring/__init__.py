@@ -1,5 +1,7 @@
-"""Which examples matter: their loss and self-influence over a run of training.
+"""Which examples have wrong labels, or matter most: their loss and self-influence.
 
-`launch` runs the command. `checkpoints` finds or trains the weights, `reading` passes over the examples, `scorer`
-measures each, and `table` ranks and reports them. The data is only looked at, and the model is left as it was.
+`launch` runs the command, `reading` passes over the examples, and `table` ranks and reports them. With a network,
+`checkpoints` finds or trains the weights and `scorer` measures each example. With none, `held_out` keeps the examples
+in memory, `features` describes them and `classifier` predicts each from the others. The data is only looked at, and a
+model is left as it was.
 """

@@ -2,20 +2,21 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import keras
 import numpy as np
 
-from dsource import DsourceError, Mode, nest
+from dsource import DsourceError, Mode, elements, nest
 from dsource.inputs import Inputs, open_inputs
 from dsource.inputs.sources import declared_spec
 from dsource.models import prepare
 from dsource.models.data_sample import DataSample, read_sample
 from dsource.models.networks import REFERENCE_NETWORKS
-from dsource.models.scoring import checkpoints, reading, scorer
-from dsource.models.scoring.table import Result, Row
+from dsource.models.scoring import checkpoints, held_out, reading, scorer
+from dsource.models.scoring.table import Result, Row, Scores
 from dsource.models.training.checkpoints import list_checkpoints
 from dsource.models.training.compiling import bare_network
 from dsource.models.training.feeding import Feed, make_feed
@@ -28,6 +29,8 @@ from dsource.reading import pulsing, supervised
 from dsource.vis.examples import add_example
 from dsource.vis.gallery import Gallery
 from dsource.vis.panels import to_panel
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +58,10 @@ class Options:
     def saved(self) -> Path | None:
         return self.checkpoints or self.run_folder
 
+    @property
+    def asks_for_network(self) -> bool:
+        return bool(self.model or self.checkpoints) or self.epochs is not None or self.by != "loss"
+
 
 def run(options: Options, *, load_target: Callable[[], Target], load_object: LoadObject, say: Say) -> Result:
     if options.saved and options.epochs:
@@ -74,15 +81,97 @@ def run(options: Options, *, load_target: Callable[[], Target], load_object: Loa
             return _score(options, target, inputs, training, gallery, load_object, say)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Measured:
+    scores: Scores
+    example: Callable[[int], Element]  # by index, for at least the highest ones
+    checkpoints: int = 1
+    epochs: int = 0
+    held_out_model: str | None = None
+
+
 def _score(
     options: Options, target: Target, inputs: Inputs, training: Inputs, gallery: Gallery, load: LoadObject, say: Say
 ) -> Result:
-    """Score `inputs`, with a network that fits `training` and, unless it has weights to score at, is trained on it."""
+    """Score `inputs`, with a model that fits `training` and, unless it has weights to score at, is trained on it."""
     # Random access does not go through the pipeline, so a stall there is not looked for in its stages.
     length, names = supervised(lambda: reading.indexed_examples(inputs), timeout=options.timeout)
     sample = read_sample(training, seconds=SAMPLE_SECONDS)
-    network = _network(options, target, sample, load)
-    stream = None if length else _feed(options, target, inputs, network)
+    measured = None
+    if target.model is None and not options.asks_for_network:
+        try:
+            measured = _held_out_scores(options, target, inputs, training, sample, length)
+        except held_out.UnsuitableError as reason:
+            say(f"Scoring with mlp and not by held-out predictions, since {reason}.")
+    if measured is None:
+        network = _network(options, target, sample, load)
+        measured = _network_scores(options, target, inputs, training, network, length, say)
+
+    scores = dataclasses.replace(measured.scores, names=names)
+    if sample.label_specs is not None:
+        scores = dataclasses.replace(scores, class_names=nest.flatten(sample.label_specs)[0].class_names)
+    scores.write_csv(options.output, options.by)
+    rows = list(itertools.islice(scores.rows(options.by), options.count))
+    supervised(lambda: _collect(gallery, inputs, rows, measured.example, options.by), timeout=options.timeout)
+    picture = gallery.show()
+    if not length and not inputs.loader.is_one_shot:
+        stream = _feed(options, target, inputs)
+        if not inputs.run(lambda: reading.is_repeatable(stream)):
+            say(
+                "Warning: the data changes from pass to pass, so the indices will not find these examples again. "
+                "Turn off its shuffling and augmentation, or give a source with get_examples."
+            )
+    result = Result(
+        by=options.by,
+        examples=len(scores.loss),
+        checkpoints=measured.checkpoints,
+        trained_epochs=measured.epochs,
+        not_finite=int((~np.isfinite(scores.loss + scores.self_influence)).sum()),
+        top=rows,
+        csv_file=options.output,
+        picture_file=str(picture) if picture else None,
+        held_out_model=measured.held_out_model,
+    )
+    if scores.is_suggested is not None:
+        result = dataclasses.replace(result, suggestions=int(scores.is_suggested.sum()))
+    agreement = scores.agreement()
+    if agreement is None:
+        return result
+    return dataclasses.replace(
+        result, accuracy=agreement.accuracy, chance_accuracy=agreement.chance, learned_enough=agreement.is_enough
+    )
+
+
+def _held_out_scores(
+    options: Options, target: Target, inputs: Inputs, training: Inputs, sample: DataSample, length: int | None
+) -> _Measured:
+    held = held_out.HeldExamples(sample)
+    if training is not inputs:
+        training_length, _ = supervised(lambda: reading.indexed_examples(training), timeout=options.timeout)
+        _read_once(options, target, training, training_length, lambda batches: held.read(batches, training_length))
+    first = held.count
+    _read_once(options, target, inputs, length, lambda batches: held.read(batches, length))
+    scores, model = held_out.score(held, first, options.seed or 0)
+
+    def example(index: int) -> Element:
+        if length:  # The source has it at full size.
+            return next(elements.examples_in(elements.to_numpy(inputs.get_examples([index]))))
+        return held.example(first + index)
+
+    return _Measured(scores, example, held_out_model=model)
+
+
+def _network_scores(
+    options: Options,
+    target: Target,
+    inputs: Inputs,
+    training: Inputs,
+    network: keras.Model,
+    length: int | None,
+    say: Say,
+) -> _Measured:
+    if not length:
+        _feed(options, target, inputs)  # Endless data is refused before any training.
     epochs = options.epochs or 0
     if options.epochs is None and not options.saved and int(network.optimizer.iterations) == 0:
         epochs = DEFAULT_EPOCHS
@@ -98,34 +187,23 @@ def _score(
             say("Scoring at the model's own weights. Several checkpoints rank better: see --checkpoints and --epochs.")
             weights = [network.get_weights()]
         measure = scorer.Scorer(network, weights, by=options.by, keep=options.count, total=length)
-        if stream:
-            scores, top = inputs.run(lambda: measure(next(reading.epochs_of(inputs, stream))))
-        else:
-            batches = reading.indexed_batches(inputs, length or 0)
-            scores, top = supervised(lambda: measure(batches), timeout=options.timeout)
+        scores, top = _read_once(options, target, inputs, length, measure, network)
+    return _Measured(scores, top.__getitem__, len(weights), epochs)
 
-    scores = dataclasses.replace(scores, names=names)
-    if sample.label_specs is not None:
-        scores = dataclasses.replace(scores, class_names=nest.flatten(sample.label_specs)[0].class_names)
-    scores.write_csv(options.output, options.by)
-    rows = list(itertools.islice(scores.rows(options.by), options.count))
-    supervised(lambda: _collect(gallery, inputs, rows, top, options.by), timeout=options.timeout)
-    picture = gallery.show()
-    if stream and not inputs.run(lambda: reading.is_repeatable(stream)):
-        say(
-            "Warning: the data changes from pass to pass, so the indices will not find these examples again. "
-            "Turn off its shuffling and augmentation, or give a source with get_examples."
-        )
-    return Result(
-        by=options.by,
-        examples=len(scores.loss),
-        checkpoints=len(weights),
-        trained_epochs=epochs,
-        not_finite=int((~np.isfinite(scores.loss + scores.self_influence)).sum()),
-        top=rows,
-        csv_file=options.output,
-        picture_file=str(picture) if picture else None,
-    )
+
+def _read_once(
+    options: Options,
+    target: Target,
+    inputs: Inputs,
+    length: int | None,
+    consume: Callable[[Iterable[Element]], T],
+    network: keras.Model | None = None,
+) -> T:
+    """Return what `consume` makes of one pass: by index if there is a `length`, and else through the pipeline."""
+    if length:
+        return supervised(lambda: consume(reading.indexed_batches(inputs, length)), timeout=options.timeout)
+    stream = _feed(options, target, inputs, network)
+    return inputs.run(lambda: consume(next(reading.epochs_of(inputs, stream))))
 
 
 def _network(options: Options, target: Target, sample: DataSample, load_object: LoadObject) -> keras.Model:
@@ -152,10 +230,12 @@ def _network(options: Options, target: Target, sample: DataSample, load_object: 
     return network
 
 
-def _feed(options: Options, target: Target, inputs: Inputs, network: keras.Model) -> Feed:
+def _feed(options: Options, target: Target, inputs: Inputs, network: keras.Model | None = None) -> Feed:
     script_steps = target.fit_options.get("steps_per_epoch" if inputs.mode is Mode.TRAIN else "validation_steps")
     batch_size = inputs.batch_size or DEFAULT_BATCH_SIZE
-    feed = make_feed(inputs, inputs.batches, batch_size, options.steps_per_epoch or script_steps).for_network(network)
+    feed = make_feed(inputs, inputs.batches, batch_size, options.steps_per_epoch or script_steps)
+    if network is not None:
+        feed = feed.for_network(network)
     if feed.is_endless:
         raise DsourceError(f"The {inputs.mode} data is endless. Give --steps-per-epoch, or leave out its repeat().")
     if isinstance(inputs.loader, TfLoader):
@@ -163,12 +243,12 @@ def _feed(options: Options, target: Target, inputs: Inputs, network: keras.Model
     return feed
 
 
-def _collect(gallery: Gallery, inputs: Inputs, rows: Sequence[Row], examples: Mapping[int, Element], by: str) -> None:
+def _collect(gallery: Gallery, inputs: Inputs, rows: Sequence[Row], example: Callable[[int], Element], by: str) -> None:
     """Add the top examples to the gallery as their source draws them, each with its score."""
     gallery.specs = declared_spec(inputs.source, inputs.source_mode)
     with gallery.collecting():
         for row in pulsing(rows):
             drawn = len(gallery.panels)
-            add_example(inputs.source, examples[row.index])
+            add_example(inputs.source, example(row.index))
             if len(gallery.panels) > drawn:
                 gallery.panels[-1] = to_panel([gallery.panels[-1], *row.caption(by)])
