@@ -17,7 +17,8 @@ _PATCH_SIDE, _FILTERS, _DIRECTIONS = 5, 64, 12
 _SHAPE_SIDE, _TEXTURE_SIDE = 32, 64
 _COMPONENTS = 300
 # The strongest directions are mostly lighting and outline. Damping them brings out what tells similar classes apart.
-_DAMPED_COMPONENTS = 20
+# A small sample has few directions that are more than noise.
+_EXAMPLES_PER_DAMPED_COMPONENT = 50
 _BATCH_SIZE = 32
 
 
@@ -110,7 +111,7 @@ def _compact(name: str, describe: Describe, sample: np.ndarray, *, damp: bool = 
     variances = np.maximum(variances[::-1][:count], 1e-6 * variances[-1] + 1e-12)
     axes = rows.T @ vectors[:, ::-1][:, :count] / np.sqrt(variances)
     if damp:
-        axes /= np.sqrt(variances + variances[:_DAMPED_COMPONENTS][-1])
+        axes /= np.sqrt(variances + variances[: math.ceil(len(rows) / _EXAMPLES_PER_DAMPED_COMPONENT)][-1])
     axes /= scale * (np.linalg.norm(rows @ axes, axis=1).mean() or 1)
 
     def project(described: np.ndarray) -> np.ndarray:

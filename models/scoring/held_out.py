@@ -9,17 +9,19 @@ import tensorflow as tf
 from tqdm import tqdm
 
 from dsource import DsourceError, elements, nest
-from dsource.models import networks, prepare
+from dsource.models import networks
 from dsource.models.data_sample import DataSample
 from dsource.models.scoring.classifier import predict_held_out
 from dsource.models.scoring.table import Scores
 from dsource.models.task import infer_task
 from dsource.nest import Element
+from dsource.reading import working
 
 MAX_EXAMPLES, MAX_BYTES, MAX_CLASSES = 200_000, 2**30, 1000
 _MAX_OUTPUTS = 20_000_000  # examples times classes
 _SIDES = ((5000, 64), (64_000, 32), (MAX_EXAMPLES, 16))  # up to so many pictures are kept at so many pixels a side
 _MAX_CHANNELS = 4
+_NO_CLASSES = "the labels are not one class for each example"
 # A class is suggested when its probability is above the one, and that of the label is below the other.
 _LIKELY, _UNLIKELY = 0.5, 0.02
 
@@ -33,8 +35,10 @@ class HeldExamples:
 
     def __init__(self, sample: DataSample) -> None:
         x, y = sample.first_batch
-        if y is None or nest.is_nested(y) or prepare.reference_task(sample).kind not in ("class ids", "one-hot"):
-            raise UnsuitableError("the labels are not one class for each example")
+        self._label_spec = sample.label_specs
+        if not isinstance(y, np.ndarray) or y.ndim > 2:
+            raise UnsuitableError(_NO_CLASSES)
+        self._class_numbers(sample.labels)  # Other labels are refused before the data is read.
         specs = nest.flatten(sample.feature_specs)
         self._places = [place for place, spec in enumerate(specs) if networks.is_numeric(spec)]
         pictures = [place for place, spec in enumerate(specs) if len(spec.shape) > 1 and networks.is_image(spec)]
@@ -47,7 +51,6 @@ class HeldExamples:
                 self._native_side = _SIDES[0][1]
         elif not self._places or any(None in specs[place].shape for place in self._places):
             raise UnsuitableError("the features are not dense numbers of one shape")
-        self._label_spec = sample.label_specs
         self._batches: list[Element] = []
         self.count = 0
 
@@ -71,7 +74,8 @@ class HeldExamples:
                 if max(self.count, total or 0) > MAX_EXAMPLES:
                     raise UnsuitableError(f"there are more than {MAX_EXAMPLES:,} examples")
                 if self.side != side:
-                    self._batches = list(map(self._shrunk, self._batches))
+                    with working():
+                        self._batches = list(map(self._shrunk, self._batches))
                     size = sum(map(_bytes_in, self._batches))
                 self._batches.append(self._shrunk(batch))
                 size += _bytes_in(self._batches[-1])
@@ -101,16 +105,18 @@ class HeldExamples:
 
     def labels(self) -> np.ndarray:
         """Return each example's class number."""
-        labels = [elements.unpack(batch)[1] for batch in self._batches]
-        if any(np.ndim(part) not in (1, 2) or part.shape[1:] != labels[0].shape[1:] for part in labels):
-            raise UnsuitableError("the labels are not one class for each example")
-        rows = np.concatenate(labels).reshape(self.count, -1)
-        kind = infer_task(self._label_spec, rows, is_whole_epoch=True).kind
-        if kind == "one-hot":
-            return rows.argmax(axis=1)
-        if kind != "class ids" or rows.shape[1] > 1:
-            raise UnsuitableError("the labels are not one class for each example")
-        return rows.ravel().astype(np.int64)
+        return self._class_numbers([elements.unpack(batch)[1] for batch in self._batches])
+
+    def _class_numbers(self, batches: list[Element]) -> np.ndarray:
+        if all(isinstance(y, np.ndarray) and y.ndim in (1, 2) and y.shape[1:] == batches[0].shape[1:] for y in batches):
+            rows = np.concatenate(batches)
+            rows = rows.reshape(len(rows), -1)
+            kind = infer_task(self._label_spec, rows, is_whole_epoch=True).kind
+            if kind == "one-hot":
+                return rows.argmax(axis=1)
+            if kind == "class ids" and rows.shape[1] == 1:
+                return rows.ravel().astype(np.int64)
+        raise UnsuitableError(_NO_CLASSES)
 
     def _shrunk(self, batch: Element) -> Element:
         """Return the batch with its pictures no larger than `side`, and laid out as the source draws them."""
@@ -135,6 +141,8 @@ def score(held: HeldExamples, first: int, seed: int) -> tuple[Scores, str]:
     The classifier learns from the examples before `first`, or from all if that is 0.
     """
     features, all_labels = list(held.features()), held.labels()
+    if len({values.shape for values in features}) > 1:
+        raise UnsuitableError("the features vary in shape")
     classes, labels = np.unique(all_labels, return_inverse=True)
     if len(classes) > MAX_CLASSES or len(classes) * held.count > _MAX_OUTPUTS:
         raise UnsuitableError(f"{len(classes):,} classes are too many")

@@ -32,6 +32,11 @@ class Row:
     self_influence: float | None
     suggested: str | int | None = None  # the prediction, where it is held out and makes the label unlikely
 
+    def text_of(self, column: str) -> str:
+        if column == "suggested" and self.suggested is None:
+            return ""
+        return _as_text(getattr(self, column))
+
     def caption(self, by: str) -> list[str]:
         name = _as_text(self.name or f"example {self.index}")
         if len(name) > _CAPTION_CHARACTERS:
@@ -162,16 +167,18 @@ class Result:
                 "better --model, and run `dsource check` to see whether the labels belong to their examples."
             )
         elif self.suggestions:
-            lines.append(f"Another label is suggested for {self.suggestions:,}: see the CSV file's last column.")
+            lines.append(f"Another label is suggested for {self.suggestions:,} in all, in the CSV file's last column.")
         return lines
 
     def _table(self) -> list[str]:
         rows = self.top[:_ROWS_IN_TEXT]
         aligners = dict.fromkeys(("rank", "index", "loss", "self_influence"), str.rjust)
-        aligners |= {key: str.ljust for key in ("label", "predicted", "name") if getattr(rows[0], key) is not None}
+        for key in ("label", "predicted", "suggested", "name"):
+            if any(getattr(row, key) is not None for row in rows):
+                aligners[key] = str.ljust
         columns = []
         for key, align in aligners.items():
-            cells = [key.replace("_", "-"), *(_as_text(getattr(row, key)) for row in rows)]
+            cells = [key.replace("_", "-"), *(row.text_of(key) for row in rows)]
             columns.append([align(cell, max(map(len, cells))) for cell in cells])
         return ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]
 
