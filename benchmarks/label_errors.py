@@ -21,6 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", default="/usr/share/datasets/fashion-mnist", help="The folder of the IDX files.")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-model", action="store_true", help="Score by held-out predictions, and not with mlp.")
     arguments = parser.parse_args()
     source = IdxSource(arguments.data)
     length = source.get_epoch_length("train")
@@ -31,7 +32,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder, "flipped.npz"), x_train=x, y_train=y)
-        score = ["score", "flipped.npz", "--model", "mlp", "--seed", str(arguments.seed), "--output", "scores.csv"]
+        score = ["score", "flipped.npz", "--seed", str(arguments.seed), "--output", "scores.csv"]
+        if not arguments.no_model:
+            score += ["--model", "mlp"]
         subprocess.run([sys.executable, "-m", "dsource.cli", *score], cwd=folder, check=True, stdout=subprocess.DEVNULL)
         table = np.genfromtxt(Path(folder, "scores.csv"), delimiter=",", names=True)
 
