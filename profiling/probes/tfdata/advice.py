@@ -108,6 +108,11 @@ def _for_overhead(root: TfStage, node: TfStage, cost: Cost) -> Iterator[str]:
             f"It is called {cost.elements:.0f} times a batch for little work. Batch first, then map whole "
             f"batches{parse}."
         )
+    elif node.kind == "filter":
+        yield (
+            "It tests tiny elements one by one. Test whole batches, with a flag for each row in `keep`: "
+            ".batch(4096).map(lambda batch: tf.boolean_mask(batch, keep)).unbatch()."
+        )
     elif cost.elements >= 4:
         yield (
             "It handles tiny elements one by one. Batch earlier: for arrays, batch indices and map tf.gather over them."
