@@ -66,7 +66,7 @@ def slow_step(folder):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         helping = min(help_seconds(folder) for _ in range(3))
-        os.environ["XDG_CACHE_HOME"] = folder  # so that the first run has to draw the demo's files
+        os.environ["XDG_CACHE_HOME"] = str(Path(folder, "cache"))  # The first run has to draw the demo's files.
         (first, _), (later, _) = run(folder, "demo"), run(folder, "demo")
         slow, verdict = slow_step(folder)
         (_, short), (_, long) = (

@@ -1,5 +1,7 @@
 """Reading a Dataset from the workers of a tf.data service: a whole epoch, or an error."""
 
+import functools
+from collections.abc import Sequence
 from typing import cast
 
 import tensorflow as tf
@@ -9,9 +11,11 @@ from dsource.errors import DsourceError
 from dsource.explain import summary
 from dsource.inputs import Inputs, open_inputs
 from dsource.nest import Element
+from dsource.pipeline.tfdata.copies import Copier
 from dsource.pipeline.tfdata.hooks import watch_call_sites
 from dsource.pipeline.tfdata.loader import TfLoader
 from dsource.pipeline.tfdata.service import distributed, empty_optional, slow_counter
+from dsource.pipeline.tfdata.stage import TfStage
 from dsource.profiling.service.division import Division
 from dsource.profiling.service.health import SHORT_EPOCH, Service
 
@@ -53,7 +57,15 @@ class ServedData:
         whole = tf.data.Options()
         whole.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         self.dataset = self.division.finish(epoch).prefetch(2).with_options(whole)
-        inputs.batches = self.division.finish(epoch, loader.copier.copy_stage).prefetch(2).with_options(whole)
+        copy_stage = functools.partial(_copy_without_files, loader.copier)
+        inputs.batches = self.division.finish(epoch, copy_stage).prefetch(2).with_options(whole)
+
+
+def _copy_without_files(copier: Copier, stage: TfStage, inputs: Sequence[tf.data.Dataset]) -> tf.data.Dataset:
+    """Return a harmless copy of a stage. A cache goes to memory, since passes that overlap would collide on a file."""
+    if stage.kind == "cache":
+        return copier.copy_stage(stage, inputs, filename="")
+    return copier.copy_stage(stage, inputs)
 
 
 def _portable_loader(inputs: Inputs) -> TfLoader:
