@@ -157,13 +157,15 @@ class Timer:
             length = samples.batches_per_epoch = feed.batches_per_epoch or length
         if not length:
             return 0.0
-        ending = statistics.median_low(feed.endings) if feed.endings else self.probe.time_epoch_end()
         least = max(LEAST_PAUSE, LISTED_FROM * length * found.dummy)
+        if len(feed.endings) == 1 and feed.endings[0] > least and length * alone < seconds:
+            feed.finish_epoch(2 * seconds)  # One slow ending may be a fluke.
+        ending = min(feed.endings) if feed.endings else self.probe.time_epoch_end()
         # The very first start also pays for things that happen once, and one more start may be a fluke.
         while ending + min(feed.restarts) - alone > least and len(feed.restarts) < 2 + (min(feed.restarts) < 1):
             feed.close()
             feed.next()
-        pause = ending + statistics.median_low(feed.restarts[1:] or feed.restarts) - alone
+        pause = ending + min(feed.restarts) - alone  # A pause in every epoch shows in the quickest start too.
         if pause < LEAST_PAUSE or (len(feed.restarts) < 2 and not ending):
             return 0.0
         return pause

@@ -1,9 +1,10 @@
 """What to do about a slow tf.data stage, most promising first. Nothing that the pipeline already has is advised."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from dsource.machine import usable_cores
 from dsource.pipeline.kinds import Yields
+from dsource.pipeline.lengths import demand_on, is_endless
 from dsource.pipeline.randomness import is_random
 from dsource.pipeline.tfdata.stage import TfStage
 from dsource.profiling.probes.tfdata.costs import Cost
@@ -29,6 +30,21 @@ def advise_prefetch(root: TfStage) -> str:
         return f"{why} End it with .prefetch(tf.data.AUTOTUNE)."
     size = max(16, 4 * last.arguments.get("buffer_size", 0))
     return f"{why} Make its last prefetch deeper: .prefetch({size})."
+
+
+def advise_on_cold_store(root: TfStage, store: TfStage, advice: Sequence[str]) -> tuple[str, ...]:
+    """Return the advice, with each idea of adding a cache replaced by one about the store that never fills."""
+    limiter = demand_on(root, store).limiter
+    if is_endless(store):
+        idea = f"The {store.kind} holds endless data, so it is never replayed. Move it ahead of the repeat."
+    elif limiter:
+        idea = (
+            f"The {store.kind} is thrown away in every epoch, since `{limiter.called}` stops before it is full. "
+            f"If each epoch reads the same elements, move it after the `{limiter.called}`."
+        )
+    else:
+        idea = f"The {store.kind} is not full until late in the training. Cache only what is read: .take(n).cache()."
+    return tuple(dict.fromkeys(idea if ".cache(" in other else other for other in advice))
 
 
 def _for_cpu(root: TfStage, node: TfStage, cost: Cost) -> Iterator[str]:

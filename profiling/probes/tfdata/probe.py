@@ -1,5 +1,6 @@
 """A Dataset behind the Probe interface."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import cast
 
@@ -11,7 +12,7 @@ from dsource.pipeline.lengths import finite_length, is_endless
 from dsource.pipeline.tfdata.loader import TfLoader
 from dsource.pipeline.tfdata.stage import TfStage
 from dsource.profiling.probes.base import Blame, InputTime, Pause, Probe, Remedy, T
-from dsource.profiling.probes.tfdata.advice import advise_prefetch
+from dsource.profiling.probes.tfdata.advice import advise_on_cold_store, advise_prefetch
 from dsource.profiling.probes.tfdata.costs import Cost, costs_of
 from dsource.profiling.probes.tfdata.remedies import filling_shuffle, setting_up, shaping
 from dsource.profiling.probes.tfdata.report import report_stages
@@ -67,6 +68,9 @@ class TfProbe(Probe):
         if any(costs.keys().isdisjoint(branch.walk()) for join in joins for branch in join.inputs):
             self.notes.append("Stages were timed in only one part of a concatenate. Profile the idle part by itself.")
         stages, choke = report_stages(root, costs)
+        if choke and self._stand_in.cold_stores:
+            advice = advise_on_cold_store(self._loader.root, self._stand_in.cold_stores[-1], choke.advice)
+            choke = dataclasses.replace(choke, advice=advice)
         filling_ms = self._stand_in.filling_ms({stage: cost.elements for stage, cost in costs.items()})
         if not filling_ms:
             return Blame(stages, choke)

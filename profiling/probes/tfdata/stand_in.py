@@ -81,6 +81,7 @@ def is_scaffold(stage: TfStage) -> bool:
 class StandIn:
     dataset: tf.data.Dataset
     parts: tuple[StoredPart, ...] = ()
+    cold_stores: tuple[TfStage, ...] = ()  # left out, since they never fill
     may_be_filling: bool = False  # a store could not be replaced, so a whole epoch must run first
 
     @functools.cached_property
@@ -133,7 +134,7 @@ def second_epoch(root: TfStage, copier: Copier, seconds: float, steps: int | Non
         dataset = copier.copy(root, edit)
     except OpaqueStageError:
         return StandIn(copier.copy(root), may_be_filling=bool(filling))
-    return StandIn(dataset, tuple(parts))
+    return StandIn(dataset, tuple(parts), tuple(stage for stage in stores if stage not in filling))
 
 
 def instant_dataset() -> tf.data.Dataset:

@@ -227,6 +227,16 @@ def timed(monkeypatch, cost, step, **pipeline):
     return analysis.estimate(samples), clock.now
 
 
+@pytest.mark.parametrize(("restarts", "pause"), [([0.01, 1.51], 0.0), ([2.01, 1.51, 1.61], 1.5)])
+def test_a_pause_must_show_in_every_start(restarts, pause):
+    feed = Feed([], Clock())
+    feed.restarts, feed.endings, feed.batches_per_epoch = restarts, [0.0], 100
+    samples = recorded([10] * 3, [10] * 3, alone=10)
+    samples.batches_per_epoch = 100
+    found = timing.Timer(None, feed, None, None)._time_pause(samples, 5.0)
+    assert found == pytest.approx(pause, abs=0.02)
+
+
 def test_timing_stops_once_the_verdict_is_sure_and_not_before(monkeypatch):
     found, seconds = timed(monkeypatch, 0.010, lambda _: 0.010)
     assert (found.verdict, found.stall) == ("input-bound", pytest.approx(0.5))

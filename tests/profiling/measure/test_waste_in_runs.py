@@ -96,6 +96,16 @@ def test_a_cache_that_steps_per_epoch_leaves_unfilled_is_timed_cold(epochs, is_c
     assert (result.stages[1].own_ms is not None) == is_cold
 
 
+def test_a_cache_that_take_cuts_short_is_to_be_moved_and_not_added():
+    def build():
+        rows = Dataset.range(50_000).map(lambda n: tf.sort(tf.random.stateless_normal([20_000], [n, 0])))
+        return rows.batch(4).cache().take(50)
+
+    advice = profile(build, duration=0.4).choke.advice
+    assert any("move it after the `take`" in idea for idea in advice)
+    assert not any(".cache(" in idea for idea in advice)
+
+
 def sequences(longest):
     return Dataset.range(2000).map(lambda n: (tf.ones((n * 7 % longest + 1, 1)), 1.0))
 
