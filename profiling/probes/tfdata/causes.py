@@ -27,9 +27,13 @@ _WATCH_SECONDS = 0.25
 _TURN_TIMEOUT = 0.5
 
 
-def python_share(times: StageTimes) -> float:
-    """Return the share of the stage's time that is spent in Python callbacks."""
-    return sum(spent for (_, op), spent in times.ops.items() if op in PYTHON_OPS) / (times.total or 1)
+def is_mostly_python(stage: TfStage, times: StageTimes) -> bool:
+    """Return whether the stage's work is in Python callbacks."""
+    in_python = sum(spent for (_, op), spent in times.ops.items() if op in PYTHON_OPS)
+    if stage.inner:
+        return in_python > 0.4 * times.total
+    # The time outside its ops goes to starting each call, and grows on a busy machine.
+    return in_python > 0.4 * times.ops.total()
 
 
 def native_cause(stage: TfStage, times: StageTimes, *, ms_per_call: float, off_cpu_share: float) -> Cause:

@@ -144,7 +144,7 @@ def _traced_costs(
             parallelism=_parallelism(root, stage, times),
             overlap=overlap,
             cause=causes.native_cause(stage, seen, ms_per_call=own / (calls or 1), off_cpu_share=off_cpu_share),
-            calls_python=causes.python_share(seen) > 0.4,
+            calls_python=causes.is_mostly_python(stage, seen),
             parts=causes.op_parts(stage, seen),
         )
     return costs

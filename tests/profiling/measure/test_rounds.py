@@ -231,7 +231,7 @@ def timed(monkeypatch, cost, step, **pipeline):
 def test_a_pause_must_show_in_every_start(restarts, pause):
     feed = Feed([], Clock())
     feed.restarts, feed.endings, feed.batches_per_epoch = restarts, [0.0], 100
-    samples = recorded([10] * 3, [10] * 3, alone=10)
+    samples = recorded([0.01] * 3, [0.01] * 3, alone=0.01)
     samples.batches_per_epoch = 100
     found = timing.Timer(None, feed, None, None)._time_pause(samples, 5.0)
     assert found == pytest.approx(pause, abs=0.02)
