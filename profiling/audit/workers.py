@@ -77,7 +77,7 @@ def _of_data_loader(loader: "DataLoader") -> SharedDraws | None:
     if loader.batch_sampler is None:
         options.update(batch_size=None, sampler=[0] * _ROUNDS * workers)
     else:
-        rows = list(range(min(_EXAMPLES, len(loader.dataset))))  # type: ignore[arg-type]
+        rows = list(range(min(_EXAMPLES, len(loader.dataset))))  # type: ignore[arg-type, unused-ignore]
         options.update(batch_sampler=[rows] * _ROUNDS * workers)
     twin = DataLoader(loader.dataset, **options)
     first, second = _hashes(twin), _hashes(twin)
