@@ -68,8 +68,7 @@ def _swallowing_stage(root: TfStage) -> TfStage | None:
             time.sleep(_WATCH_SECONDS)
     except DsourceError:  # The stall came while a trace was being taken.
         return None
-    paths = {event.name for thread in trace.threads() for event in thread.events}
-    matches = [match_iterator(root, path) for path in paths if path.startswith("Iterator::")]
+    matches = [match_iterator(root, path) for path in trace.event_names() if path.startswith("Iterator::")]
     producing = [root.downstream(match.stages[0]) for match in matches if match.exact]
     for stage in min(producing, key=len, default=[]):
         if stage.kind != "map" and not stage.traits.is_transparent:

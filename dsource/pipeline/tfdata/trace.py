@@ -57,6 +57,10 @@ class Trace:
     def event_count(self) -> int:
         return sum(len(line.events) for plane in self.planes for line in plane.lines)
 
+    def event_names(self) -> set[str]:
+        """Return the names that occur, without going through the events, of which there may be millions."""
+        return {metadata.name for plane in self.planes for metadata in plane.event_metadata.values()}
+
     def threads(self) -> Iterator[Thread]:
         for plane in self.planes:
             labels = {key: value.name for key, value in plane.stat_metadata.items()}
