@@ -1,7 +1,10 @@
 """From sampled stacks to the time of stages, of the user's lines and of libraries' functions."""
 
 import collections
+import dataclasses
 import functools
+import linecache
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +20,7 @@ from dsource.usercode import Line, is_users_file, library_of
 
 _SYNCHRONIZING = {"threading.py", "queue.py", "multiprocessing", "futures"}
 _PLUMBING = ("python", "dsource", None)
+_TAKES_LOCK = re.compile(r"^\s*with [\w.]*(lock|mutex):", re.IGNORECASE)
 _MOST_PARTS = 5
 
 
@@ -43,6 +47,7 @@ def attribute(root: PythonStage, recording: Recording, usual_cpu_share: float = 
     source = root.trunk()[0]
     samples = []
     latest: dict[tuple[int, int], Stack] = {}
+    last_work: dict[tuple[int, int], Sample] = {}
     for stack in recording.stacks:
         thread = (stack.process, stack.thread)
         before, latest[thread] = latest.get(thread), stack
@@ -56,6 +61,11 @@ def attribute(root: PythonStage, recording: Recording, usual_cpu_share: float = 
         cpu_seconds = seconds * usual_cpu_share
         if stack.cpu is not None and before.cpu is not None:
             cpu_seconds = min(seconds, max(0.0, stack.cpu - before.cpu))
+        if line is None and _waits_for_lock(stack):
+            # The CPU time that it used before it got there belongs to the work that it was last seen doing.
+            if thread in last_work:
+                samples.append(dataclasses.replace(last_work[thread], seconds=cpu_seconds, cpu_seconds=cpu_seconds))
+            continue
         waits, hands_over = _waits_for_thread(stack), stage.traits.holds is Holds.BUFFER
         if any(code.file.endswith("resource_sharer.py") for code, _ in stack.frames):
             waits = False  # It fetches the shared memory of a batch that is ready.
@@ -68,6 +78,7 @@ def attribute(root: PythonStage, recording: Recording, usual_cpu_share: float = 
         is_set_up = bool(line and stage.processes and stack.process != recording.reader[0])
         is_paused = is_set_up or recording.is_paused_at(stack.time)
         samples.append(Sample(stage, line, _library_function(stack), thread, seconds, cpu_seconds, is_paused, waits))
+        last_work[thread] = samples[-1]
     paused = [sample for sample in samples if sample.is_paused]
     steady = [sample for sample in samples if not sample.is_paused]
     return _without_waits_for_own_threads(paused) + _without_waits_for_own_threads(steady)
@@ -98,6 +109,12 @@ def _waits_for_thread(stack: Stack) -> bool:
         if not code.file.endswith("selectors.py"):  # Whoever uses it decides whether this is a socket or a worker.
             return _is_synchronizing(code.file)
     return False
+
+
+def _waits_for_lock(stack: Stack) -> bool:
+    """A lock has no frame of its own, so only the text of the line that takes it shows the wait."""
+    code, number = stack.frames[0]
+    return bool(_TAKES_LOCK.search(linecache.getline(code.file, number)))
 
 
 @functools.cache

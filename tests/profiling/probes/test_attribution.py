@@ -53,3 +53,13 @@ def test_parts_are_the_users_lines_or_else_a_librarys_functions():
 
 def test_samples_within_a_pause_are_marked():
     assert [sample.is_paused for sample in samples([LOAD], pauses=[(0, 1.5)])] == [True, False]
+
+
+def test_cpu_time_seen_at_a_librarys_lock_goes_to_the_work_before_it(tmp_path):
+    file = tmp_path / "site-packages" / "pool.py"
+    file.parent.mkdir()
+    file.write_text("with self._lock:\n")
+    loading, at_lock = ((LOAD, 7), (GET, 7), (GET, 7)), ((Code(str(file), 1, "Pool.acquire"), 1), (GET, 7))
+    stacks = [Stack(1, 0, moment, moment / 2, frames) for moment, frames in enumerate([loading, loading, at_lock])]
+    found = attribute(ROOT, Recording(stacks, 2, []))
+    assert [(sample.stage, sample.cpu_seconds) for sample in found] == [(FIRST, 0.5), (FIRST, 0.5)]
