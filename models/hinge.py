@@ -40,6 +40,12 @@ class HingeLoss(PythonLoss):
     def _gradient(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return self._kernel(_at_least_float32(scores), _class_numbers(scores, labels), self.margin)
 
+    def _on_each_example(self) -> PythonLoss:
+        """Return the loss itself, whose kernel reads one row at a time, unless a subclass may have changed that."""
+        if type(self) is HingeLoss:
+            return self
+        return super()._on_each_example()
+
     def get_config(self) -> Config:
         return {**keras.losses.Loss.get_config(self), "margin": self.margin}
 

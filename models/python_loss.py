@@ -1,5 +1,6 @@
 """A Keras loss whose gradient is computed by NumPy or numba, and a check of that gradient."""
 
+import functools
 from collections.abc import Callable
 
 import keras
@@ -26,6 +27,7 @@ class PythonLoss(keras.losses.Loss):
     Keras applies sample weights and the reduction afterwards, so neither function divides by the batch size.
 
     With `per_position`, there is one loss for each vector of scores, such as (batch, time), and masks apply.
+    `PrivateModel` calls `gradient` once for each example, with a batch of that example alone.
     """
 
     runs_in_python = True
@@ -96,6 +98,27 @@ class PythonLoss(keras.losses.Loss):
 
     def checked_gradient(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return _checked_call(self.gradient, "gradient", scores.shape, scores, labels)
+
+    def _on_each_example(self) -> "PythonLoss":
+        """Return a copy whose gradient sees no batch but one of a single example. Values only reach the logs."""
+
+        @functools.wraps(self.gradient)
+        def gradient(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+            rows = []
+            for own_scores, own_labels in zip(scores[:, None], labels[:, None], strict=True):
+                rows.append(np.asarray(self.gradient(own_scores, own_labels)))
+                if rows[-1].shape != own_scores.shape:
+                    raise DsourceError(
+                        f"The loss's gradient function {_saved_name(self.gradient)} returned the shape "
+                        f"{rows[-1].shape} for one example's scores. It must return {own_scores.shape}: "
+                        "private training calls it on each example alone."
+                    )
+            return np.concatenate(rows)
+
+        alone = object.__new__(type(self))  # `copy` would go through a .keras file.
+        vars(alone).update(vars(self))
+        alone.gradient = gradient
+        return alone
 
     def get_config(self) -> Config:
         functions = {"gradient": _saved_name(self.gradient), "value": self.value and _saved_name(self.value)}

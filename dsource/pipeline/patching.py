@@ -19,25 +19,22 @@ def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
         setattr(owner, name, original)
 
 
-class ImportPatch:
-    """A patch that is in place while any `applied` block is open, from the moment that `module` is imported."""
+class SharedPatch:
+    """A change to the whole process, which is in place while an `applied` block of any thread is open."""
 
-    def __init__(self, module: str, patch: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-        self._module, self._patch = module, patch
+    def __init__(self, patch: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self._patch = patch
         self._undo = contextlib.ExitStack()
         self._lock = threading.RLock()
         self._open_blocks = 0
-        self._awaits_import = False
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        with self._lock:
-            self._open_blocks += 1
-            is_importable = sys.modules.get(self._module, True) is not None
-            if self._open_blocks == 1 and is_importable and not self._awaits_import:
-                self._awaits_import = True
-                wrapt.register_post_import_hook(self._apply, self._module)
         try:
+            with self._lock:
+                self._open_blocks += 1
+                if self._open_blocks == 1:
+                    self._begin()
             yield
         finally:
             with self._lock:
@@ -45,8 +42,26 @@ class ImportPatch:
                 if not self._open_blocks:
                     self._undo.close()
 
-    def _apply(self, _module: object) -> None:
+    def _begin(self) -> None:
+        self._undo.enter_context(self._patch())
+
+
+class ImportPatch(SharedPatch):
+    """A shared patch that waits until `module` is imported."""
+
+    def __init__(self, module: str, patch: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        super().__init__(patch)
+        self._module = module
+        self._awaits_import = False
+
+    def _begin(self) -> None:
+        is_importable = sys.modules.get(self._module, True) is not None
+        if is_importable and not self._awaits_import:
+            self._awaits_import = True
+            wrapt.register_post_import_hook(self._on_import, self._module)
+
+    def _on_import(self, _module: object) -> None:
         with self._lock:
             self._awaits_import = False
             if self._open_blocks:
-                self._undo.enter_context(self._patch())
+                super()._begin()

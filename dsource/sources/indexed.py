@@ -123,6 +123,11 @@ class IndexedSource(DataSource):
         split = self._split(mode)
         return for_mode(mode, self._read(split, checked_indices(indices, self._lengths[split])))
 
+    @property
+    def _reads_examples_apart(self) -> bool:
+        """Whether an example is the same in any batch. `_read` may pad to the longest, but must do nothing else."""
+        return not any(None in spec.shape for spec in nest.flatten(self.example_spec))
+
     def get_example_ids(self, mode: Mode | str) -> Sequence[str]:
         split = self._split(mode)
         return [f"{split}[{index}]" for index in range(self._lengths[split])]

@@ -22,6 +22,7 @@ from dsource.models.privacy.randomness import Randomness
 from dsource.models.privacy.sampled_fit import SampledFit
 from dsource.models.privacy.sampling import ClassWeight, PoissonSampler, examples_of_arrays, examples_of_source
 from dsource.models.step.recipe import PrivateRecipe
+from dsource.models.step.wrapper import overrides
 from dsource.nest import Element
 
 Callbacks: TypeAlias = list[keras.callbacks.Callback] | keras.callbacks.CallbackList | None
@@ -52,6 +53,7 @@ class PrivateModel(PerExampleModel):
 
     clip_norm: float
     train_function: object
+    _is_private = True
     _is_rehearsing = False
 
     def __init__(
@@ -166,7 +168,7 @@ class PrivateModel(PerExampleModel):
                 f"Choose one well below {1 / examples.length:.1g}.",
                 stacklevel=2,
             )
-        if type(self).train_step is not PrivateModel.train_step:
+        if overrides(self, PrivateModel, "train_step"):
             raise DsourceError(
                 f"{type(self).__name__} overrides train_step, so its steps cannot be accounted for. "
                 "Put what it does to each example into the network or the loss."

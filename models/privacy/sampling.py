@@ -1,4 +1,8 @@
-"""Poisson batches from data with random access."""
+"""Poisson batches from data with random access.
+
+An example must not depend on what else was sampled. Code that might pad, scale or mix by the batch is therefore asked
+for one example at a time.
+"""
 
 import concurrent.futures
 import contextlib
@@ -11,27 +15,65 @@ from dsource import DataSource, Mode, elements, keras_compat, nest
 from dsource.errors import DsourceError, NoRandomAccessError
 from dsource.models.backend import densify
 from dsource.models.privacy.randomness import Randomness, poisson_sample
+from dsource.models.step.uneven import Uneven, join_examples
 from dsource.nest import Element
 
 ClassWeight = Mapping[int, float] | None
+_COMPARED_EXAMPLES = 8
 
 
 class Examples:
-    """`length` examples, which `read` fetches by index. `first` is a batch of one."""
+    """`length` examples, which `read` fetches by index. `first` is a batch of one.
+
+    Only with `reads_apart`, which says that an example is the same in any batch, is `read` asked for several at once.
+    """
 
     def __init__(
-        self, length: int, read: Callable[[np.ndarray], Element], class_weight: ClassWeight, *, in_memory: bool
+        self,
+        length: int,
+        read: Callable[[np.ndarray], Element],
+        class_weight: ClassWeight,
+        *,
+        in_memory: bool,
+        reads_apart: bool,
     ) -> None:
         if length == 0:
             raise elements.empty_error()
         self.length, self.in_memory = length, in_memory
-        self._read, self._class_weight = read, class_weight
-        self.first = self.batch(np.zeros(1, np.int64))
+        self._read, self._class_weight, self._reads_apart = read, class_weight, reads_apart
+        self.first = keras.tree.lists_to_tuples(self._read_together(np.zeros(1, np.int64)))
+        if not reads_apart:
+            self._refuse_batch_statistics()
 
     def batch(self, rows: np.ndarray) -> Element:
+        """Return the batch of these examples, which is `Uneven` if they are not all shaped like the first."""
         if not len(rows):
             # Many a reader cannot stack no examples.
             return nest.map_structure(lambda part: part[:0], self.first)
+        if self._reads_apart:
+            return nest.pack_as(self.first, nest.flatten(self._read_together(rows)))
+        return join_examples(self._read_each(rows), self.first)
+
+    def _refuse_batch_statistics(self) -> None:
+        """Refuse values that change with the batch. Read alone they would be private, but not what the user meant."""
+        rows = np.unique(np.linspace(0, self.length - 1, _COMPARED_EXAMPLES).astype(np.int64))
+        together = nest.flatten(self._read_together(rows))
+        alone, again = ([nest.flatten(example) for example in self._read_each(rows)] for _ in range(2))
+        for leaf, batch in enumerate(together):
+            for example, repeated in zip(alone, again, strict=True):
+                own = example[leaf]
+                is_random = not _holds_row(repeated[leaf], own)
+                # Padding and a new order do no harm, since reading alone undoes both.
+                if not is_random and own.shape[1:] == batch.shape[1:] and not _holds_row(batch, own):
+                    raise DsourceError(
+                        "get_examples returns other values for an example alone than in a batch, so examples affect "
+                        "each other and no guarantee could hold. Scale by constants, and mix no examples."
+                    )
+
+    def _read_each(self, rows: np.ndarray) -> list[Element]:
+        return [self._read_together(row) for row in rows[:, None]]
+
+    def _read_together(self, rows: np.ndarray) -> Element:
         x, y, weights = elements.unpack(nest.map_structure(_dense, self._read(rows)))
         found = elements.batch_length((x, y, weights))
         if found != len(rows):
@@ -43,7 +85,7 @@ class Examples:
             if weights is not None or y is None or nest.is_nested(y):
                 raise DsourceError("class_weight needs data with one label and no sample weights. Use sample weights.")
             weights = keras_compat.class_to_sample_weights(y, self._class_weight)
-        return keras.tree.lists_to_tuples(elements.pack(x, y, weights))
+        return elements.pack(x, y, weights)
 
 
 def examples_of_arrays(arrays: Element, class_weight: ClassWeight) -> Examples:
@@ -54,7 +96,8 @@ def examples_of_arrays(arrays: Element, class_weight: ClassWeight) -> Examples:
         raise DsourceError(f"The arrays have the shapes {shapes}. Each needs one row per example.")
     if nest.is_nested(y) and weights is not None and not nest.is_nested(weights):
         weights = nest.map_structure(lambda _: arrays[2], y)
-    return Examples(length, keras_compat.row_reader((x, y, weights)), class_weight, in_memory=True)
+    read = keras_compat.row_reader((x, y, weights))
+    return Examples(length, read, class_weight, in_memory=True, reads_apart=True)
 
 
 def examples_of_source(source: DataSource, class_weight: ClassWeight) -> Examples | None:
@@ -72,7 +115,10 @@ def examples_of_source(source: DataSource, class_weight: ClassWeight) -> Example
     def read(rows: np.ndarray) -> Element:
         return elements.to_numpy(source.get_examples(Mode.TRAIN, rows.tolist()))
 
-    return Examples(int(length), read, class_weight, in_memory=False)
+    # A subclass of a ready-made source may have changed how it reads.
+    is_ready_made = type(source).__module__.startswith("dsource.") and "get_examples" not in vars(source)
+    reads_apart = is_ready_made and getattr(source, "_reads_examples_apart", False)
+    return Examples(int(length), read, class_weight, in_memory=False, reads_apart=reads_apart)
 
 
 class PoissonSampler:
@@ -105,10 +151,28 @@ class PoissonSampler:
     def preview(self, steps: int) -> Iterator[Element]:
         """Yield batches like those of training, from draws of their own."""
         for _ in range(steps):
-            yield self.examples.batch(self.sample("preview"))
+            batch = self.examples.batch(self.sample("preview"))
+            if isinstance(batch, Uneven):
+                batch = batch.padded
+            yield batch
+
+
+def _holds_row(batch: np.ndarray, example: np.ndarray) -> bool:
+    """Return whether some row of the batch is the example, up to rounding."""
+    if batch.shape[1:] != example.shape[1:]:
+        return False
+    if batch.dtype.kind == "f":
+        rounding = max(1e-4, float(np.finfo(batch.dtype).resolution))
+        size = np.abs(batch[np.isfinite(batch)]).max(initial=0)
+        same = np.isclose(batch, example, rtol=0, atol=rounding * size, equal_nan=True)
+    else:
+        same = batch == example
+    return bool(same.all(axis=tuple(range(1, same.ndim))).any())
 
 
 def _dense(part: Element) -> np.ndarray:
+    if type(part) is np.ndarray:
+        return part
     if elements.is_scipy_sparse(part):
         return part.toarray()
     return np.asarray(densify(part))

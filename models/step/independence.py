@@ -7,8 +7,7 @@ from keras import losses
 
 from dsource import keras_compat, nest
 from dsource.errors import DsourceError
-from dsource.keras_compat import LossArgument
-from dsource.nest import Element
+from dsource.keras_compat import CompiledLoss, LossArgument
 
 _NORMALIZE_ALONE = "GroupNormalization or LayerNormalization"
 # Keras' losses that treat each row on its own, unless their `axis` is the batch's.
@@ -38,19 +37,23 @@ def runs_in_python(loss: LossArgument) -> bool:
 def is_row_wise(loss: keras.Loss, output_rank: int) -> bool:
     """Return whether one call of the loss on a batch is known to give each example's own values."""
     if runs_in_python(loss):
-        return True
+        return type(loss).call.__module__.startswith("dsource.")
     function, options = keras_compat.builtin_loss_function(loss)
     is_known = any(function is known for known in _ROW_WISE)
     return is_known and output_rank > 1 and options.get("axis", -1) % output_rank != 0
 
 
-def obeys_weights(loss: LossArgument, labels: Element, weights: Element) -> bool:
-    """Return whether a weight of zero surely makes an example's loss zero, and a weight of one changes nothing."""
-    if any(map(nest.is_nested, (loss, labels, weights))) or labels is None or runs_in_python(loss):
-        return False
-    if isinstance(loss, keras.Loss):
-        return type(loss).__call__ is keras.Loss.__call__ and loss.reduction != "mean_with_sample_weight"
-    return loss is not None  # Keras wraps a name or a function in a Loss of its own.
+def on_each_example(compiled: CompiledLoss) -> CompiledLoss:
+    """Return the loss with each Python gradient called on one example at a time, so that it cannot read the batch."""
+
+    def replaced(part: LossArgument) -> LossArgument:
+        if hasattr(part, "_on_each_example"):
+            return part._on_each_example()
+        return part
+
+    if not runs_in_python(compiled.loss):
+        return compiled
+    return compiled._replace(loss=keras.tree.map_structure(replaced, compiled.loss))
 
 
 def refuse_stateful(model: keras.Model) -> None:

@@ -62,7 +62,7 @@ class Recipe:
 
     @property
     def size_multiple(self) -> int | None:
-        """A batch may be padded, with examples of weight zero, to a multiple of this."""
+        """A batch may be padded to a multiple of this, with fillers that are left out of the sum after clipping."""
         return None
 
     @property

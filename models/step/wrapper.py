@@ -28,9 +28,12 @@ class _Untracked:
 class Wrapper(keras.Model):
     """A backend completes this class with `_plan_step` and `_take_step`."""
 
+    _is_private = False
+
     def __init__(self, network: keras.Model, *, clips: bool, method: str, memory_limit: int, **kwargs: object) -> None:
         if not isinstance(network, keras.Layer):
             raise DsourceError(f"The network must be a keras.Model, not a {keras_compat.type_name(network)}.")
+        _warn_of_own_steps(network, type(self).__name__)
         # `compile` reads the policy to decide on loss scaling. Inputs are the network's to cast.
         super().__init__(**{"dtype": network.dtype_policy, **kwargs, "autocast": False})
         keras_compat.pass_inputs_unchanged(self)
@@ -132,3 +135,18 @@ class Wrapper(keras.Model):
     def from_config(cls, config: Config, custom_objects: Config | None = None) -> Self:
         network = keras.saving.deserialize_keras_object(config["network"], custom_objects)
         return cls(**{**config, "network": network})
+
+
+def overrides(model: keras.Layer, base: type, method: str) -> bool:
+    """Return whether the model's class, or the model itself, has replaced a method of `base`."""
+    return method in vars(model) or getattr(type(model), method, None) not in (None, getattr(base, method))
+
+
+def _warn_of_own_steps(network: keras.Layer, wrapper_name: str) -> None:
+    dropped = [method for method in ("train_step", "test_step") if overrides(network, keras.Model, method)]
+    if dropped:
+        warnings.warn(
+            f"{wrapper_name} does not use the {' or '.join(dropped)} of {type(network).__name__}. "
+            "Put what that does to each example into the network's call or the loss.",
+            stacklevel=4,
+        )

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from dsource.errors import DsourceError
+from dsource.models.step.uneven import Sizes, Uneven
 from dsource.nest import Element
 
 Size: TypeAlias = int | tf.Tensor
@@ -19,10 +20,18 @@ class Batch(NamedTuple):
     weight: Element = None
     seeds: tf.Tensor | None = None
     """Shape (examples, 2), if the network draws random numbers."""
+    counted: tf.Tensor | None = None
+    """Which rows enter a clipped sum, if some only fill the batch up."""
+    sizes: Sizes | None = None
+    """The examples' own sizes in the leaves of `x`, `y` and `weight`, if those are padded."""
 
 
 def as_batch(data: Element) -> Batch:
     """Convert what `fit` hands to a step into dense tensors that agree on the number of examples."""
+    if isinstance(data, Batch):
+        return data
+    if isinstance(data, Uneven):
+        return as_batch(data.padded)._replace(sizes=data.sizes)
     x, y, weight = map(_as_tensors, keras.utils.unpack_x_y_sample_weight(data))
     if not leaves(x) or not all(tensor.shape.rank for tensor in leaves((x, y))):
         raise DsourceError("x and y need a known rank and a first axis that counts examples. Pass a batch.")
@@ -92,6 +101,34 @@ def append_blanks(nest: Element, examples: Size) -> Element:
 def specs_of(nest: Element, examples: int | None = None) -> Element:
     """Return the signature of batches like this one, with that many examples or any number."""
     return map_leaves(lambda tensor: tf.TensorSpec([examples, *tensor.shape[1:]], tensor.dtype), nest)
+
+
+def signature_of(batch: Batch) -> Batch:
+    """Return the specs of `x`, `y` and `weight`, open on the axes along which the examples differ."""
+    specs = specs_of(batch[:3])
+    if batch.sizes is None:
+        return Batch(*specs)
+    opened = []
+    for spec, sizes in zip(leaves(specs), batch.sizes, strict=True):
+        shape = spec.shape.as_list()
+        for axis in sizes:
+            shape[axis] = None
+        opened.append(tf.TensorSpec(shape, spec.dtype))
+    return Batch(*with_leaves(specs, opened))
+
+
+def cut_to_largest(batch: Batch) -> Batch:
+    """Cut off the padding that all the examples have. An empty axis keeps one zero, since many ops need an entry."""
+    if batch.sizes is None:
+        return batch
+    cut = []
+    for tensor, sizes in zip(leaves(batch[:3]), batch.sizes, strict=True):
+        slices = [slice(None)] * tensor.shape.rank
+        for axis, own in sizes.items():
+            slices[axis] = slice(tf.maximum(tf.reduce_max(own), 1))
+        cut.append(tensor[tuple(slices)])
+    x, y, weight = with_leaves(batch[:3], cut)
+    return batch._replace(x=x, y=y, weight=weight, sizes=None)
 
 
 def has_fixed_examples(nest: Element) -> bool:

@@ -58,8 +58,11 @@ def _zeros_like(total: tf.Tensor | tf.IndexedSlices) -> Sum:
     return tf.zeros(total.shape, total.dtype)
 
 
-def fold(piece: Callable[[tf.Tensor], Result], pieces: Size, like: Result) -> Result:
-    """Combine `piece(0)`, `piece(1)` and so on. `like` gives the results' structure."""
+def fold(piece: Callable[[tf.Tensor], Result], pieces: Size, like: Result, *, uneven: bool = False) -> Result:
+    """Combine `piece(0)`, `piece(1)` and so on. `like` gives the results' structure.
+
+    With `uneven`, the pieces' rows may differ in shape, and are padded to the largest.
+    """
     start = map_leaves(_zeros_like, like.sums)
 
     def flat(totals: list[Sum]) -> list[tf.Tensor]:
@@ -74,7 +77,7 @@ def fold(piece: Callable[[tf.Tensor], Result], pieces: Size, like: Result) -> Re
         return index + 1, flat(map_leaves(_add, nested(totals), result.sums)), arrays
 
     shapes = [tf.TensorShape([None, *rows.shape[1:]]) for rows in leaves(like.rows)]
-    arrays = [tf.TensorArray(rows.dtype, pieces, infer_shape=False) for rows in leaves(like.rows)]
+    arrays = [_pieces_array(rows.dtype, pieces) for rows in leaves(like.rows)]
     growing = [tf.TensorShape([size or None for size in tensor.shape]) for tensor in flat(start)]
     _, totals, arrays = tf.while_loop(
         lambda index, *_: index < pieces,
@@ -83,12 +86,53 @@ def fold(piece: Callable[[tf.Tensor], Result], pieces: Size, like: Result) -> Re
         shape_invariants=(tf.TensorShape([]), growing, [tf.TensorShape(None)] * len(arrays)),
         parallel_iterations=1,
     )
-    joined = [tf.ensure_shape(array.concat(), shape) for array, shape in zip(arrays, shapes, strict=True)]
+    joined = []
+    for array, shape in zip(arrays, shapes, strict=True):
+        if uneven and not shape[1:].is_fully_defined():
+            array = _pad_to_largest(array, shape)
+        joined.append(tf.ensure_shape(array.concat(), shape))
     return Result(nested(totals), with_leaves(like.rows, joined))
 
 
+def _pieces_array(dtype: tf.DType, pieces: Size) -> tf.TensorArray:
+    return tf.TensorArray(dtype, pieces, infer_shape=False, clear_after_read=False)
+
+
+def _pad_to_largest(array: tf.TensorArray, shape: tf.TensorShape) -> tf.TensorArray:
+    def read(index: tf.Tensor) -> tf.Tensor:
+        return tf.ensure_shape(array.read(index), shape)
+
+    pieces = array.size()
+    largest = tf.reduce_max(tf.map_fn(lambda index: tf.shape(read(index))[1:], tf.range(pieces)), 0)
+
+    def pad(index: tf.Tensor, padded: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
+        rows = read(index)
+        missing = largest - tf.shape(rows)[1:]
+        return index + 1, padded.write(index, tf.pad(rows, tf.pad(missing[:, None], [[1, 0], [1, 0]])))
+
+    return tf.while_loop(lambda index, _: index < pieces, pad, (0, _pieces_array(array.dtype, pieces)))[1]
+
+
+def in_groups(compute: Callable[[Batch], Result], batch: Batch, keys: tf.Tensor, like: Result) -> Result:
+    """Combine the results of `compute` on each group of examples that share a key. Rows keep the batch's order."""
+    distinct, ids = tf.raw_ops.UniqueV2(x=keys, axis=[0])
+
+    def piece(index: tf.Tensor) -> Result:
+        return compute(batches.gather_rows(batch, tf.where(ids == index)[:, 0]))
+
+    totals, rows = fold(piece, tf.shape(distinct)[0], like, uneven=batch.sizes is not None)
+    return Result(totals, batches.gather_rows(rows, tf.math.invert_permutation(tf.argsort(ids, stable=True))))
+
+
 def in_chunks(traced: Traced, size: Size, batch: Batch, *more: Element) -> Result:
-    """Combine the results of `traced(chunk, *more)` over chunks of `size` examples."""
+    """Combine the results of `traced(chunk, *more)` over chunks of up to `size` examples, none of them padded."""
+    if batch.sizes is not None:
+        return in_groups(
+            lambda alike: in_chunks(traced, size, batches.cut_to_largest(alike), *more),
+            batch,
+            tf.stack(leaves(batch.sizes), 1),
+            traced.structured_outputs,
+        )
 
     def piece(index: tf.Tensor) -> Result:
         return traced(slice_rows(batch, index * size, (index + 1) * size), *more)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dsource.models.step.recipe import Clipping
 from dsource.models.tensorflow.batches import Batch, Size, gather_rows, leaves, map_leaves, row_count
-from dsource.models.tensorflow.chunks import Result, cond, dense_sum, fold, scale_sums
+from dsource.models.tensorflow.chunks import Result, cond, dense_sum, in_groups, scale_sums
 from dsource.models.tensorflow.network import Prediction
 from dsource.models.tensorflow.passes import PassResult
 from dsource.models.tensorflow.rules.forms import Forms, cheapest, tensors_of, with_tensors
@@ -52,7 +52,11 @@ def squared_norms(forms: Forms, examples: Size, *, at_least: bool = False) -> tf
 def clip_and_sum(
     result: PassResult, clipping: Clipping, scale: tf.Tensor, factor: tf.Tensor, groups: Microbatches | None
 ) -> Result:
-    """Return `factor` × the sum of the clipped gradients, from a pass whose loss was multiplied by `scale`."""
+    """Return the sum of `factor` × each clipped gradient, from a pass whose loss was multiplied by `scale`.
+
+    The sum is made of the very tensors whose norms are taken, so it keeps the bound whatever the backward pass did.
+    `factor` is one number, or one for each example.
+    """
     forms = cheapest(result.forms)
     squares = squared_norms(forms, row_count(result.losses), at_least=clipping.drop_non_finite)
     if clipping.drop_non_finite:
@@ -91,18 +95,15 @@ def clip_in_turn(
     variables: list[keras.Variable],
 ) -> Result:
     """Clip one microbatch after another, for a batch too large to hold. It needs room for one more gradient."""
-    distinct, ids = tf.unique(ids)
 
-    def one(index: tf.Tensor) -> Result:
-        members = tf.where(ids == index)[:, 0]
-        totals, report = plain_sum(gather_rows(batch, members))
-        size = tf.cast(tf.size(members), report.norms.dtype)
+    def one(members: Batch) -> Result:
+        totals, report = plain_sum(members)
+        size = tf.cast(row_count(members), report.norms.dtype)
         square = tf.zeros_like(size)
         for total in leaves(map_leaves(dense_sum, totals, variables)):
             square += tf.cast(tf.reduce_sum(tf.square(total)), size.dtype)
         norm = tf.sqrt(square) / size
         weight = clipping.microbatch_factors(norm, size) * tf.cast(factor, size.dtype)
-        return Result(scale_sums(totals, weight), report._replace(norms=tf.fill([tf.size(members)], norm)))
+        return Result(scale_sums(totals, weight), report._replace(norms=tf.fill([row_count(members)], norm)))
 
-    totals, report = fold(one, tf.size(distinct), like)
-    return Result(totals, gather_rows(report, tf.math.invert_permutation(tf.argsort(ids, stable=True))))
+    return in_groups(one, batch, ids, like)

@@ -21,7 +21,7 @@ from dsource.models.tensorflow.network import Network, given_gradients, keras_ob
 from dsource.models.tensorflow.passes import MappedPass, PassResult, TracedPass
 from dsource.models.tensorflow.planning import Pass, make_plan
 from dsource.models.tensorflow.precision import full_float32
-from dsource.models.tensorflow.probe import make_probes
+from dsource.models.tensorflow.probe import hidden_from_probe, make_probes
 from dsource.models.tensorflow.rules.forms import cheapest
 from dsource.models.tensorflow.traits import read_traits
 from dsource.nest import Element
@@ -78,7 +78,11 @@ class Engine:
             raise Unconfirmed("XLA cannot compile the loop that the loss's custom gradient needs")
         self._graphs.clear()
         self._backward = backward
-        self._pass(self._runs_loss_first(chunked=False))
+        traced = self._pass(self._runs_loss_first(chunked=False))
+        if not isinstance(backward, MappedPass):
+            reason = hidden_from_probe(traced.network_ops())
+            if reason:
+                raise Unconfirmed(reason)
 
     def seeded(self, batch: Batch, draw_seeds: Callable[[Size], tf.Tensor] | None = None) -> Batch:
         """Return the batch with a seed for each example, if the network draws random numbers."""
@@ -115,13 +119,14 @@ class Engine:
         groups = map_leaves(Microbatches.of, ids)
 
         def whole(batch: Batch, loss_first: bool) -> Result:
-            return self._summing(clipping, loss_first, grouped=groups is not None)(batch, scale, factor, groups)
+            summing = self._summing(clipping, loss_first, batch, grouped=groups is not None)
+            return summing(batch, scale, factor, groups)
 
         def by_chunk(batch: Batch, loss_first: bool) -> Result:
-            return in_chunks(self._summing(clipping, loss_first), size, batch, scale, factor, None)
+            return in_chunks(self._summing(clipping, loss_first, batch), size, batch, scale, factor, None)
 
         def by_microbatch(batch: Batch, loss_first: bool) -> Result:
-            unclipped = self._summing(replace(clipping, norm=None), loss_first)
+            unclipped = self._summing(replace(clipping, norm=None), loss_first, batch)
             return clip_in_turn(
                 lambda members: in_chunks(unclipped, size, members, scale, tf.constant(1.0), None),
                 unclipped.structured_outputs,
@@ -136,14 +141,20 @@ class Engine:
             return self._within_memory(batch, row_count(batch) <= size, whole, by_chunk)
         return self._within_memory(batch, tf.size(groups.members) <= size, whole, by_microbatch, regroups=True)
 
-    def _summing(self, clipping: Clipping, loss_first: bool, *, grouped: bool = False) -> Traced:
+    def _summing(self, clipping: Clipping, loss_first: bool, batch: Batch, *, grouped: bool = False) -> Traced:
         def clipped_sum(chunk: Batch, scale: tf.Tensor, factor: tf.Tensor, groups: Microbatches | None) -> Result:
-            totals, report = clip_and_sum(self._pass(loss_first)(chunk, scale), clipping, scale, factor, groups)
+            result = self._pass(loss_first)(chunk._replace(counted=None), scale)
+            if chunk.counted is not None:
+                # A sample weight of zero would not do: a custom gradient can turn zero into anything.
+                factor *= tf.cast(chunk.counted, factor.dtype)
+            totals, report = clip_and_sum(result, clipping, scale, factor, groups)
             totals = map_leaves(lambda total, variable: tf.cast(total, variable.dtype), totals, self.network.variables)
             return Result(totals, report)
 
         groups_spec = _MICROBATCHES_SPEC if grouped else None
-        return self._compiled((clipping, grouped), loss_first, clipped_sum, SCALAR, SCALAR, groups_spec)
+        spec = self._spec(loss_first)._replace(counted=batches.specs_of(batch.counted))
+        key = clipping, grouped, batch.counted is None
+        return self._compiled(key, loss_first, clipped_sum, spec, SCALAR, SCALAR, groups_spec)
 
     def _rows(self, name: str, rows_of: Callable[[PassResult], Element], batch: Batch) -> Element:
         size = self._chunk_size(batch)
@@ -152,7 +163,7 @@ class Engine:
             def rows(chunk: Batch) -> Result:
                 return Result([], rows_of(self._pass(loss_first)(chunk, tf.constant(1.0))))
 
-            return self._compiled(name, loss_first, rows)
+            return self._compiled(name, loss_first, rows, self._spec(loss_first))
 
         return self._within_memory(
             batch,
@@ -173,15 +184,18 @@ class Engine:
         """Call one of the two functions with a batch and `loss_first`. With `regroups`, pieces are microbatches."""
 
         def run(compute: Callable[[Batch, bool], Result], batch: Batch, chunked: bool) -> Result:
-            if not self._runs_loss_first(chunked=chunked, regroups=chunked and regroups):
+            is_padded = batch.sizes is not None  # A loss that runs first would see the padding.
+            if is_padded or not self._runs_loss_first(chunked=chunked, regroups=chunked and regroups):
                 return compute(batch, False)
-            losses, gradients = self._losses_and_output_gradients(batch, chunked)
-            totals, rows = compute(Batch(batch.x, gradients, None, batch.seeds), True)
+            losses, gradients = self._losses_and_output_gradients(batch._replace(counted=None), chunked)
+            totals, rows = compute(batch._replace(y=gradients, weight=None), True)
             if isinstance(rows, Report):
                 penalties = tf.cast(rows.losses[0], losses[0].dtype)
                 rows = rows._replace(losses=[losses[0] + penalties, *losses[1:]])
             return Result(totals, rows)
 
+        if batch.sizes is not None:
+            fits = False
         if tf.is_tensor(fits) and isinstance(self._backward, MappedPass) and not regroups:
             fits = False  # Skipping the loop would gain little here, and doubles a graph that is slow to optimize.
         return whole_or_in_pieces(batch, fits, lambda: run(whole, batch, False), lambda b: run(in_pieces, b, True))
@@ -226,9 +240,9 @@ class Engine:
         key = "pass", loss_first
         return self._cached(key, lambda: self._backward.build(self.network, objective, self._spec(loss_first)))
 
-    def _compiled(self, key: Hashable, loss_first: bool, function: Callable[..., Result], *more: Element) -> Traced:
+    def _compiled(self, key: Hashable, loss_first: bool, function: Callable[..., Result], *specs: Element) -> Traced:
         xla = self._jit_compile and (loss_first or not self._has_python_loss)
-        return self._cached((key, loss_first), lambda: trace(function, self._spec(loss_first), *more, jit_compile=xla))
+        return self._cached((key, loss_first), lambda: trace(function, *specs, jit_compile=xla))
 
     def _cached(self, key: Hashable, make: Callable[[], _Graph]) -> _Graph:
         # Each replica has variables, and so graphs, of its own.

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import tensorflow as tf
 
 from dsource.models.tensorflow.batches import Batch, Size, dims, leaves, map_leaves, reshape, row_count, specs_of
-from dsource.models.tensorflow.graphs import SCALAR, SHAPE_ONLY, Traced, downstream, map_examples, trace
+from dsource.models.tensorflow.graphs import SCALAR, SHAPE_ONLY, Traced, downstream, map_examples, trace, upstream
 from dsource.models.tensorflow.network import Network, Objective, Prediction
 from dsource.models.tensorflow.rules.forms import Dense, Form, Forms, tensors_of, with_tensors
 from dsource.models.tensorflow.rules.gather import Rows, Table
@@ -43,6 +43,10 @@ class TracedPass:
 
     def on_each_example(self, batch: Batch, scale: tf.Tensor, *, vectorize: bool) -> PassResult:
         return self._with_forms(map_examples(self._traced, batch, scale, vectorize=vectorize))
+
+    def network_ops(self) -> set[tf.Operation]:
+        """Return the ops of the forward pass, without those of the loss."""
+        return upstream(leaves(self._traced.graph.structured_outputs.prediction))
 
     def _with_forms(self, result: PassResult) -> PassResult:
         return result._replace(forms=with_tensors(self._templates, result.forms))

@@ -5,36 +5,23 @@ a wrong gradient, and where an example's terms cancel, its norm could come out t
 """
 
 import contextlib
-import threading
 from collections.abc import Iterator
 
 import tensorflow as tf
 
+from dsource.pipeline.patching import SharedPatch
 
-class _Float32Switch:
-    """The setting belongs to the whole process, so it returns only when the last open block of any thread ends."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._open_blocks = 0
-        self._users_setting = True
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        config = tf.config.experimental
-        with self._lock:
-            if not self._open_blocks:
-                self._users_setting = config.tensor_float_32_execution_enabled()
-                config.enable_tensor_float_32_execution(False)
-            self._open_blocks += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._open_blocks -= 1
-                if not self._open_blocks:
-                    config.enable_tensor_float_32_execution(self._users_setting)
+@contextlib.contextmanager
+def _without_tensor_float_32() -> Iterator[None]:
+    config = tf.config.experimental
+    users_setting = config.tensor_float_32_execution_enabled()
+    config.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        config.enable_tensor_float_32_execution(users_setting)
 
 
 # A context manager or decorator. Kernels read the setting as they run, so it must surround the call of a graph.
-full_float32 = _Float32Switch().held
+full_float32 = SharedPatch(_without_tensor_float_32).applied

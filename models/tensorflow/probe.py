@@ -1,19 +1,29 @@
 """Synthetic examples and disturbed weights, on which a network shows whether it mixes examples."""
 
 import contextlib
+import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.ops import get_gradient_function
 
 from dsource.keras_compat import all_layers
 from dsource.models.step.independence import refuse_mixing_layer
 from dsource.models.tensorflow import batches
 from dsource.models.tensorflow.batches import Batch, leaves, map_leaves, slice_rows, specs_of
-from dsource.models.tensorflow.graphs import Traced, trace
+from dsource.models.tensorflow.graphs import (
+    CUSTOM_GRADIENT,
+    SHAPE_ONLY,
+    Traced,
+    called_ops,
+    downstream,
+    trace,
+    with_nested,
+)
 from dsource.models.tensorflow.network import Network
 from dsource.nest import Element
 
@@ -112,6 +122,37 @@ def refuse_mixing(probe: Probe, *, replayable: bool) -> None:
             continue
         if _differs(slice_rows(before, kept, kept + 1), slice_rows(after, kept, kept + 1)):
             refuse_mixing_layer(_first_to_mix(network, probe.batch, changed, kept))
+
+
+def hidden_from_probe(ops: Iterable[tf.Operation]) -> str | None:
+    """Return why a batched pass through these ops might mix examples on data unlike the probe's, if it might."""
+    for op in with_nested(ops):
+        if _has_users_gradient(op):
+            return f"{op.name} has a gradient of its own, which must see one example at a time"
+        if op.type.endswith("PartitionedCall"):
+            inside = list(called_ops(op))
+            arguments = [inner.outputs[0] for inner in inside if inner.type == "Placeholder"]
+            batched = [tensor for tensor in arguments if not tensor.shape.is_fully_defined()]
+            for inner in downstream(batched, stop_at=SHAPE_ONLY):
+                if inner.outputs and inner.outputs[0].shape.is_fully_defined():
+                    return f"{inner.name} in {op.name} is computed from the whole batch"
+    return None
+
+
+def _has_users_gradient(op: tf.Operation) -> bool:
+    try:
+        function = get_gradient_function(op)
+    except LookupError:
+        return False
+    if function is None:
+        return False
+    if op.type != CUSTOM_GRADIENT:
+        return not getattr(function, "__module__", "").startswith("tensorflow.")
+    # `tf.nn.silu` has a custom gradient too. TensorFlow keeps it inside two closures.
+    for name in ("tape_grad_fn", "grad_fn"):
+        if inspect.isfunction(function):
+            function = inspect.getclosurevars(function).nonlocals.get(name)
+    return getattr(function, "__module__", None) != "tensorflow.python.ops.nn_impl"
 
 
 def depends_on_batch_size(probe: Probe) -> bool:

@@ -11,7 +11,7 @@ from dsource import keras_compat
 from dsource.errors import DsourceError
 from dsource.keras_compat import Logs, StepFunction
 from dsource.models.methods import warn_of_fallback
-from dsource.models.step.independence import obeys_weights, runs_in_python
+from dsource.models.step.independence import on_each_example, runs_in_python
 from dsource.models.step.recipe import PrivateRecipe, Recipe
 from dsource.models.step.wrapper import Wrapper
 from dsource.models.tensorflow import batches, draws
@@ -33,11 +33,13 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
         if not keras_compat.is_ready_to_train(self):
             with build_scope():
                 keras_compat.build_for_training(self, specs_of(batch, 1)[:3])
-        spec, variables, engines = specs_of(batch), self.trainable_variables, self._untracked.engines
+        spec, variables, engines = batches.signature_of(batch), self.trainable_variables, self._untracked.engines
         options = {"method": self.method, "memory_limit": self.memory_limit, "jit_compile": self.jit_compile}
         key = (repr(spec), *options.values(), *map(id, variables))
         if key not in engines:
             loss = keras_compat.compiled_loss(self) or keras_compat.CompiledLoss(None)
+            if self._is_private:
+                loss = on_each_example(loss)
             engines[key] = Engine(Network(self.network, variables, training=True), loss, spec, batch, **options)
             warn_of_fallback(engines[key].plan.choices, self.method, stacklevel=2)
         self._untracked.latest_plan = engines[key].plan.choices
@@ -46,12 +48,13 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
         return engines[key]
 
     @tf.autograph.experimental.do_not_convert
+    @full_float32()  # For a step that is called eagerly. Around a graph, whoever runs it does this.
     def _take_step(self, data: Element, recipe: Recipe, drawn_noise: tf.Tensor | None = None) -> Logs:
         """Take a step. `drawn_noise` is a private step's noise as one vector, if the caller has drawn it."""
         given = as_batch(data)
         batch = self._padded(given, recipe)
         is_padded = batch is not given
-        engine = self._plan_step(batch[:3], recipe)
+        engine = self._plan_step(batch, recipe)
         first_position, examples = _place_in_global_batch(row_count(batch))
         ids = None
         if recipe.microbatches:
@@ -90,23 +93,18 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
             loss += tf.cast(penalty, loss.dtype)
         keras_compat.track_losses(self, loss, losses_of_outputs)
         self._track_norms(report.norms, recipe.clip_norm)
+        batch = batches.cut_to_largest(batch)
         return self.compute_metrics(batch.x, batch.y, report.prediction.outputs(), sample_weight=batch.weight)
 
     def _padded(self, batch: Batch, recipe: Recipe) -> Batch:
-        """Add fillers of weight zero where that is harmless, since CPU kernels are generated for each new shape."""
+        """Add fillers that the sum leaves out, since CPU kernels are generated for each new shape."""
         is_distributed = self.distribute_strategy.num_replicas_in_sync > 1
-        if not recipe.size_multiple or is_distributed or not obeys_weights(self.loss, batch.y, batch.weight):
+        if not recipe.size_multiple or is_distributed or batch.sizes is not None or runs_in_python(self.loss):
             return batch
-        size, weight = row_count(batch), batch.weight
-        fillers = -size % recipe.size_multiple
-        if weight is None:
-            weight = tf.ones([size], keras.config.floatx())
+        size = row_count(batch)
+        rows = tf.range(size + -size % recipe.size_multiple)
         # Copies of the last example, since a vocabulary or a loss may refuse zeros. An empty batch gets none.
-        x, y = batches.gather_rows((batch.x, batch.y), tf.minimum(tf.range(size + fillers), size - 1))
-        padded = Batch(x, y, batches.append_blanks(weight, fillers))
-        if self._plan_step(padded[:3]).traits.penalized:
-            return batch  # Activity penalties take no weights.
-        return padded
+        return batches.gather_rows(batch, tf.minimum(rows, size - 1))._replace(counted=rows < size)
 
     def _apply(self, gradients: list[Sum], variables: list[keras.Variable]) -> None:
         def update(gradients: list[Sum]) -> None:

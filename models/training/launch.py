@@ -11,6 +11,7 @@ import tensorflow as tf
 from dsource import DataSource, DsourceError, MissingModeError, Mode
 from dsource.errors import NoRandomAccessError
 from dsource.inputs import Inputs, Source, open_inputs
+from dsource.inputs.arrays import BareArrays, FitArrays
 from dsource.keras_compat import Config
 from dsource.models import prepare
 from dsource.models.data_sample import DataSample, read_sample
@@ -107,6 +108,7 @@ class _Arrays(DataSource):
 
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
+        self._reads_examples_apart = isinstance(inputs.source, BareArrays | FitArrays)
 
     def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Element:
         return self._inputs.source.get_inputs(mode, batch_size)

@@ -11,6 +11,7 @@ from scipy import stats
 from dsource import DsourceError
 from dsource.models import PrivateModel
 from dsource.models.backend import check_private_devices
+from dsource.models.privacy.sampling import Examples
 from dsource.models.tensorflow import draws
 
 
@@ -18,18 +19,31 @@ def clipped(gradients, bound):
     return gradients * np.minimum(1, bound / np.linalg.norm(gradients, axis=-1, keepdims=True))
 
 
-def test_updates_are_clipped_sums_over_the_expected_size(linear, recorded, updates, data):
+@pytest.fixture
+def sampled(monkeypatch):
+    """The rows of each batch that training reads."""
+    found, read = [], Examples.batch
+
+    def batch(examples, rows):
+        found.append(list(rows))
+        return read(examples, rows)
+
+    monkeypatch.setattr(Examples, "batch", batch)
+    return found
+
+
+def test_updates_are_clipped_sums_over_the_expected_size(linear, recorded, sampled, updates, data):
     """In chunks, with empty batches among them, and on one trace."""
     source = recorded(*data)
     model = linear(noise_multiplier=0, clip_norm=0.8, seed=1, memory_limit=100)
     steps = updates(model, source, batch_size=2)
-    batches = iter(source.asked[2:])
+    batches = filter(None, sampled)
     assert len(steps) == model.ledger[0].steps == int(model.optimizer.iterations) == 25
     assert not all(step.any() for step in steps)
     for step in steps[steps.any(axis=1)]:
         rows = next(batches)
         np.testing.assert_allclose(step, clipped(data[0][rows] * data[1][rows], 0.8).sum(0) / 2, atol=1e-5)
-    assert len(set(map(len, source.asked))) > 3
+    assert len(set(map(len, sampled))) > 3
     assert model._sampled_step._function.experimental_get_tracing_count() == 1
 
 
@@ -123,7 +137,7 @@ def test_settings_that_change_reach_the_noise_and_the_ledger_together(linear, up
     ]
 
 
-def test_global_seeds_fix_neither_batches_nor_dropout(recorded, updates):
+def test_global_seeds_fix_neither_batches_nor_dropout(recorded, sampled, updates):
     network = keras.Sequential([keras.Input((200,)), keras.layers.Dropout(0.5, seed=1), keras.layers.Dense(1)])
     model = PrivateModel(network, clip_norm=1, noise_multiplier=0)
     model.compile(keras.optimizers.SGD(1.0), "mae")
@@ -133,7 +147,7 @@ def test_global_seeds_fix_neither_batches_nor_dropout(recorded, updates):
     for _ in range(2):
         keras.utils.set_random_seed(0)
         model.fit(source, batch_size=100, steps_per_epoch=1, verbose=0)
-        batches.append(source.asked[-2])
+        batches.append(sampled[-2])
     for _ in range(2):
         keras.utils.set_random_seed(0)
         for variable, value in zip(network.variables, state, strict=True):
