@@ -21,6 +21,8 @@ from dsource.cli.target import load_target
 from dsource.models.methods import require_tensorflow
 from dsource.models.networks import REFERENCE_NETWORKS
 from dsource.models.scoring.table import RANKINGS
+from dsource.models.training.checkpoints import data_of_run
+from dsource.models.training.settings import RunData
 
 
 @click.command(epilog=TARGET_HELP)
@@ -103,5 +105,8 @@ def command(
         seed=seed,
         timeout=timeout,
     )
-    load = functools.partial(load_target, target, settings, script_args)
+    data = RunData.given(target, settings, script_args)
+    if options.saved:
+        data = data.continuing(data_of_run(options.saved))
+    load = functools.partial(load_target, target, data.settings, data.script_args)
     deliver_text(run(options, load_target=load, load_object=load_model_object, say=say), json_path)

@@ -18,7 +18,7 @@ from dsource.cli.target import load_target
 from dsource.errors import DsourceError
 from dsource.models.methods import METHODS, require_tensorflow
 from dsource.models.training.checkpoints import RunFolder
-from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, NOT_PRIVATE, Settings
+from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, NOT_PRIVATE, RunData, Settings
 
 _MAX_DEVICES = 64
 
@@ -71,7 +71,9 @@ COUNT, POSITIVE = click.IntRange(min=1), Number(min=0, min_open=True)
 @click.option("--devices", type=click.IntRange(1, _MAX_DEVICES), help="Split each batch over this many GPUs.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="Seeds weights, dropout and order, but never noise.")
 @click.option("-o", "--output", type=click.Path(file_okay=False), help="A folder for checkpoints and the final model.")
-@click.option("--resume", is_flag=True, help="Continue the run in --output, with its flags unless others are given.")
+@click.option(
+    "--resume", is_flag=True, help="Continue the run in --output, with its flags and --set unless others are given."
+)
 @service_options
 @json_option
 @guarded
@@ -101,6 +103,9 @@ def command(
     if folder and folder.settings:
         flags = flags.continuing(folder.settings)
     flags.check()
+    data = RunData.given(target, settings, script_args)
+    if folder:
+        data = data.continuing(folder.data)
     flags = dataclasses.replace(flags, model=resolve_model_name(flags.model))
     if flags.is_private and (service or workers):
         raise DsourceError(NOT_PRIVATE)
@@ -121,6 +126,8 @@ def command(
         require_tensorflow("dsource train")
         from dsource.models.training.launch import run
 
-        load = functools.partial(load_target, target, settings, script_args)
-        result = run(flags, folder, load_target=load, load_object=load_model_or_loss, say=say, serve=serve)
+        load = functools.partial(load_target, target, data.settings, data.script_args)
+        result = run(
+            flags, folder, named_data=data, load_target=load, load_object=load_model_or_loss, say=say, serve=serve
+        )
     deliver_text(result, json_path)

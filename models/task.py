@@ -49,6 +49,8 @@ def infer_task(spec: Spec, labels: np.ndarray, *, is_whole_epoch: bool) -> Task:
     in_unit_range = labels.min() >= 0 and labels.max() <= 1
     is_whole = not is_float or bool((labels == np.round(labels)).all())
     classes = declared_classes(spec)
+    if is_float and spec.value_range == (-np.inf, np.inf):  # A quantity, however its values happen to fall.
+        return Task("regression", width)
 
     # Half precision and label smoothing leave a row's sum a little off.
     if width > 1 and in_unit_range and np.allclose(labels.sum(axis=1), 1, atol=0.01):

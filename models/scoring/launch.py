@@ -1,6 +1,7 @@
 """One run of `dsource score`, from flags to files."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -10,14 +11,15 @@ import keras
 import numpy as np
 
 from dsource import DsourceError, Mode, elements, nest
-from dsource.inputs import Inputs, open_inputs
+from dsource.inputs import Inputs, Source, open_inputs
 from dsource.inputs.sources import declared_spec
 from dsource.models import prepare
 from dsource.models.data_sample import DataSample, read_sample
 from dsource.models.networks import REFERENCE_NETWORKS
 from dsource.models.scoring import checkpoints, held_out, reading, scorer
 from dsource.models.scoring.table import Result, Row, Scores
-from dsource.models.training.checkpoints import list_checkpoints
+from dsource.models.training import run_data
+from dsource.models.training.checkpoints import data_of_run, list_checkpoints
 from dsource.models.training.compiling import bare_network
 from dsource.models.training.feeding import Feed, make_feed
 from dsource.models.training.launch import SAMPLE_SECONDS, LoadObject, Say, Target
@@ -74,11 +76,24 @@ def run(options: Options, *, load_target: Callable[[], Target], load_object: Loa
         keras.utils.set_random_seed(options.seed)
     target = load_target()
     batch_size = options.batch_size or target.batch_size or DEFAULT_BATCH_SIZE
-    with open_inputs(target.source, options.mode, batch_size, timeout=options.timeout) as inputs:
+    source = _checked_for_network(target.source, batch_size, options)
+    with open_inputs(source, options.mode, batch_size, timeout=options.timeout) as inputs:
         if options.saved or inputs.mode is Mode.TRAIN:
             return _score(options, target, inputs, inputs, gallery, load_object, say)
-        with open_inputs(target.source, Mode.TRAIN, batch_size) as training:
+        with open_inputs(source, Mode.TRAIN, batch_size) as training:
             return _score(options, target, inputs, training, gallery, load_object, say)
+
+
+def _checked_for_network(source: Source, batch_size: int, options: Options) -> Source:
+    """Return the data as a network takes it, unless it no longer fits the run that is to score it."""
+    earlier = None
+    if options.saved:
+        earlier = data_of_run(options.saved)
+    source = run_data.for_network(source, batch_size, earlier)
+    if earlier:
+        with open_inputs(source, Mode.TRAIN, batch_size, timeout=options.timeout) as inputs:
+            run_data.refuse_if_changed(earlier, run_data.recorded(earlier, source, inputs))
+    return source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +127,11 @@ def _score(
         scores = dataclasses.replace(scores, class_names=nest.flatten(sample.label_specs)[0].class_names)
     scores.write_csv(options.output, options.by)
     rows = list(itertools.islice(scores.rows(options.by), options.count))
-    supervised(lambda: _collect(gallery, inputs, rows, measured.example, options.by), timeout=options.timeout)
+    with open_inputs(target.source, options.mode, inputs.batch_size) as shown:
+        example = measured.example
+        if shown.source is not inputs.source:  # People read a table's columns, and not their encoding.
+            example = functools.partial(_example_at, shown)
+        supervised(lambda: _collect(gallery, shown, rows, example, options.by), timeout=options.timeout)
     picture = gallery.show()
     if not length and not inputs.loader.is_one_shot:
         stream = _feed(options, target, inputs)
@@ -155,10 +174,14 @@ def _held_out_scores(
 
     def example(index: int) -> Element:
         if length:  # The source has it at full size.
-            return next(elements.examples_in(elements.to_numpy(inputs.get_examples([index]))))
+            return _example_at(inputs, index)
         return held.example(first + index)
 
     return _Measured(scores, example, held_out_model=model)
+
+
+def _example_at(inputs: Inputs, index: int) -> Element:
+    return next(elements.examples_in(elements.to_numpy(inputs.get_examples([index]))))
 
 
 def _network_scores(

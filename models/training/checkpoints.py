@@ -18,7 +18,7 @@ from dsource.errors import DsourceError
 from dsource.explain import summary
 from dsource.files import atomic_path, write_text
 from dsource.models.saving import load_saved
-from dsource.models.training.settings import Settings
+from dsource.models.training.settings import RunData, Settings
 
 if TYPE_CHECKING:
     import keras
@@ -53,6 +53,7 @@ class State:
 class _RunFile:
     schema: int = SCHEMA
     settings: Settings
+    data: RunData | None = None  # Runs of the first release have none.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +100,13 @@ def list_checkpoints(folder: str | os.PathLike[str]) -> list[Checkpoint]:
     return [_read_checkpoint(path) for path in found]
 
 
+def data_of_run(folder: Path) -> RunData | None:
+    """Return what a run remembers of its data, or None if it has no record or the folder is no run."""
+    if not (folder / "run.json").exists():
+        return None
+    return _read(_RunFile, folder / "run.json").data
+
+
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str], *, resume: bool) -> None:
         """Looks at the folder and changes nothing."""
@@ -111,14 +119,16 @@ class RunFolder:
             raise DsourceError(f"{path} holds {finals[0]}, which training would replace. Choose another --output.")
         self.last = _read_checkpoint(epochs[-1]) if epochs else None
         self.settings: Settings | None = None
+        self.data: RunData | None = None
         if resume and (epochs or (self.path / "run.json").exists()):
-            self.settings = _read(_RunFile, self.path / "run.json").settings
+            saved = _read(_RunFile, self.path / "run.json")
+            self.settings, self.data = saved.settings, saved.data
 
-    def begin(self, settings: Settings) -> None:
+    def begin(self, settings: Settings, data: RunData) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         for draft in self.path.glob(f"{_DRAFT}*"):
             shutil.rmtree(draft)
-        _write(_RunFile(settings=settings), self.path / "run.json")
+        _write(_RunFile(settings=settings, data=data), self.path / "run.json")
 
     def save_epoch(self, network: "keras.Model", state: State, private: "keras.Model | None") -> None:
         final = self.path / f"epoch-{state.history[-1].epoch:04}"

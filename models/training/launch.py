@@ -1,6 +1,7 @@
 """One run of `dsource train`, in the order that TensorFlow needs: devices, seed, data, variables, and then `fit`."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -16,15 +17,20 @@ from dsource.keras_compat import Config
 from dsource.models import prepare
 from dsource.models.data_sample import DataSample, read_sample
 from dsource.models.networks import DEFAULT_ACTIVATION, DEFAULT_WIDTHS, REFERENCE_NETWORKS
-from dsource.models.training import compiling
+from dsource.models.training import compiling, run_data
 from dsource.models.training.checkpoints import Checkpoint, Epoch, RunFolder, State
 from dsource.models.training.feeding import Feed, make_feed, own_errors_unwrapped
 from dsource.models.training.reporting import Progress, Result, privacy_of
-from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, NOT_PRIVATE, Settings
+from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, NOT_PRIVATE, RunData, Settings
 from dsource.nest import Element
+from dsource.sources.encoding import LABEL_SCALE
 
 # Longer than when profiling, since a class that is missed here stops the run later.
 SAMPLE_SECONDS = 5
+_ENCODING_NOT_PRIVATE = (
+    "The statistics that encode the columns (their kinds, categories, means and deviations) come from the training "
+    "split without noise, and lie outside the guarantee."
+)
 
 Say = Callable[[str], None]
 LoadObject = Callable[[str], object]
@@ -49,6 +55,7 @@ def run(
     settings: Settings,
     folder: RunFolder | None,
     *,
+    named_data: RunData,
     load_target: Callable[[], Target],
     load_object: LoadObject,
     say: Say,
@@ -62,11 +69,15 @@ def run(
     assert settings.batch_size
     if target.fit_options.get("callbacks"):
         say("The script's callbacks are not run.")
-    with open_inputs(target.source, Mode.TRAIN, settings.batch_size) as inputs:
+    resumed = folder.last if folder else None
+    earlier = folder.data if folder and resumed else None
+    encoded = run_data.for_network(target.source, settings.batch_size, earlier)
+    with open_inputs(encoded, Mode.TRAIN, settings.batch_size) as inputs:
+        record = run_data.recorded(named_data, encoded, inputs)
+        run_data.refuse_if_changed(earlier, record)
         data = serve(inputs).dataset if serve else inputs.loader.original
         sample = read_sample(inputs, seconds=SAMPLE_SECONDS)
         feed = make_feed(inputs, data, settings.batch_size, settings.steps_per_epoch)
-    resumed = folder.last if folder else None
 
     # Again, so that the weights do not depend on how many numbers were drawn while the data was loaded.
     _seed(settings)
@@ -78,6 +89,9 @@ def run(
     if serve and settings.is_private:
         raise DsourceError(NOT_PRIVATE)
     say(f"Training {network.name} ({network.count_params():,} weights) with {compiling.describe(network)}.")
+    if LABEL_SCALE in record.scales:
+        (mean,), (deviation,) = record.scales[LABEL_SCALE]
+        say(f"The network predicts (label − {mean:.6g}) / {deviation:.6g}, and its errors are in that unit.")
 
     options = {"steps_per_epoch": settings.steps_per_epoch, "class_weight": target.fit_options.get("class_weight")}
     if settings.is_private and has_random_access(inputs):
@@ -89,10 +103,16 @@ def run(
     else:
         options |= {"x": feed.for_network(network).dataset, "steps_per_epoch": feed.steps, "shuffle": False}
         expected_steps = feed.expected_steps
-    validation = _validation(target, settings.batch_size, say)
+    validation = _validation(encoded, target, settings.batch_size, say)
     if validation:
         options |= {"validation_data": validation.for_network(network).dataset, "validation_steps": validation.steps}
-    return _fit(model, network, settings, folder, options, expected_steps, say)
+    if folder:
+        folder.begin(settings, record)
+    result = _fit(model, network, settings, folder, options, expected_steps, say)
+    if result.privacy and run_data.uses_statistics(inputs.source):
+        privacy = dataclasses.replace(result.privacy, not_covered=_ENCODING_NOT_PRIVATE)
+        return dataclasses.replace(result, privacy=privacy)
+    return result
 
 
 def has_random_access(inputs: Inputs) -> bool:
@@ -194,9 +214,9 @@ def _load_model(
     return network
 
 
-def _validation(target: Target, batch_size: int, say: Say) -> Feed | None:
+def _validation(source: Source, target: Target, batch_size: int, say: Say) -> Feed | None:
     try:
-        with open_inputs(target.source, Mode.EVAL, batch_size) as inputs:
+        with open_inputs(source, Mode.EVAL, batch_size) as inputs:
             feed = make_feed(inputs, inputs.loader.original, batch_size, target.fit_options.get("validation_steps"))
     except MissingModeError:
         say("No validation: the data has no eval mode.")
@@ -235,8 +255,6 @@ def _fit(
             state = State(history=tuple(history), iterations=int(network.optimizer.iterations.numpy()))
             folder.save_epoch(network, state, private)
 
-    if folder:
-        folder.begin(settings)
     progress = Progress(settings.epochs, expected_steps, keep, shows_loss=compiling.loss_has_value(network))
     with own_errors_unwrapped(), contextlib.closing(progress), warnings.catch_warnings():
         if not options["steps_per_epoch"]:  # Keras says this of any data whose length it did not know.

@@ -84,6 +84,7 @@ class Privacy:
     delta: float
     noise_multiplier: float | None
     no_guarantee: str | None  # why `epsilon` is None
+    not_covered: str | None = None  # what else was learned from the data
 
 
 def privacy_of(model: keras.Model | None) -> Privacy | None:
@@ -114,6 +115,8 @@ class Result:
         elif self.privacy:
             spent = _format_metrics({"epsilon": self.privacy.epsilon})
             lines.append(f"The weights are private with {spent} at delta {self.privacy.delta:g}. The metrics are not.")
+        if self.privacy and self.privacy.not_covered:
+            lines.append(self.privacy.not_covered)
         if self.model_file:
             lines.append(f"Saved {self.model_file}")
         else:

@@ -1,6 +1,9 @@
 """The choices that make up a training run. None means that the user left one open."""
 
+import ast
 import dataclasses
+import shlex
+from pathlib import Path
 from typing import Self
 
 from dsource.errors import DsourceError
@@ -68,6 +71,59 @@ class Settings:
                 raise DsourceError(f"{flag(name)} needs clipping. Add --clip-norm, such as --clip-norm 1.")
         if self.delta is not None and not self.is_private:
             raise DsourceError("--delta belongs to private training. Add --noise-multiplier or --epsilon.")
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredSpec:
+    shape: tuple[int | None, ...]
+    class_names: tuple[str, ...] | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunData:
+    """How a run's data is opened, and what it was like."""
+
+    target: str
+    is_data_path: bool = False
+    options: dict[str, str] = dataclasses.field(default_factory=dict)  # those of --set, as Python literals
+    script_args: tuple[str, ...] = ()
+    specs: dict[str, StoredSpec] = dataclasses.field(default_factory=dict)
+    scales: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def given(cls, target: str, settings: dict[str, object], script_args: tuple[str, ...]) -> Self:
+        """Return the data that a command line names."""
+        path = Path(target).expanduser()
+        is_data_path = path.exists() and path.suffix not in (".py", ".ipynb")
+        # The `inf` of repr is no literal.
+        options = {key: repr(value) for key, value in settings.items()}
+        options |= {key: text.replace("inf", "1e999") for key, text in options.items() if text in ("inf", "-inf")}
+        return cls(target=target, is_data_path=is_data_path, options=options, script_args=script_args)
+
+    @property
+    def settings(self) -> dict[str, object]:
+        return {key: ast.literal_eval(text) for key, text in self.options.items()}
+
+    def continuing(self, earlier: Self | None) -> Self:
+        """Return this data with the options that it leaves open taken from a run, if that read the same kind.
+
+        Files may have moved since, so only a script's or an object's name has to be the same.
+        """
+        if earlier is None:
+            return self
+        both_are_paths = self.is_data_path and earlier.is_data_path
+        if not both_are_paths and Path(self.target).name != Path(earlier.target).name:
+            return self
+        script_args = self.script_args or earlier.script_args
+        return dataclasses.replace(self, options=earlier.options | self.options, script_args=script_args)
+
+    def as_arguments(self) -> str:
+        words = [self.target]
+        for key, value in self.settings.items():
+            words += ["--set", f"{key}={value}"]
+        if self.script_args:
+            words += ["--", *self.script_args]
+        return shlex.join(words)
 
 
 def flag(name: str) -> str:

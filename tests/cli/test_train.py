@@ -265,3 +265,19 @@ def test_bad_input_gets_a_short_message(invoke, line, message):
     assert result.exit_code == 2
     assert message in result.stderr
     assert len(result.stderr.split("Error: ", 1)[1]) < 400
+
+
+def test_a_run_remembers_its_options_and_refuses_data_that_has_changed(train, invoke):
+    images, kinds = np.zeros((12, 4, 4), "uint8"), np.array(["cat", "dog"] * 6)
+    np.savez("d.npz", x=images, kind=kinds, y=np.arange(12))
+    train(f"d.npz --set label_key=kind --set image_size=2,2 {SMALL} --epochs 1 --output run")
+    assert train("d.npz --output run --resume --epochs 2")["resumed_after_epoch"] == 1
+    scored = CliRunner().invoke(main, ["score", "d.npz", "--model", "run", "-n", "1", "--json", "-"])
+    assert json.loads(scored.stdout)["top"][0]["label"] in ("cat", "dog"), scored.stderr
+
+    before = contents("run")
+    assert "was (2, 2, 1) and is now (3, 3, 1)" in invoke("d.npz --set image_size=3 --output run --resume").stderr
+    np.savez("d.npz", x=images, kind=np.array(["cat", "fox"] * 6))
+    assert "gained 'fox' and lost 'dog'" in invoke("d.npz --output run --resume").stderr
+    assert "gained 'fox'" in CliRunner().invoke(main, ["score", "d.npz", "--model", "run"]).stderr
+    assert contents("run") == before
