@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,7 @@ SHOWN_ABOVE = 0.02
 _HOLD = 0.0004
 _SWITCH = 0.002
 SAMPLE_EVERY = 0.001
+_NEVER = 2**31 - 1
 
 
 def hot_lines(threads: Callable[[], Iterable[int]], seconds: float) -> tuple[Part, ...]:
@@ -27,7 +29,7 @@ def hot_lines(threads: Callable[[], Iterable[int]], seconds: float) -> tuple[Par
     """
     seen: collections.Counter[Line | None] = collections.Counter()
     deadline = time.perf_counter() + seconds
-    with switch_interval(QUICK_SWITCH):
+    with ready_for_sampling():
         while time.perf_counter() < deadline:
             time.sleep(SAMPLE_EVERY)
             frames = other_frames()
@@ -83,6 +85,21 @@ def _cpu_clock(threads: Iterable[int]) -> Callable[[], float]:
             return 0.0
 
     return read
+
+
+@contextlib.contextmanager
+def ready_for_sampling() -> Iterator[None]:
+    """Let a sampler take Python's lock often, and put off full garbage collections.
+
+    One of those can take longer than all the samples together, on whichever line happened to set it off.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], _NEVER)
+    try:
+        with switch_interval(QUICK_SWITCH):
+            yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 @contextlib.contextmanager

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from dsource.nest import Element
 from dsource.pipeline.python.loader import PythonLoader
-from dsource.pipeline.python.stacks import QUICK_SWITCH, Stack
-from dsource.profiling.probes.sampling import SAMPLE_EVERY, switch_interval
+from dsource.pipeline.python.stacks import Stack
+from dsource.profiling.probes.sampling import SAMPLE_EVERY, ready_for_sampling, switch_interval
 from dsource.reading import BackgroundPass
 
 # Samples are this far apart, as a share of the time so far, so that a long wait takes little memory.
@@ -75,7 +75,7 @@ class Recorder:
         """
         recording, start, deadline = self._recording, time.monotonic(), math.inf
         usual_interval = sys.getswitchinterval()
-        with switch_interval(QUICK_SWITCH):
+        with ready_for_sampling():
             while reading.is_running and not self._loader.is_closed:
                 self._add(self._loader.stacks())
                 now = time.monotonic()
