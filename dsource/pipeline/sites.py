@@ -117,7 +117,7 @@ def _name_of(callee: FrameType) -> str:
         return type(callee.f_locals["self"]).__name__
     if callee.f_code.co_name == "__init__":
         return callee.f_code.co_qualname.split(".")[0].removesuffix("V2")
-    return callee.f_code.co_name
+    return callee.f_code.co_name.removesuffix("_v2")
 
 
 def _position_as_written(frame: FrameType) -> tuple[str, int]:

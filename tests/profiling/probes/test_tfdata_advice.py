@@ -56,6 +56,16 @@ def test_advice_on_keras_loader_names_only_arguments_that_must_change(tmp_path):
     assert "Pass batch_size=None, then add .cache().shuffle(10_000).batch(5)." in advice
 
 
+def test_advice_on_make_csv_dataset_is_in_its_terms(tmp_path):
+    (tmp_path / "rows.csv").write_text("a,b\n1,2\n")
+
+    def build(**options):
+        return lambda: tf.data.experimental.make_csv_dataset(str(tmp_path / "rows.csv"), 2, **options)
+
+    assert "select_columns" in advice_on(build(), "make_csv_dataset", "cpu")
+    assert "select_columns" not in advice_on(build(select_columns=["a"]), "make_csv_dataset", "cpu")
+
+
 def test_the_advice_on_time_series_gives_the_same_batches():
     data, targets = np.arange(60.0).reshape(30, 2), np.arange(30.0)
 
