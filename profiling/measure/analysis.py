@@ -15,7 +15,7 @@ _OUTRUNS = 1.15
 SLOW_STEP = 1.0
 # Two single slow steps differ by less than this part of one.
 _SLOW_STEP_NOISE = 0.05
-# A stall is known well enough once its interval is this narrow.
+# A stall is known well enough once its interval is this narrow, or is twice its own width above INPUT_BOUND_FROM.
 _SURE_WIDTH = 0.09
 
 
@@ -43,6 +43,11 @@ class Samples:
 
     def input_time(self) -> float:
         return self.with_start(mean_step(self.lanes["input"]))
+
+    def is_input_even(self) -> bool:
+        """Return whether every batch took about as long as the others."""
+        steps = [step for block in self.lanes["input"] for step in block.steps]
+        return bool(steps) and max(steps) < 3 * statistics.median(steps)
 
     def cpu_per_batch(self) -> float:
         blocks = self.lanes["input"]
@@ -79,7 +84,8 @@ class Estimate:
             return False
         if self.dummy > SLOW_STEP:
             return True
-        return rounds >= 3 and self.interval[1] - self.interval[0] <= _SURE_WIDTH
+        low, high = self.interval
+        return rounds >= 3 and high - low <= max(_SURE_WIDTH, (low - INPUT_BOUND_FROM) / 2)
 
 
 def mean_step(blocks: list[Block], *, only_waits: bool = False) -> float | None:

@@ -1,6 +1,7 @@
 """Reading batches epoch after epoch, and a first look at how they start and what they are like."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ _END = object()
 _KEPT_BATCHES = 16
 _KEPT_SHAPES = 20_000
 _KEPT_BYTES = 128 * 2**20
+_QUICK_START = 0.25
 
 
 class RanOutError(Exception):
@@ -33,6 +35,9 @@ class Feed:
         self.endings: list[float] = []  # how long it took to learn that a whole epoch was over
         self.shapes: list[Shapes] | None = None  # of the batches read since it was set to a list
         self.batches_per_epoch: int | None = None  # once a whole epoch has been read
+        # Deleting a tf.data iterator often sleeps until its autotuner next wakes, which can be seconds away.
+        self.closes_in_background = False
+        self._closing: list[threading.Thread] = []
         self._iterator: Iterator[Element] | None = None
 
     def next(self, *, within_epoch: bool = False) -> Element:
@@ -42,7 +47,8 @@ class Feed:
             try:
                 return self._fetched(self._iterator)
             except StopIteration:
-                self.batches_per_epoch, self._iterator = self.position, None
+                self.batches_per_epoch = self.position
+            self.close()
             self.endings.append(self.clock() - asked_at)
         if within_epoch:
             return _END
@@ -67,7 +73,19 @@ class Feed:
 
     def close(self) -> None:
         """Stop the pipeline's threads. The next batch starts an epoch."""
-        self._iterator = None
+        last_reference, self._iterator = [self._iterator], None
+        if self.closes_in_background and last_reference[0] is not None and self._starts_quickly():
+            self._closing = [thread for thread in self._closing if thread.is_alive()]
+            self._closing.append(threading.Thread(target=last_reference.clear, daemon=True))
+            self._closing[-1].start()
+
+    def wait_until_closed(self) -> None:
+        while self._closing:
+            self._closing.pop().join()
+
+    def _starts_quickly(self) -> bool:
+        """A slow start may have filled a large buffer, which must not be in memory twice."""
+        return max(self.epoch_starts, default=math.inf) < _QUICK_START
 
     def _fetched(self, iterator: Iterator[Element]) -> Element:
         batch = self.fetch(iterator)

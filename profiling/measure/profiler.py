@@ -102,6 +102,7 @@ def run_profile(
     with showing_progress(updates, is_shown=settings.progress) as progress:
         progress.start("Reading the first batches")
         feed = Feed(probe.run(lambda: probe.prepare(_CACHE * settings.duration, needs_batches=bool(make_model))))
+        feed.closes_in_background = probe.has_independent_passes
         first = probe.run(lambda: _survey(probe, feed, settings.duration))
         progress.advance()
         progress.know(input=first.block.seconds / first.block.count)
@@ -118,7 +119,9 @@ def run_profile(
             probe.notes += consumer.notes
         timings = _time(Timer(probe, feed, first, settings.trace), consumer, settings.duration, progress)
         progress.start("Timing the stages")
-        return report_on(inputs, probe, first, timings, consumer, settings)
+        report = report_on(inputs, probe, first, timings, consumer, settings)
+        probe.run(feed.wait_until_closed)
+        return report
 
 
 def report_on(
@@ -127,7 +130,9 @@ def report_on(
     """Time the stages, and return the profile that they and the timed steps make."""
     waste: tuple[Waste, ...] = ()
     samples = timings.samples
-    alone = InputTime(samples.input_time() * 1000, samples.cores_busy("input"), samples.starts_count)
+    alone = InputTime(
+        samples.input_time() * 1000, samples.cores_busy("input"), samples.starts_count, samples.is_input_even()
+    )
     blame = probe.run(lambda: probe.blame(_STAGES * settings.duration, alone))
     result = input_profile(settings.name, inputs.mode.value, probe, first, samples, blame)
     if consumer:

@@ -177,7 +177,7 @@ class Rounds:
             return 0.0
         if len(self._compiled) < _REMEMBERED_SHAPES:
             self._compiled.add(shapes)
-        if self._feed.shapes is None:
+        if self._feed.shapes is None and len(self._compiled) > 2:  # The second is usually an epoch's short last batch.
             self._feed.shapes = []
         extra = self._feed.clock() - start - self.usual_step
         self.first_step_extras.append(extra)

@@ -165,7 +165,10 @@ class Timer:
         while ending + min(feed.restarts) - alone > least and len(feed.restarts) < 2 + (min(feed.restarts) < 1):
             feed.close()
             feed.next()
-        pause = ending + min(feed.restarts) - alone  # A pause in every epoch shows in the quickest start too.
+        restart = min(feed.restarts)  # A pause in every epoch shows in the quickest start too.
+        if ending + restart - alone >= LEAST_PAUSE and len(feed.restarts) > 3:
+            restart = statistics.median_low(feed.restarts[1:])
+        pause = ending + restart - alone
         if pause < LEAST_PAUSE or (len(feed.restarts) < 2 and not ending):
             return 0.0
         return pause

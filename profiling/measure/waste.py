@@ -87,11 +87,13 @@ class Epoch:
             if gain < max(self.pause / 3, LISTED_FROM * running):
                 saved["input"] += self.pause - gain
         if self.compiling:
-            saved["recompile"] = self.compiling.avoidable_seconds(self.total_steps) * batches / self.total_steps
+            part = batches / self.total_steps
+            saved["recompile"] = part * self.compiling.avoidable_seconds(self.total_steps)
+            running += part * self.compiling.expected_shapes(self.total_steps) * self.compiling.seconds
         for saving in savings:
             # A quicker step gains nothing once it has to wait for the input.
             saved[saving.kind] = batches * max(0.0, min(saving.fraction * found.dummy, found.real - alone))
-        return {kind: seconds / (running + saved["recompile"]) for kind, seconds in saved.items()}
+        return {kind: seconds / running for kind, seconds in saved.items()}
 
     def _overlapped(self, batches: int, step: float, later_work: float) -> float:
         """Return the epoch's time if the work of its pause were done beside the steps."""

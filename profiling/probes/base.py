@@ -34,6 +34,7 @@ class InputTime:
     ms: float  # for a batch
     cores_busy: float
     includes_start: bool  # the wait for an epoch's first batch is spread over `ms`
+    is_even: bool = False  # no batch took much longer than the others
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Probe(abc.ABC):
         self.notes: list[str] = []  # for the report
         self.is_batched = True
         self.may_be_filling = False  # a cache slows the batches until a whole epoch has been read
+        self.has_independent_passes = False  # a pass may start while the last one is still being closed
         self.steps_to_warm_up: int | None = None  # a cache that is not full after this many batches is timed cold
 
     def run(self, read: Callable[[], T]) -> T:

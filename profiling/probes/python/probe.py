@@ -255,8 +255,8 @@ class PythonProbe(Probe):
             return []
         processes = ", use_multiprocessing=True" * (slow.cause == "gil")
         return [
-            f"One iterator makes one batch at a time. Make it a keras.utils.PyDataset(workers={count}{processes}), or "
-            f"a PyTorch Dataset with __getitem__ in a DataLoader(num_workers={count})."
+            f"One iterator makes one batch at a time. For fit, make it a keras.utils.PyDataset(workers={count}"
+            f"{processes}). Any loop can read a Dataset with __getitem__ in a PyTorch DataLoader(num_workers={count})."
         ]
 
     def cheaper_advice(self, slow: Slowness) -> list[str]:

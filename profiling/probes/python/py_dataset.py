@@ -1,7 +1,8 @@
 """The probe for a Keras PyDataset, and for the flows of `ImageDataGenerator`."""
 
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from dsource.nest import Element
 from dsource.pipeline.python.py_dataset import PyDatasetLoader
@@ -86,6 +87,12 @@ class PyDatasetProbe(PythonProbe):
         if self.loader.data.use_multiprocessing:
             return f"Keras starts the processes anew each epoch. {self._how_to_set({'use_multiprocessing': False})}"
         return "Keras starts and stops reading in each epoch. Make an epoch longer, with more batches in __len__."
+
+    def padding_advice(self, stage: PythonStage, lengths: Sequence[int]) -> str:
+        advice = super().padding_advice(stage, lengths)
+        if "tensorflow" in sys.modules:
+            advice += " Give batches 0 and 1 different lengths: on TensorFlow, fit otherwise expects theirs in all."
+        return advice
 
     def _how_to_set(self, settings: dict[str, object]) -> str:
         if self.loader.is_flow:

@@ -54,6 +54,7 @@ class TfProbe(Probe):
             self.notes.append("The data set is not batched, so these times are for single elements.")
         self._stand_in = second_epoch(self._loader.root, self._loader.copier, seconds, self.steps_to_warm_up)
         self.may_be_filling = self._stand_in.may_be_filling
+        self.has_independent_passes = not any(map(_may_link_passes, self._stand_in.root.walk(inner=True)))
         if self._stand_in.is_looped:
             self.notes.append("The cache was filled in part and read in a loop, as if all the data fitted in it.")
         return self._stand_in.dataset
@@ -62,7 +63,10 @@ class TfProbe(Probe):
         assert self._stand_in
         root = self._stand_in.root
         if not alone.includes_start:  # A steady pipeline shows its costs within a few dozen batches.
-            seconds = max(seconds / 2, min(seconds, _TRACED_BATCHES * alone.ms / 1000))
+            least = seconds / 2
+            if alone.is_even:
+                least = seconds / 6
+            seconds = max(least, min(seconds, _TRACED_BATCHES * alone.ms / 1000))
         self._costs = costs = costs_of(root, seconds, None if alone.includes_start else alone.ms)
         joins = [stage for stage in costs if stage.kind == "concatenate"]
         if any(costs.keys().isdisjoint(branch.walk()) for join in joins for branch in join.inputs):
@@ -105,3 +109,7 @@ class TfProbe(Probe):
         if competes:
             advice = [idea for idea in advice if "=tf.data.AUTOTUNE" not in idea]
         return super().advise_overlap(advice, competes=competes)
+
+
+def _may_link_passes(stage: TfStage) -> bool:
+    return stage.effects.runs_python or stage.effects.hides_stages or stage.traits.stores or not stage.traits.is_known

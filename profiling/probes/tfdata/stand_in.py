@@ -139,7 +139,9 @@ def second_epoch(root: TfStage, copier: Copier, seconds: float, steps: int | Non
 
 def instant_dataset() -> tf.data.Dataset:
     """Return an endless Dataset that always has an element ready."""
-    return tf.data.Dataset.from_tensors((0.0, 0.0)).repeat().prefetch(2)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Deleting the iterator could wait seconds for the autotuner to wake.
+    return tf.data.Dataset.from_tensors((0.0, 0.0)).repeat().prefetch(2).with_options(options)
 
 
 def _length_through(root: TfStage, store: TfStage) -> int | None:

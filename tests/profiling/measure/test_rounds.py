@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import threading
 import time
 
 import numpy as np
@@ -227,7 +228,9 @@ def timed(monkeypatch, cost, step, **pipeline):
     return analysis.estimate(samples), clock.now
 
 
-@pytest.mark.parametrize(("restarts", "pause"), [([0.01, 1.51], 0.0), ([2.01, 1.51, 1.61], 1.5)])
+@pytest.mark.parametrize(
+    ("restarts", "pause"), [([0.01, 1.51], 0.0), ([2.01, 1.51, 1.61], 1.5), ([2.01, 1.31, 1.51, 1.61], 1.5)]
+)
 def test_a_pause_must_show_in_every_start(restarts, pause):
     feed = Feed([], Clock())
     feed.restarts, feed.endings, feed.batches_per_epoch = restarts, [0.0], 100
@@ -242,7 +245,39 @@ def test_timing_stops_once_the_verdict_is_sure_and_not_before(monkeypatch):
     assert (found.verdict, found.stall) == ("input-bound", pytest.approx(0.5))
     assert seconds < 3
     noise = random.Random(0)
-    assert timed(monkeypatch, 0.010, lambda _: noise.choice([0.001] * 9 + [0.1]))[1] > 4.5
+    assert timed(monkeypatch, 0.010, lambda _: noise.choice([0.001] * 9 + [0.1]))[1] > 1.5 * seconds
+
+
+@pytest.mark.parametrize(
+    ("interval", "is_sure"), [((0.6, 0.8), True), ((0.2, 0.4), False), ((0.2, 0.28), True), ((0.3, 0.9), False)]
+)
+def test_a_verdict_is_sure_sooner_far_from_its_threshold(interval, is_sure):
+    found = analysis.Estimate("input-bound", 0.02, 0.01, None, sum(interval) / 2, interval, 0.01, 0.0)
+    assert found.is_sure(3) is is_sure
+    assert not found.is_sure(2)
+
+
+def test_a_pass_that_is_slow_to_close_does_not_hold_up_the_next():
+    may_close, closed = threading.Event(), []
+
+    class Pass:
+        def __iter__(self):
+            return Pass()
+
+        def __next__(self):
+            return BATCH
+
+        def __del__(self):
+            closed.append(may_close.wait(30))
+
+    feed = Feed(Pass(), Clock())
+    feed.closes_in_background = True
+    feed.next()
+    feed.close()
+    assert feed.next() is BATCH
+    may_close.set()
+    feed.wait_until_closed()
+    assert closed == [True]
 
 
 @pytest.mark.parametrize(("cost", "verdict"), [(0.02, "compute-bound"), (2.0, "input-bound")])

@@ -76,9 +76,9 @@ def test_compiling_is_spread_over_the_scripts_epochs_and_steps():
         compiling = Compiling(0.5, drawn(range(20, 64), 1000))  # 44 shapes, so 20 s past the four that stay
         return Epoch(recorded(0.1, 0.1, 0.001), 400, compiling=compiling, training=Training(**training)).shares()
 
-    assert share()["recompile"] == pytest.approx(20 / 60)
-    assert share(epochs=100)["recompile"] == pytest.approx(20 / 4020)
-    assert share(epochs=100, steps_per_epoch=10)["recompile"] == pytest.approx(20 / 120)
+    assert share()["recompile"] == pytest.approx(20 / 62)
+    assert share(epochs=100)["recompile"] == pytest.approx(20 / 4022)
+    assert share(epochs=100, steps_per_epoch=10)["recompile"] == pytest.approx(20 / 122)
     assert Training.of_fit({"epochs": 9, "initial_epoch": 2, "steps_per_epoch": -1}, None) == Training(7)
 
 
