@@ -80,6 +80,12 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
 
 
 @_private_parts()
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Return the layer's weights without those of the layers in it, in an order that freezing it does not change."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+@_private_parts()
 def takes_training(model: keras.Layer) -> bool:
     return model._call_has_training_arg
 

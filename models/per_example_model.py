@@ -10,6 +10,7 @@ from dsource.keras_compat import Config, Logs
 from dsource.models.backend import Trainer
 from dsource.models.methods import MEMORY_LIMIT, Choice, check_options, require_tensorflow
 from dsource.models.step.recipe import Recipe
+from dsource.models.step.seen_weights import SeenWeights
 from dsource.nest import Element
 
 
@@ -58,6 +59,7 @@ class PerExampleModel(Trainer):
         return list(self._untracked.latest_plan)
 
     def train_step(self, data: Element) -> Logs:
+        SeenWeights(self.network).bind()  # A PrivateModel around it must not take what these steps learn as public.
         return self._take_step(data, Recipe(self.clip_norm, self.microbatches))
 
     def get_config(self) -> Config:

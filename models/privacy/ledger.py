@@ -1,10 +1,17 @@
-"""The record of every private step that a network's weights have taken. It only ever grows."""
+"""The record of every private step that a network's weights have taken. It only ever grows.
 
+It describes the weights only while they are ones that it has seen. So every question about the guarantee first checks
+that they are, whichever way they may have changed.
+"""
+
+import array
 import dataclasses
 import itertools
 import json
 import uuid
+import warnings
 import weakref
+from collections.abc import Sequence
 
 import keras
 
@@ -12,6 +19,7 @@ from dsource.errors import DsourceError
 from dsource.keras_compat import all_layers
 from dsource.models.privacy import settings
 from dsource.models.privacy.accounting import LedgerEntry
+from dsource.models.step.seen_weights import SeenWeights
 
 SCHEMA = 1
 # Why there is no guarantee. Files hold these codes.
@@ -20,6 +28,9 @@ REASONS = {
     "seed": "it was trained with a fixed seed",
     "no-noise": "it took steps without noise",
     "no-ledger": "it loaded weights that came without a readable privacy ledger",
+    "changed": "its weights were changed outside of private training",
+    # The only reason that passes, and that no file holds.
+    "unseen": "its weights have changed since it was wrapped, and only a first private step will declare them public",
 }
 
 
@@ -49,6 +60,7 @@ class Ledger:
         self._layers = [layer for layer in all_layers(network) if layer is network or layer.weights]
         # A frozen layer that two networks share learns nothing from either.
         self._learning = [layer for layer in self._layers if layer is network or layer.trainable_weights]
+        self.weights = SeenWeights(network)
 
     def entries(self) -> tuple[LedgerEntry, ...]:
         """Return the sampled steps, oldest first. Neighbours with equal settings are joined."""
@@ -62,7 +74,30 @@ class Ledger:
         )
 
     def reasons_for_no_guarantee(self) -> list[str]:
-        return list(dict.fromkeys(record.no_guarantee for record in self._records() if record.no_guarantee))
+        self.check_weights()
+        reasons = self._recorded_reasons()
+        if not reasons and not self.weights.look(binding=False):
+            return ["unseen"]
+        return reasons
+
+    def check_weights(self) -> None:
+        """End the guarantee unless private steps, or a file that came with its ledger, account for the weights."""
+        if not self.weights.look(binding=True) and not {"stream", "no-ledger"} & set(self._recorded_reasons()):
+            self.end_guarantee("changed")
+
+    def begin_training(self) -> None:
+        """Take the weights of layers that have had no private step as public. Any later change is checked."""
+        if self.weights.take_as_public():
+            warnings.warn(
+                "The network's weights have changed since it was wrapped. They count as public, so epsilon does not "
+                "cover what they learnt before. To resume a private run, load a file that the PrivateModel saved.",
+                stacklevel=2,
+            )
+
+    def load_without_history(self) -> None:
+        """Prepare for a checkpoint that has no ledger. Only one that this ledger has seen can keep the guarantee."""
+        if not self.entries():
+            self.end_guarantee("no-ledger")
 
     def add(self, record: Record) -> None:
         """Enter a record. It stays live: whoever takes the steps counts them in it."""
@@ -74,21 +109,32 @@ class Ledger:
                 self.add(Record(no_guarantee=reason))
 
     def to_json(self) -> str:
-        return json.dumps({"schema": SCHEMA, "records": [dataclasses.asdict(record) for record in self._records()]})
+        self.check_weights()
+        records = [dataclasses.asdict(record) for record in self._records()]
+        return json.dumps({"schema": SCHEMA, "records": records, "checksums": self.weights.checksums()})
 
     def merge_json(self, text: str | bytes) -> None:
-        """Take in a saved history. Later steps stay counted, since their results may have been seen."""
-        known = {record.id: record for record in self._records()}
+        """Take in a saved history, before or after its weights. Later steps stay counted: they may have been seen."""
         try:
-            records = _parse(text)
+            records, checksums = _parse(text)
         except DsourceError:
             # Keras can be told to swallow the error and load the weights all the same.
             self.end_guarantee("no-ledger")
             raise
+        self.weights.allow(checksums or [])
+        self.check_weights()
+        if records:
+            self.weights.take_as_public()
+        if checksums is None:  # Version 0.1.0 saved none.
+            self.weights.expect_change()
+        known = {record.id: record for record in self._records()}
         for saved in records:
             record = known.get(saved.id, saved)
             record.steps = max(record.steps, saved.steps)
             _enter(record, self._layers)
+
+    def _recorded_reasons(self) -> list[str]:
+        return list(dict.fromkeys(record.no_guarantee for record in self._records() if record.no_guarantee))
 
     def _records(self) -> list[Record]:
         found: dict[str, Record] = {}
@@ -109,12 +155,13 @@ def _enter(record: Record, layers: list[keras.Layer]) -> None:
         _history(layer)[record.id] = record
 
 
-def _parse(text: str | bytes) -> list[Record]:
+def _parse(text: str | bytes) -> tuple[list[Record], Sequence[int] | None]:
+    """Return the saved records, and the checksums of the weights that were saved with them."""
     try:
         document = json.loads(text)
         if document["schema"] != SCHEMA:
             raise DsourceError(f"it has schema {document['schema']!r}, which needs a newer dsource")
-        return [
+        records = [
             Record(
                 settings.checked_rate(saved["sampling_rate"]),
                 settings.checked_noise(saved["noise_multiplier"]),
@@ -125,5 +172,8 @@ def _parse(text: str | bytes) -> list[Record]:
             )
             for saved in document["records"]
         ]
-    except (ValueError, KeyError, TypeError) as error:
+        if "checksums" not in document:
+            return records, None
+        return records, array.array("Q", document["checksums"])
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
         raise DsourceError(f"Cannot read the saved privacy ledger: {error}") from error

@@ -1,12 +1,11 @@
 """A Keras model that trains with differential privacy, and knows what it has spent."""
 
 import contextlib
-import copy
 import math
 import os
 import warnings
 from collections.abc import Iterator, MutableMapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
@@ -17,6 +16,7 @@ from dsource.models.backend import CheckpointText, SampledStep, check_private_de
 from dsource.models.per_example_model import PerExampleModel
 from dsource.models.privacy import settings
 from dsource.models.privacy.accounting import LedgerEntry, total_epsilon
+from dsource.models.privacy.callbacks import Callbacks, in_place_of, listed
 from dsource.models.privacy.ledger import REASONS, Ledger
 from dsource.models.privacy.randomness import Randomness
 from dsource.models.privacy.sampled_fit import SampledFit
@@ -25,7 +25,6 @@ from dsource.models.step.recipe import PrivateRecipe
 from dsource.models.step.wrapper import overrides
 from dsource.nest import Element
 
-Callbacks: TypeAlias = list[keras.callbacks.Callback] | keras.callbacks.CallbackList | None
 _KERAS_BATCH_SIZE = 32
 _LEDGER_KEY = "privacy_ledger"
 
@@ -79,6 +78,7 @@ class PrivateModel(PerExampleModel):
             lambda: Ledger(network).to_json(), lambda text: Ledger(network).merge_json(text)
         )
         self._check_settings()
+        Ledger(network).weights.start()
 
     @property
     def ledger(self) -> tuple[LedgerEntry, ...]:
@@ -159,7 +159,8 @@ class PrivateModel(PerExampleModel):
             )
             options |= {"class_weight": class_weight, "shuffle": shuffle}
             options |= {"steps_per_epoch": steps_per_epoch, "validation_split": validation_split}
-            return super().fit(x, y, batch_size, callbacks=_ahead_of(callbacks, log_epsilon), **options)
+            callbacks = in_place_of(callbacks, [log_epsilon, *listed(callbacks)])
+            return super().fit(x, y, batch_size, callbacks=callbacks, **options)
 
         sampler = PoissonSampler(examples, size if batch_size else min(size, examples.length), self._randomness)
         if self.delta >= 1 / examples.length:
@@ -176,7 +177,7 @@ class PrivateModel(PerExampleModel):
         with SampledFit(self, sampler, self._current_step, epochs, steps_per_epoch) as steps:
             length = steps.steps_before(1)
             dataset = epoch_for_keras(lambda: sampler.preview(length), examples.first, length)
-            callbacks = _ahead_of(callbacks, steps, log_epsilon)
+            callbacks = in_place_of(callbacks, steps.with_callbacks([log_epsilon, *listed(callbacks)]))
             return super().fit(dataset, batch_size=size, shuffle=False, callbacks=callbacks, **options)
 
     def _current_step(self, sampler: PoissonSampler, keras_function: object) -> SampledStep:
@@ -248,12 +249,13 @@ class PrivateModel(PerExampleModel):
         super().load_weights(filepath, *args, **kwargs)
         # Keras reads other formats without calling `load_own_variables`.
         if not str(filepath).endswith((".keras", ".weights.h5", ".weights.json")):
-            Ledger(self.network).end_guarantee("no-ledger")
+            Ledger(self.network).load_without_history()
+        Ledger(self.network).check_weights()
 
     def set_state_tree(self, state_tree: Config) -> None:
-        """Set the state, as from an Orbax checkpoint. It has no ledger, so its weights end the guarantee."""
+        """Set the state, as from an Orbax checkpoint. It has no ledger, so unseen weights end the guarantee."""
         if state_tree.get("trainable_variables"):
-            Ledger(self.network).end_guarantee("no-ledger")
+            Ledger(self.network).load_without_history()
         super().set_state_tree(state_tree)
 
     def save_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
@@ -263,7 +265,7 @@ class PrivateModel(PerExampleModel):
         if _LEDGER_KEY in store.keys():  # noqa: SIM118 (Keras' stores have no `in`)
             Ledger(self.network).merge_json(np.asarray(store[_LEDGER_KEY]).tobytes())
         else:
-            Ledger(self.network).end_guarantee("no-ledger")
+            Ledger(self.network).load_without_history()
 
 
 def _check_optimizer(optimizer: keras.Optimizer | None) -> None:
@@ -277,11 +279,3 @@ def _check_optimizer(optimizer: keras.Optimizer | None) -> None:
             "PrivateModel makes one update from each Poisson batch, so it refuses gradient_accumulation_steps. "
             "Raise batch_size instead: a large batch is processed in chunks of memory_limit bytes."
         )
-
-
-def _ahead_of(callbacks: Callbacks, *own: keras.callbacks.Callback) -> Callbacks:
-    if not isinstance(callbacks, keras.callbacks.CallbackList):
-        return [*own, *keras.tree.flatten(callbacks or [])]
-    joined = copy.copy(callbacks)
-    joined.callbacks = [*own, *callbacks.callbacks]
-    return joined

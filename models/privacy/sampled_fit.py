@@ -10,6 +10,7 @@ import keras
 from dsource.errors import DsourceError
 from dsource.keras_compat import Logs
 from dsource.models.backend import SampledStep
+from dsource.models.privacy import callbacks
 from dsource.models.privacy.accounting import Budget, LedgerEntry
 from dsource.models.privacy.ledger import Ledger, Record
 from dsource.models.privacy.sampling import PoissonSampler
@@ -39,6 +40,8 @@ class SampledFit(keras.callbacks.Callback):
         self._clean_up = contextlib.ExitStack()
         self._planned_for: tuple[object, ...] | None = None
         self._left_in_epoch = self._left_in_fit = self._left_in_budget = 0
+        self._ledger = Ledger(private.network)
+        self._checks_every_step = self._needs_check = False
 
     def __enter__(self) -> Self:
         self._next_batch = self._clean_up.enter_context(self._sampler.batches())
@@ -48,6 +51,24 @@ class SampledFit(keras.callbacks.Callback):
         if self._private.train_function == self._take_steps:
             self._private.train_function = self._keras_function
         self._clean_up.close()
+        self._ledger.check_weights()
+
+    def with_callbacks(self, others: list[keras.callbacks.Callback]) -> list[keras.callbacks.Callback]:
+        """Return all the callbacks to run, arranged so that no change that one makes passes for a private step's."""
+        self._checks_every_step = any(map(callbacks.may_write_between_steps, others))
+        arranged = [self, *callbacks.around_averaging(others, self._expect_average, self._check_weights)]
+        if getattr(self._private.optimizer, "use_ema", False):
+            # Keras puts the average in place of the weights right after the last epoch's callbacks.
+            arranged.append(keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: self._expect_average()))
+        return arranged
+
+    def _expect_average(self) -> None:
+        """Allow the weights to become their moving average, which reveals no more than the steps did."""
+        self._ledger.check_weights()
+        self._ledger.weights.expect_change()
+
+    def _check_weights(self) -> None:
+        self._ledger.check_weights()
 
     def steps_before(self, epoch: int) -> int:
         """Return the steps in that many epochs, which differ by a step to sample each example once on average."""
@@ -59,7 +80,18 @@ class SampledFit(keras.callbacks.Callback):
         self._keras_function = self._private.train_function
         self._private.train_function = self._take_steps
 
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        self._check_weights()
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        self._check_weights()
+
+    def on_test_begin(self, logs: Logs | None = None) -> None:
+        self._check_weights()
+
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        self._check_weights()
+        self._needs_check = True  # Once more, after the other callbacks have had their turn.
         # Not earlier, since a callback may restore a checkpoint, with its ledger and epoch, when training begins.
         self._left_in_epoch = self.steps_before(epoch + 1) - self.steps_before(epoch)
         self._left_in_fit = self.steps_before(self._epochs) - self.steps_before(epoch)
@@ -72,6 +104,8 @@ class SampledFit(keras.callbacks.Callback):
         if isinstance(batches, Generator):
             # A callback has called train_on_batch.
             return self._keras_function(batches)
+        if self._needs_check:
+            self._check_weights()
         logs = None
         for _ in range(min(self._private.steps_per_execution, self._left_in_epoch)):
             if self._planned_for != self._circumstances():
@@ -81,6 +115,10 @@ class SampledFit(keras.callbacks.Callback):
             if self._left_in_fit and not self._left_in_budget:
                 self._stop()
                 break
+        # Callbacks run next. At an epoch's end, the weights are checked ahead of theirs.
+        self._needs_check = self._checks_every_step
+        if self._needs_check:
+            self._check_weights()
         if logs is None:
             raise StopIteration
         return logs
@@ -92,6 +130,7 @@ class SampledFit(keras.callbacks.Callback):
         self._left_in_epoch -= 1
         self._left_in_fit -= 1
         self._left_in_budget -= 1
+        self._ledger.weights.expect_change()
         return self._step(batch, self._record.noise_multiplier)
 
     def _circumstances(self) -> tuple[object, ...]:
@@ -103,13 +142,15 @@ class SampledFit(keras.callbacks.Callback):
     def _plan(self) -> None:
         model, rate = self._private, self._sampler.rate
         self._step = self._current_step(self._sampler, self._keras_function)
+        self._ledger = Ledger(model.network)  # Making the step may have built the network.
+        self._ledger.begin_training()
         microbatched = model.microbatches is not None
         self._left_in_budget = self._left_in_fit
         if model.target_epsilon is not None:
             # With a fixed seed, a test may still see the budget at work.
-            if set(Ledger(model.network).reasons_for_no_guarantee()) - {"seed"}:
+            if set(self._ledger.reasons_for_no_guarantee()) - {"seed"}:
                 raise DsourceError(
-                    f"The model cannot keep a target epsilon, since {model.no_guarantee}. Start from new weights."
+                    f"The model cannot keep a target epsilon, since {model.no_guarantee}. Build a new network."
                 )
             budget = Budget(model.target_epsilon, model.delta, model.accountant, model.ledger)
             if model.noise_multiplier is None:
@@ -124,7 +165,7 @@ class SampledFit(keras.callbacks.Callback):
                 self._record.no_guarantee = "seed"
             elif not self._record.noise_multiplier:
                 self._record.no_guarantee = "no-noise"
-            Ledger(model.network).add(self._record)
+            self._ledger.add(self._record)
         self._planned_for = self._circumstances()
 
     def _stop(self) -> None:

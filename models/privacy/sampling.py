@@ -20,6 +20,7 @@ from dsource.nest import Element
 
 ClassWeight = Mapping[int, float] | None
 _COMPARED_EXAMPLES = 8
+_REPEATED_READS = 30
 
 
 class Examples:
@@ -57,18 +58,19 @@ class Examples:
     def _refuse_batch_statistics(self) -> None:
         """Refuse values that change with the batch. Read alone they would be private, but not what the user meant."""
         rows = np.unique(np.linspace(0, self.length - 1, _COMPARED_EXAMPLES).astype(np.int64))
-        together = nest.flatten(self._read_together(rows))
-        alone, again = ([nest.flatten(example) for example in self._read_each(rows)] for _ in range(2))
-        for leaf, batch in enumerate(together):
-            for example, repeated in zip(alone, again, strict=True):
-                own = example[leaf]
-                is_random = not _holds_row(repeated[leaf], own)
-                # Padding and a new order do no harm, since reading alone undoes both.
-                if not is_random and own.shape[1:] == batch.shape[1:] and not _holds_row(batch, own):
-                    raise DsourceError(
-                        "get_examples returns other values for an example alone than in a batch, so examples affect "
-                        "each other and no guarantee could hold. Scale by constants, and mix no examples."
-                    )
+        alone, together = self._read_each(rows), self._read_together(rows)
+        if _is_made_of(together, alone):
+            return
+        # Random augmentation differs too. One that flips a coin repeats itself now and then, so read often.
+        for _ in range(_REPEATED_READS):
+            if not all(map(_is_made_of, self._read_each(rows), ([example] for example in alone))):
+                return
+            if _is_made_of(self._read_together(rows), alone):
+                return
+        raise DsourceError(
+            "get_examples returns other values for an example alone than in a batch, so examples affect each other "
+            "and no guarantee could hold. Scale by constants, and mix no examples."
+        )
 
     def _read_each(self, rows: np.ndarray) -> list[Element]:
         return [self._read_together(row) for row in rows[:, None]]
@@ -157,10 +159,17 @@ class PoissonSampler:
             yield batch
 
 
+def _is_made_of(batch: Element, examples: list[Element]) -> bool:
+    """Return whether the batch holds the examples' values. Reading alone undoes any padding or sorting."""
+    for example in examples:
+        for rows, own in zip(nest.flatten(batch), nest.flatten(example), strict=True):
+            if rows.shape[1:] == own.shape[1:] and not _holds_row(rows, own):
+                return False
+    return True
+
+
 def _holds_row(batch: np.ndarray, example: np.ndarray) -> bool:
     """Return whether some row of the batch is the example, up to rounding."""
-    if batch.shape[1:] != example.shape[1:]:
-        return False
     if batch.dtype.kind == "f":
         rounding = max(1e-4, float(np.finfo(batch.dtype).resolution))
         size = np.abs(batch[np.isfinite(batch)]).max(initial=0)
