@@ -81,8 +81,9 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
 
 @_private_parts()
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
-    """Return the layer's weights without those of the layers in it, in an order that freezing it does not change."""
-    return [*layer._trainable_variables, *layer._non_trainable_variables]
+    """Return the layer's weights without those of the layers in it. A layer that is built frozen lists some twice."""
+    variables = [*layer._trainable_variables, *layer._non_trainable_variables]
+    return list({id(variable): variable for variable in variables}.values())
 
 
 @_private_parts()

@@ -116,7 +116,7 @@ class PythonLoss(keras.losses.Loss):
             return np.concatenate(rows)
 
         alone = object.__new__(type(self))  # `copy` would go through a .keras file.
-        vars(alone).update(vars(self))
+        alone.__dict__ = dict(vars(self))
         alone.gradient = gradient
         return alone
 

@@ -37,7 +37,9 @@ def runs_in_python(loss: LossArgument) -> bool:
 def is_row_wise(loss: keras.Loss, output_rank: int) -> bool:
     """Return whether one call of the loss on a batch is known to give each example's own values."""
     if runs_in_python(loss):
-        return type(loss).call.__module__.startswith("dsource.")
+        # A subclass that replaces either method could read the whole batch there.
+        methods = (getattr(type(loss), name, None) for name in ("call", "checked_gradient"))
+        return all(getattr(method, "__module__", "").startswith("dsource.") for method in methods)
     function, options = keras_compat.builtin_loss_function(loss)
     is_known = any(function is known for known in _ROW_WISE)
     return is_known and output_rank > 1 and options.get("axis", -1) % output_rank != 0

@@ -13,7 +13,8 @@ import numpy as np
 
 from dsource.keras_compat import all_layers, own_weights
 
-_ROW_BYTES = 2048
+# An odd number of words, so that changing every sign changes their sum.
+_RUN_BYTES = 8 * 255
 
 
 class _History:
@@ -97,15 +98,17 @@ class SeenWeights:
 
 
 def _checksum(variables: Iterable[keras.Variable]) -> int:
-    """Return 64 bits that depend on every byte. Summing words is several times faster than hashing them all."""
-    digest = hashlib.blake2b(digest_size=8)
-    for variable in variables:
-        values = np.asarray(keras.ops.convert_to_tensor(variable))
-        if values.dtype.hasobject:
-            digest.update(repr(values.tolist()).encode())
-            continue
-        data = np.ravel(values).view(np.uint8)
-        whole = len(data) - len(data) % _ROW_BYTES
-        rows = data[:whole].view(np.uint64).reshape(-1, _ROW_BYTES // 8)
-        digest.update(rows.sum(axis=1).tobytes() + data[whole:].tobytes())
+    """Return 64 bits that depend on every value, but not on the variables' order, which freezing may change."""
+    digest = hashlib.blake2b(b"".join(sorted(map(_condensed, variables))), digest_size=8)
     return int.from_bytes(digest.digest(), "little")
+
+
+def _condensed(variable: keras.Variable) -> bytes:
+    """Return sums over runs of the variable's bytes. That is several times faster than hashing them all."""
+    values = np.asarray(keras.ops.convert_to_tensor(variable))
+    if values.dtype.hasobject:
+        return repr(values.tolist()).encode()
+    data = np.ravel(values).view(np.uint8)
+    whole = len(data) - len(data) % _RUN_BYTES
+    runs = data[:whole].view(np.uint64).reshape(-1, _RUN_BYTES // 8)
+    return runs.sum(axis=1).tobytes() + data[whole:].tobytes()

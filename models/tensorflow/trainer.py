@@ -13,6 +13,7 @@ from dsource.keras_compat import Logs, StepFunction
 from dsource.models.methods import warn_of_fallback
 from dsource.models.step.independence import on_each_example, runs_in_python
 from dsource.models.step.recipe import PrivateRecipe, Recipe
+from dsource.models.step.uneven import masks_padding
 from dsource.models.step.wrapper import Wrapper
 from dsource.models.tensorflow import batches, draws
 from dsource.models.tensorflow.batches import Batch, Size, as_batch, map_leaves, row_count, specs_of
@@ -55,6 +56,8 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
         batch = self._padded(given, recipe)
         is_padded = batch is not given
         engine = self._plan_step(batch, recipe)
+        if batch.sizes is not None and masks_padding(self.network, batch.sizes):
+            batch = batch._replace(sizes=None)
         first_position, examples = _place_in_global_batch(row_count(batch))
         ids = None
         if recipe.microbatches:

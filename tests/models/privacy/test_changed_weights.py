@@ -102,6 +102,24 @@ def test_loaded_weights_are_watched_too(tmp_path):
     assert unasked.epsilon() == math.inf
 
 
+def test_freezing_layers_after_training_changes_no_weight(tmp_path):
+    model = with_history()
+    model.network.layers[-1].trainable = False
+    model.compile("sgd", "mse")
+    model.save(tmp_path / "m.keras")
+    assert keras.saving.load_model(tmp_path / "m.keras").epsilon() == model.epsilon() < math.inf
+
+
+@pytest.mark.parametrize("change", [np.negative, np.flipud, lambda kernel: kernel + np.eye(64, 510, 509)])
+def test_large_weights_are_checked_whole(change):
+    layer = keras.layers.Dense(510, use_bias=False)
+    model = private(keras.Sequential([keras.Input((64,)), layer]))
+    Ledger(model.network).begin_training()
+    assert model.epsilon() == 0
+    layer.kernel.assign(change(layer.kernel.numpy()))
+    assert model.epsilon() == math.inf
+
+
 def test_weights_before_the_first_step_are_public_unless_the_other_wrapper_trained_them(tmp_path):
     model = private(target_epsilon=9)
     load_into_network(model, tmp_path)

@@ -11,6 +11,7 @@ from keras import layers, ops
 from dsource import DataSource, DsourceError
 from dsource.models import PerExampleModel, PrivateModel, PythonLoss
 from dsource.models.privacy.sampling import examples_of_source
+from dsource.models.step.uneven import masks_padding
 from dsource.sources import ArraySource
 
 # One more than a size that needs no fillers.
@@ -98,7 +99,7 @@ def subclass_of_ready_made(examples, folder):
         def _read(self, split, rows):
             return scaled_if_huge(list(zip(*super()._read(split, rows), strict=True)))
 
-    return (Scaling(stacked(examples)),)
+    return (Scaling(*stacked(examples)),)
 
 
 def records(examples, folder):
@@ -248,7 +249,7 @@ def test_one_example_moves_the_sum_by_at_most_the_clip_norm(name, tmp_path):
 def test_examples_of_different_lengths_each_get_the_gradient_that_they_have_alone(options):
     examples = tagged_sentences(np.random.default_rng(0))[-6:]
     model = private(tagger, LOGITS, clip_norm=0.1, seed=0, **options)
-    model.compile(keras.optimizers.SGD(model.microbatches or 1.0), LOGITS, metrics=["accuracy"])
+    model.compile(keras.optimizers.SGD(float(model.microbatches or 1)), LOGITS, metrics=["accuracy"])
     table, kernel, bias = model.get_weights()
     expected = 0
     for tokens, tags in examples:
@@ -260,6 +261,38 @@ def test_examples_of_different_lengths_each_get_the_gradient_that_they_have_alon
     found = clipped_sum(model, (Own(examples, padded),), 6) / (model.microbatches or 1)
     np.testing.assert_allclose(found, expected, atol=1e-5)
     assert 0 <= model.history.history["accuracy"][0] <= 1
+
+
+MASKED = {
+    "mean": (lambda: [layers.Dense(3), layers.LayerNormalization(), layers.GlobalAveragePooling1D()], True),
+    "recurrent": (lambda: [layers.LSTM(2)], True),
+    "both ways": (lambda: [layers.Dropout(0.5), layers.Bidirectional(layers.SimpleRNN(2))], True),
+    "convolution": (lambda: [layers.Conv1D(2, 3, padding="same"), layers.GlobalAveragePooling1D()], False),
+    "normalized over time": (
+        lambda: [layers.LayerNormalization(axis=1, center=False, scale=False), layers.GRU(2)],
+        False,
+    ),
+    "zeros for masked steps": (lambda: [layers.GRU(2, zero_output_for_mask=True)], False),
+    "backwards": (lambda: [layers.GRU(2, go_backwards=True)], True),
+    "penalized": (lambda: [layers.Dense(2, activity_regularizer="l2"), layers.GlobalAveragePooling1D()], False),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+@pytest.mark.parametrize("name", MASKED)
+def test_padding_is_left_on_only_where_a_mask_hides_it(name):
+    body, is_hidden = MASKED[name]
+    keras.utils.set_random_seed(0)
+    network = keras.Sequential([layers.Embedding(10, 3, mask_zero=True), *body()])
+
+    def results(tokens):
+        outputs = network(np.array([tokens]))
+        return np.append(outputs, [float(penalty) for penalty in network.losses])
+
+    assert np.allclose(results([1, 2, 3]), results([1, 2, 3, 0, 0]), atol=1e-6) == is_hidden
+    assert masks_padding(network, ({1: None}, {})) == is_hidden
+    assert not masks_padding(network, ({1: None}, {1: None}))
+    assert not masks_padding(averaged(mask=False), ({1: None}, {}))
 
 
 @pytest.mark.parametrize(
