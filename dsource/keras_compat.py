@@ -406,6 +406,11 @@ def is_saving_legacy_h5() -> bool:
     return bool(global_state.get_global_attribute("use_legacy_config"))
 
 
+def is_loading_legacy_h5() -> bool:
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code.co_name.startswith("load_weights_from_hdf5_group") for frame, _ in frames)
+
+
 # Data, read as `fit` reads it
 
 

@@ -29,8 +29,6 @@ REASONS = {
     "no-noise": "it took steps without noise",
     "no-ledger": "it loaded weights that came without a readable privacy ledger",
     "changed": "its weights were changed outside of private training",
-    # The only reason that passes, and that no file holds.
-    "unseen": "its weights have changed since it was wrapped, and only a first private step will declare them public",
 }
 
 
@@ -75,14 +73,11 @@ class Ledger:
 
     def reasons_for_no_guarantee(self) -> list[str]:
         self.check_weights()
-        reasons = self._recorded_reasons()
-        if not reasons and not self.weights.look(binding=False):
-            return ["unseen"]
-        return reasons
+        return self._recorded_reasons()
 
     def check_weights(self) -> None:
         """End the guarantee unless private steps, or a file that came with its ledger, account for the weights."""
-        if not self.weights.look(binding=True) and not {"stream", "no-ledger"} & set(self._recorded_reasons()):
+        if not self.weights.are_known() and not {"stream", "no-ledger"} & set(self._recorded_reasons()):
             self.end_guarantee("changed")
 
     def begin_training(self) -> None:

@@ -247,10 +247,14 @@ class PrivateModel(PerExampleModel):
 
     def load_weights(self, filepath: str | os.PathLike[str], *args: object, **kwargs: object) -> None:
         super().load_weights(filepath, *args, **kwargs)
-        # Keras reads other formats without calling `load_own_variables`.
-        if not str(filepath).endswith((".keras", ".weights.h5", ".weights.json")):
+        Ledger(self.network).check_weights()  # A file of 0.1.0 does not say which weights it holds, so look now.
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        # This is all that Keras asks of a model before it loads a legacy file, which has no ledger, into it.
+        if keras_compat.is_loading_legacy_h5():
             Ledger(self.network).load_without_history()
-        Ledger(self.network).check_weights()
+        return super().layers
 
     def set_state_tree(self, state_tree: Config) -> None:
         """Set the state, as from an Orbax checkpoint. It has no ledger, so unseen weights end the guarantee."""

@@ -70,15 +70,15 @@ class SeenWeights:
         return is_new
 
     def expect_change(self) -> None:
-        """Let the next look accept whatever it finds. Only private steps may run in between."""
+        """Let the next check accept whatever it finds. Only private steps may run in between."""
         for history, _ in self._layers:
-            history.expects_change = True
+            history.expects_change = history.is_binding
 
-    def look(self, *, binding: bool) -> bool:
-        """Return whether the weights are ones that have been seen, in the layers that are bound or that are not."""
+    def are_known(self) -> bool:
+        """Return whether the weights of every bound layer are ones that have been seen, or were expected."""
         are_known = True
         for history, variables in self._layers:
-            if history.is_binding != binding or not history.checksums:
+            if not history.is_binding:
                 continue
             checksum = _checksum(variables)
             if history.expects_change:

@@ -120,18 +120,19 @@ def test_large_weights_are_checked_whole(change):
     assert model.epsilon() == math.inf
 
 
-def test_weights_before_the_first_step_are_public_unless_the_other_wrapper_trained_them(tmp_path):
+def test_weights_before_the_first_step_are_public_unless_they_came_through_a_wrapper(tmp_path):
     model = private(target_epsilon=9)
     load_into_network(model, tmp_path)
-    assert "since it was wrapped" in model.no_guarantee
+    assert model.epsilon() == 0
     with pytest.warns(UserWarning, match="count as public"):
         fit(model)
     assert 0 < model.epsilon() < 9
 
-    model = private()
-    train_clipped(model, tmp_path)
-    Ledger(model.network).begin_training()
-    assert model.epsilon() == math.inf
+    for route in (train_clipped, load_legacy_file):
+        model = private()
+        route(model, tmp_path)
+        Ledger(model.network).begin_training()
+        assert model.epsilon() == math.inf
 
 
 @pytest.fixture(scope="module")
