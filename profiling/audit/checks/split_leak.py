@@ -73,7 +73,7 @@ def split_leak(evidence: Evidence) -> Outcomes:
         yield Fault(
             str(worst),
             "Split once, into parts that do not overlap, before any shuffle without a seed; remove duplicates first.",
-            next(reversed(splits(held_out.root)), held_out.root.trunk()[0]),
+            _where_split(held_out),
             "eval",
         )
     elif suspicion := _near_copies(train, held_out) or _overlapping_windows(train, held_out):
@@ -106,7 +106,7 @@ def _near_copies(train: ModeData, held_out: ModeData) -> Suspicion | None:
                 f"({copies.share:.0%}) have a near copy in train: the same picture but for brightness, noise, size, a "
                 "shift or a flip.",
                 "Split first, by the original picture, and only then augment or oversample the training part.",
-                next(reversed(splits(held_out.root)), held_out.root.trunk()[0]),
+                _where_split(held_out),
                 "eval",
                 line_like(held_out, *_SPLITS),
                 Picture(
@@ -115,6 +115,11 @@ def _near_copies(train: ModeData, held_out: ModeData) -> Suspicion | None:
                 ),
             )
     return None
+
+
+def _where_split(held_out: ModeData) -> Stage:
+    """Return the last stage that splits the data, or else its source."""
+    return next(reversed(splits(held_out.root)), held_out.root.trunk()[0])
 
 
 def _distinct(sketches: np.ndarray, data: ModeData) -> np.ndarray:
@@ -139,7 +144,7 @@ def _overlapping_windows(train: ModeData, held_out: ModeData) -> Suspicion | Non
                 f"({copies.share:.0%}) share at least half their steps with a training window that starts later, "
                 "and so holds what comes next.",
                 "Split the series by time first, and cut each part into windows afterwards.",
-                next(reversed(splits(held_out.root)), held_out.root.trunk()[0]),
+                _where_split(held_out),
                 "eval",
                 line_like(held_out, *_SPLITS),
             )
