@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dsource.elements import is_a
 from dsource.pipeline.lengths import batching, finite_length
 from dsource.pipeline.randomness import shuffles
 from dsource.pipeline.stage import Stage
@@ -15,7 +16,6 @@ from dsource.profiling.audit.pipeline import Pipeline, maps, named
 from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, graph_check, out_of
 
 _TRAIN_ONLY = "Augment only the train mode; call Keras' random layers with training=False elsewhere."
-_KEEP_ALL = "Keep the last, short batch in eval: drop_remainder=False."
 
 
 @graph_check("eval-unstable")
@@ -116,4 +116,7 @@ def _dropping(root: Stage) -> Stage | None:
 def _dropped(batch: Stage | None, count: int, size: int) -> Iterator[Fault]:
     if count % size:
         message = f"{out_of(count % size, count)} eval examples are never scored: they do not fill a batch of {size:,}."
-        yield Fault(message, _KEEP_ALL, batch, "eval")
+        option = "drop_remainder"
+        if batch and is_a(batch.dataset, "torch", "DataLoader"):
+            option = "drop_last"
+        yield Fault(message, f"Keep the last, short batch in eval: {option}=False.", batch, "eval")

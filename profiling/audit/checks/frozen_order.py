@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from dsource.elements import is_a
 from dsource.inputs.arrays import FitArrays
 from dsource.pipeline.kinds import Yields
 from dsource.pipeline.randomness import Order, freezer_of, order_of, shuffles
@@ -75,9 +76,19 @@ def _unexplained(evidence: Evidence, numbers: str) -> Fault | Remark:
         return Remark(f"{numbers} That is sound for evaluation; for training, shuffle them.")
     return Fault(
         f"{numbers} They are never shuffled, shuffled only once, or shuffled from the same seed each time.",
-        "Shuffle anew in each epoch, before batching: with `ds.shuffle(n)`, or a generator that is seeded only once.",
+        f"Shuffle anew in each epoch, before batching: {_how_to_shuffle(train.root.dataset)}.",
         train.root,
     )
+
+
+def _how_to_shuffle(loader: object) -> str:
+    if is_a(loader, "torch", "DataLoader"):
+        return "give the DataLoader shuffle=True, or call `sampler.set_epoch(epoch)` if it has a DistributedSampler"
+    if is_a(loader, "grain", "MapDataset", "IterDataset"):
+        return "put `.shuffle(seed).repeat(epochs)` after the source, and read all epochs in one pass"
+    if is_a(loader, "grain", "DataLoader"):
+        return "give the IndexSampler shuffle=True and num_epochs, and read all epochs in one pass"
+    return "with `ds.shuffle(n)`, or a generator that is seeded only once"
 
 
 def hidden_shuffle(data: ModeData) -> Stage | None:

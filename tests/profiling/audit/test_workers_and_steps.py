@@ -188,3 +188,15 @@ def test_a_binary_mask_is_judged_by_the_line_that_resizes_it(kit, method, expect
     if method == "nearest":
         data = data.map(lambda image, mask: (image, tf.image.resize(mask, (40, 40), "nearest")))
     assert alarms(check(data.shuffle(60).map(bilinear).batch(20), duration=3600)) == expected
+
+
+def test_fixes_for_a_data_loader_are_in_its_terms():
+    data = pytest.importorskip("torch.utils.data")
+
+    def build(mode):
+        rows = list(zip(X, Y, strict=True))
+        return data.DataLoader(rows[:64] if mode == "train" else rows[64:], 10, drop_last=True)
+
+    fixes = {finding.code: finding.fix for finding in check(build).findings}
+    assert "DataLoader shuffle=True" in fixes["frozen-order"]
+    assert "drop_last=False" in fixes["eval-unstable"]
