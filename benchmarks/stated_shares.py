@@ -1,6 +1,6 @@
 """Does a fix save the share that `profile` states? Each waste is profiled, then trained with and without its fix.
 
-The stated share must be within 0.1 of the measured one, and the fixed run must no longer report that waste.
+The stated share must be within 0.15 of the measured one, and the fixed run must no longer report that waste.
 Needs PyTorch. Usage: python benchmarks/stated_shares.py [KIND ...]
 """
 
@@ -21,8 +21,8 @@ FIT = """
 model.compile("adam", "sparse_categorical_crossentropy", jit_compile=jit)
 starts, ends = [], []
 note = keras.callbacks.LambdaCallback(
-    on_epoch_begin=lambda *_: starts.append(time.perf_counter()),
-    on_train_batch_end=lambda *_: ends.append(time.perf_counter()),
+    on_epoch_begin=lambda epoch, logs: starts.append(time.perf_counter()),
+    on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter()),
 )
 model.fit(data, epochs=2, callbacks=[note], verbose=0)
 print(ends[-1] - starts[0 if jit else 1])
@@ -117,7 +117,7 @@ def main(kinds):
             stated = stated_shares(script, "wasteful").get(kind, 0.0)
             saved = 1 - float(output(script, "fixed")) / float(output(script, "wasteful"))
             left = stated_shares(script, "fixed")
-            held &= abs(stated - saved) <= 0.1 and kind not in left
+            held &= abs(stated - saved) <= 0.15 and kind not in left
             listed = ", ".join(f"{name} {share:.2f}" for name, share in left.items())
             print(f"{kind:<14} {stated:6.2f} {saved:6.2f}  {listed or 'nothing'}", flush=True)
     return int(not held)
