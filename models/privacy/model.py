@@ -187,6 +187,8 @@ class PrivateModel(PerExampleModel):
         shapes = nest.map_structure(lambda part: f"{part.dtype}{part.shape}", sampler.examples.first)
         key = keras_function, options, tuple(map(id, self.trainable_variables)), shapes
         if self._sampled_step is None or self._sampled_step.key != key:
+            if self.run_eagerly:  # Otherwise tracing does this. The ledger must know the weights before the first step.
+                self._plan_step(sampler.examples.first, self._recipe(sampler.batch_size))
             self._sampled_step = SampledStep(self, self._recipe(sampler.batch_size), sampler.examples.first, key)
         return self._sampled_step
 

@@ -182,6 +182,15 @@ def test_going_back_to_weights_of_the_same_run_keeps_the_guarantee(trained, tmp_
     assert trained.epsilon() == spent
 
 
+def test_a_network_that_an_eager_fit_builds_is_watched():
+    model = private(keras.Sequential([keras.layers.Dense(1)]))
+    model.compile("sgd", "mse", run_eagerly=True)
+    fit(model)
+    assert model.no_guarantee is None
+    nudge(model)
+    assert model.epsilon() == math.inf
+
+
 def test_a_moving_average_of_the_weights_keeps_the_guarantee():
     model = private(optimizer=keras.optimizers.SGD(use_ema=True))
     fit(model, epochs=2)
