@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from dsource.errors import DsourceError
 from dsource.explain import explain
 from dsource.keras_compat import Config, get_mask, set_mask
+from dsource.models.step.independence import with_attributes
 from dsource.nest import Element
 
 LossFunction = Callable[[np.ndarray, np.ndarray], ArrayLike]
@@ -115,10 +116,7 @@ class PythonLoss(keras.losses.Loss):
                     )
             return np.concatenate(rows)
 
-        alone = object.__new__(type(self))  # `copy` would go through a .keras file.
-        alone.__dict__ = dict(vars(self))
-        alone.gradient = gradient
-        return alone
+        return with_attributes(self, gradient=gradient)
 
     def get_config(self) -> Config:
         functions = {"gradient": _saved_name(self.gradient), "value": self.value and _saved_name(self.value)}

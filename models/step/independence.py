@@ -37,25 +37,34 @@ def runs_in_python(loss: LossArgument) -> bool:
 def is_row_wise(loss: keras.Loss, output_rank: int) -> bool:
     """Return whether one call of the loss on a batch is known to give each example's own values."""
     if runs_in_python(loss):
-        # A subclass that replaces either method could read the whole batch there.
-        methods = (getattr(type(loss), name, None) for name in ("call", "checked_gradient"))
-        return all(getattr(method, "__module__", "").startswith("dsource.") for method in methods)
+        return True
     function, options = keras_compat.builtin_loss_function(loss)
     is_known = any(function is known for known in _ROW_WISE)
     return is_known and output_rank > 1 and options.get("axis", -1) % output_rank != 0
 
 
 def on_each_example(compiled: CompiledLoss) -> CompiledLoss:
-    """Return the loss with each Python gradient called on one example at a time, so that it cannot read the batch."""
+    """Return the loss with each Python part called on one example at a time, so that it cannot read the batch."""
 
     def replaced(part: LossArgument) -> LossArgument:
-        if hasattr(part, "_on_each_example"):
+        if not runs_in_python(part) or not isinstance(part, keras.Loss):
+            return part
+        methods = (getattr(type(part), name, None) for name in ("call", "checked_gradient"))
+        if all(getattr(method, "__module__", "").startswith("dsource.") for method in methods):
             return part._on_each_example()
-        return part
+        # A class of the user's could read the batch anywhere, so it gets what any unknown loss gets.
+        return with_attributes(part, runs_in_python=False)
 
     if not runs_in_python(compiled.loss):
         return compiled
     return compiled._replace(loss=keras.tree.map_structure(replaced, compiled.loss))
+
+
+def with_attributes(loss: keras.Loss, **changes: object) -> keras.Loss:
+    """Return a shallow copy with these attributes. `copy.copy` would save and load the loss."""
+    changed = object.__new__(type(loss))
+    changed.__dict__ = vars(loss) | changes
+    return changed
 
 
 def refuse_stateful(model: keras.Model) -> None:
