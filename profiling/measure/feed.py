@@ -48,8 +48,8 @@ class Feed:
                 return self._fetched(self._iterator)
             except StopIteration:
                 self.batches_per_epoch = self.position
-            self.close()
             self.endings.append(self.clock() - asked_at)
+            self.close()
         if within_epoch:
             return _END
         asked_at = self.clock()

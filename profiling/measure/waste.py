@@ -19,8 +19,8 @@ LISTED_FROM = 0.10
 LEAST_PAUSE = 0.25
 # An epoch of unknown length is taken to have this many steps, where a share depends on its length.
 NOMINAL_STEPS = 1000
-# A line with less of its stage's time than this does not stand for the stage.
-_HOT_LINE = 0.25
+# Where the user's lines take less of a stage's time than this, none of them stands for the stage.
+_HOT_LINES = 0.25
 
 
 @dataclass(frozen=True)
@@ -116,10 +116,12 @@ def input_remedy(choke: Choke | None) -> Remedy:
     if choke is None:
         return Remedy(None, "Make the batches with less work, or further ahead of the step.")
     fix = next(iter(choke.advice), "Make this stage do less work.")
+    shares = {}
     for part in choke.parts:
-        is_hot = part.kind == "line" and part.share >= _HOT_LINE and choke.cause != "overhead"
-        if is_hot and part.file and part.line and library_of(part.file) is None:
-            return Remedy(Line(part.file, part.line), fix)
+        if part.kind == "line" and part.file and part.line and library_of(part.file) is None:
+            shares[Line(part.file, part.line)] = part.share
+    if sum(shares.values()) >= _HOT_LINES and choke.cause != "overhead":
+        return Remedy(max(shares, key=shares.__getitem__), fix)
     if choke.file and choke.line:
         return Remedy(Line(choke.file, choke.line), fix)
     return Remedy(None, fix)

@@ -5,13 +5,18 @@ import contextlib
 import gc
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING
 
 from dsource.explain import source_line
 from dsource.pipeline.python.stacks import QUICK_SWITCH
 from dsource.profiling.reports.profile import Cause, Part
-from dsource.usercode import Line, library_of, other_frames, user_line
+from dsource.usercode import Line, is_framework, library_of, other_frames, user_line
+
+if TYPE_CHECKING:
+    from _typeshed import TraceFunction
 
 # Below this share of its time on a core, code is mostly waiting.
 WAITS_BELOW = 0.4
@@ -23,26 +28,81 @@ _NEVER = 2**31 - 1
 
 
 def hot_lines(threads: Callable[[], Iterable[int]], seconds: float) -> tuple[Part, ...]:
-    """Return the user's lines that those threads were seen running most, as shares of all samples.
+    """Return the user's lines that those threads spent longest on, as shares of their time.
 
+    A sample counts for the time since the one before, as a call that keeps Python's lock is seen only once.
     Where no line of the user's is on the stack, a library's module is named instead.
     """
-    seen: collections.Counter[Line | None] = collections.Counter()
-    deadline = time.perf_counter() + seconds
+    spent: dict[Line | None, float] = collections.defaultdict(float)
+    start = now = time.perf_counter()
     with ready_for_sampling():
-        while time.perf_counter() < deadline:
+        while now < start + seconds:
             time.sleep(SAMPLE_EVERY)
             frames = other_frames()
-            seen.update(user_line(frames[thread]) for thread in threads() if thread in frames)
+            before, now = now, time.perf_counter()
+            for thread in threads():
+                if thread in frames:
+                    spent[user_line(frames[thread])] += now - before
+    return line_parts(spent)
+
+
+def line_parts(spent: Mapping[Line | None, float]) -> tuple[Part, ...]:
+    """Return the lines that took longest, as shares of all the time. `None` holds the time outside any line."""
     parts = []
-    for line, count in seen.most_common():
-        share = count / seen.total()
+    for line in sorted(spent, key=spent.__getitem__, reverse=True):
+        share = spent[line] / sum(spent.values())
         if line and library_of(line.file) and share >= SHOWN_ABOVE:
             parts.append(Part(kind="op", name=f"{library_of(line.file)}.{Path(line.file).stem}", share=share))
         elif line and share >= SHOWN_ABOVE:
             text = source_line(*line) or f"line {line.number}"
             parts.append(Part(kind="line", name=text, share=share, file=line.file, line=line.number))
     return tuple(parts[:5])
+
+
+class LineClock:
+    """Times the user's lines in a call that dsource makes itself.
+
+    Where several threads want Python's lock, a sampler gets it too late, and sees the line after the slow one.
+    """
+
+    def __init__(self) -> None:
+        self.spent: dict[Line | None, float] = collections.defaultdict(float)
+        self._open_lines: list[Line | None] = [None]  # innermost last
+        self._since = 0.0
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        """Time the functions that this thread calls in the block."""
+        other_tracer, self._since = sys.gettrace(), time.perf_counter()
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(other_tracer)
+            self._charge()
+
+    def _on_call(self, frame: FrameType, event: str, _: object) -> "TraceFunction | None":
+        file = frame.f_code.co_filename
+        library = library_of(file)
+        # Another package's code stands in for the user's, if none of that has called it.
+        if library and (self._open_lines[-1] or library == "dsource" or is_framework(file)):
+            return None
+        frame.f_trace_lines = not library
+        self._charge()
+        self._open_lines.append(Line(file, frame.f_lineno))
+        return self._on_event
+
+    def _on_event(self, frame: FrameType, event: str, _: object) -> "TraceFunction":
+        self._charge()
+        if event == "line":
+            self._open_lines[-1] = Line(frame.f_code.co_filename, frame.f_lineno)
+        elif event == "return":
+            self._open_lines.pop()
+        return self._on_event
+
+    def _charge(self) -> None:
+        before, self._since = self._since, time.perf_counter()
+        self.spent[self._open_lines[-1]] += self._since - before
 
 
 def computing_cause(threads: Callable[[], Iterable[int]], seconds: float) -> Cause:

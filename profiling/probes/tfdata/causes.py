@@ -13,10 +13,11 @@ from tensorflow.python.ops import script_ops
 
 from dsource.pipeline.tfdata.functions import FILE_OPS, PYTHON_OPS
 from dsource.pipeline.tfdata.stage import TfStage
-from dsource.profiling.probes.sampling import SHOWN_ABOVE, WAITS_BELOW, computing_cause, hot_lines
+from dsource.profiling.probes.sampling import SHOWN_ABOVE, WAITS_BELOW, LineClock, computing_cause, line_parts
 from dsource.profiling.probes.tfdata.stage_times import StageTimes
 from dsource.profiling.reports.profile import Cause, Part
 from dsource.reading import BackgroundPass
+from dsource.usercode import Line, collector_paused
 
 Callback = Callable[..., object]
 
@@ -86,12 +87,27 @@ def python_cause(root: TfStage, stage: TfStage, reading: BackgroundPass) -> tupl
         count, seconds, cpu_seconds = calls.count, calls.seconds, calls.cpu_seconds
         if not count:
             return "gil", ()
-        parts = hot_lines(calls.threads.copy, _WATCH_SECONDS)
+        parts = _hot_lines(calls, reading)
         if seconds / count * 1000 < _TINY_MS:
             return "overhead", parts
         if cpu_seconds < WAITS_BELOW * seconds:
             return "io", parts
         return computing_cause(calls.threads.copy, _WATCH_SECONDS), parts
+
+
+def _hot_lines(calls: "_Calls", reading: BackgroundPass) -> tuple[Part, ...]:
+    """Time the lines of some further calls. That slows them, so it is done apart from the other timings."""
+    spent: dict[Line | None, float] = collections.defaultdict(float)
+    with collector_paused():
+        calls.times_lines = True
+        reading.wait(_WATCH_SECONDS)
+        while not calls.line_times and calls.threads and reading.is_running:
+            reading.wait(_WATCH_SECONDS)
+        calls.times_lines = False
+    for line_times in calls.line_times.copy():
+        for line, seconds in line_times.items():
+            spent[line] += seconds
+    return line_parts(spent)
 
 
 @dataclass
@@ -100,6 +116,8 @@ class _Calls:
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     threads: set[int] = field(default_factory=set)  # those inside a call right now
+    times_lines: bool = False
+    line_times: list[dict[Line | None, float]] = field(default_factory=list)  # for each call that had them timed
 
 
 class _EagerCall(script_ops.EagerFunc):
@@ -141,7 +159,13 @@ def _timed(function: Callback, turn: threading.Lock, calls: _Calls) -> Callback:
         calls.threads.add(threading.get_ident())
         pauses, cpu_start, start = _pauses(), time.thread_time(), time.perf_counter()
         try:
-            return function(*args)
+            if not calls.times_lines:
+                return function(*args)
+            clock = LineClock()
+            with clock.timing():
+                result = function(*args)
+            calls.line_times.append(clock.spent)
+            return result
         finally:
             seconds, cpu_seconds = time.perf_counter() - start, time.thread_time() - cpu_start
             if pauses is not None and _pauses() == pauses:
