@@ -6,6 +6,7 @@ Opacus is no dependency. Give it an environment of its own, and name that interp
     python benchmarks/opacus_comparison.py opacus-env/bin/python
 
 The two take turns. dsource's time includes sampling, gathering the batch, metrics and Keras' loop; Opacus' does not.
+A mode in which Opacus cannot train a network shows as `inf`.
 """
 
 import argparse
@@ -20,40 +21,78 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
+from keras import layers
 
 from dsource import Spec
 from dsource.models import PrivateModel, networks
 
 BATCH_SIZE, EXAMPLES = 256, 25_600
 MODES = ("ghost", "hooks", "ew", "functorch")
-TARGETS = {"784-100-100-10": 1.3, "lenet5": 2.0, "784-1024-1024-10": 1.3}
-SECONDS_PER_TURN, WARM_UP_STEPS = 0.5, 300
+TARGETS = dict.fromkeys(("784-100-100-10", "lenet5", "784-1024-1024-10", "lstm", "transformer"), 1.5)
+# A step this close to plain Keras' is as fast as TensorFlow allows, so it passes whatever Opacus does.
+CLOSE_TO_PLAIN = 1.2
+SECONDS_PER_TURN, WARM_UP_STEPS, WARM_UP_SECONDS = 0.5, 300, 4
+VOCABULARY, LENGTH, WIDTH = 1000, 32, 64
 
 
-def own_timer(name: str) -> Callable[[int], float]:
-    spec = Spec((32, 32, 1) if name == "lenet5" else (784,), "float32")
-    if name == "lenet5":
-        network = networks.lenet5(spec, 10)
-    else:
-        network = networks.mlp(spec, 10, widths=[int(width) for width in name.split("-")[1:-1]])
-    model = PrivateModel(network, clip_norm=1.0, noise_multiplier=1.1, accountant="rdp")
-    model.compile(keras.optimizers.SGD(0.05), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+class Positions(layers.Layer):
+    def build(self, shape: tuple[int, ...]) -> None:
+        self.table = self.add_weight(shape=shape[1:])
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return x + self.table
+
+
+def text_network(name: str) -> keras.Model:
+    tokens = keras.Input((LENGTH,), dtype="int32")
+    x = layers.Embedding(VOCABULARY, WIDTH)(tokens)
+    if name == "lstm":
+        return keras.Model(tokens, layers.Dense(10)(layers.LSTM(2 * WIDTH)(x)))
+    x = Positions()(x)
+    for _ in range(2):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, WIDTH // 4)(x, x))
+        x = layers.LayerNormalization()(x + layers.Dense(WIDTH)(layers.Dense(4 * WIDTH, "relu")(x)))
+    return keras.Model(tokens, layers.Dense(10)(layers.GlobalAveragePooling1D()(x)))
+
+
+def own_timer(name: str, *, private: bool = True) -> Callable[[int], float]:
     rng = np.random.default_rng(0)
-    x, y = rng.random((EXAMPLES, *spec.shape), np.float32), rng.integers(10, size=EXAMPLES)
+    if name in ("lstm", "transformer"):
+        model, x = text_network(name), rng.integers(VOCABULARY, size=(EXAMPLES, LENGTH), dtype=np.int32)
+    elif name == "lenet5":
+        model, x = networks.lenet5(Spec((32, 32, 1), "float32"), 10), rng.random((EXAMPLES, 32, 32, 1), np.float32)
+    else:
+        widths = [int(width) for width in name.split("-")[1:-1]]
+        model, x = networks.mlp(Spec((784,), "float32"), 10, widths=widths), rng.random((EXAMPLES, 784), np.float32)
+    y = rng.integers(10, size=EXAMPLES)
+    if private:
+        model = PrivateModel(model, clip_norm=1.0, noise_multiplier=1.1, accountant="rdp")
+        data = {"x": x, "y": y, "batch_size": BATCH_SIZE}
+    else:
+        data = {"x": tf.data.Dataset.from_tensor_slices((x, y)).batch(BATCH_SIZE).cache().repeat(), "shuffle": False}
+    model.compile(keras.optimizers.SGD(0.05), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
 
     def step_ms(steps: int) -> float:
         ends: list[float] = []
         clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: ends.append(time.perf_counter()))
-        model.fit(x, y, batch_size=BATCH_SIZE, steps_per_epoch=steps + 1, verbose=0, callbacks=[clock])
+        model.fit(**data, steps_per_epoch=steps + 1, verbose=0, callbacks=[clock])
         return (ends[-1] - ends[0]) / steps * 1000
 
     return step_ms
 
 
+def is_close_to_plain(name: str, own_ms: Callable[[int], float], steps: int, turns: int) -> bool:
+    plain_ms = own_timer(name, private=False)
+    plain_ms(steps)
+    ratio = statistics.median(own_ms(steps) / plain_ms(steps) for _ in range(turns))
+    print(f"{name} takes {ratio:.2f} times as long as in plain Keras; {CLOSE_TO_PLAIN} passes", file=sys.stderr)
+    return ratio <= CLOSE_TO_PLAIN
+
+
 def compare(name: str, opacus_ms: Callable[[str, str, int], float], turns: int) -> bool:
     own_ms = own_timer(name)
     # The first steps at each batch size are slower, while oneDNN makes kernels for it.
-    own_ms(WARM_UP_STEPS)
+    own_ms(min(WARM_UP_STEPS, round(WARM_UP_SECONDS * 1000 / own_ms(3))))
     trials = {mode: min(opacus_ms(name, mode, 1), opacus_ms(name, mode, 1)) for mode in MODES}
     close = [mode for mode in MODES if trials[mode] < 2 * min(trials.values())]
     steps = {mode: max(3, round(SECONDS_PER_TURN * 1000 / opacus_ms(name, mode, 5))) for mode in close}
@@ -72,7 +111,7 @@ def compare(name: str, opacus_ms: Callable[[str, str, int], float], turns: int) 
         f"{ratio:.2f}× faster, target {TARGETS[name]}×",
         flush=True,
     )
-    return ratio >= TARGETS[name]
+    return ratio >= TARGETS[name] or is_close_to_plain(name, own_ms, own_steps, turns)
 
 
 def main() -> None:

@@ -6,18 +6,61 @@ It reads requests such as `["lenet5", "ghost", 30]`, one a line, and answers eac
 import functools
 import itertools
 import json
+import math
 import sys
 import time
 import warnings
 
-import opacus
+import opacus.layers
 import torch
 from torch import nn
 
 BATCH_SIZE, EXAMPLES = int(sys.argv[1]), int(sys.argv[2])
+VOCABULARY, LENGTH, WIDTH = 1000, 32, 64
 
 
-def make_network(name: str) -> tuple[nn.Module, tuple[int, ...]]:
+class Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(2 * WIDTH, 10)
+        self.lstm = opacus.layers.DPLSTM(WIDTH, 2 * WIDTH, batch_first=True)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.head(self.lstm(self.embedding(tokens))[0][:, -1])
+
+
+class Block(nn.Module):
+    """Made of linear layers and PyTorch's fused attention, so that ghost clipping covers its products."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs, self.output = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.widened = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.ReLU(), nn.Linear(4 * WIDTH, WIDTH))
+        self.first_norm, self.second_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        heads = self.inputs(x).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+        x = self.first_norm(x + self.output(attended))
+        return self.second_norm(x + self.widened(x))
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(LENGTH, WIDTH)
+        self.blocks, self.head = nn.Sequential(Block(), Block()), nn.Linear(WIDTH, 10)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.embedding(tokens) + self.positions(torch.arange(LENGTH).repeat(len(tokens), 1))
+        return self.head(self.blocks(x).mean(1))
+
+
+def make_network(name: str) -> tuple[nn.Module, torch.Tensor]:
+    """Return the network and its inputs."""
+    if name in ("lstm", "transformer"):
+        network = {"lstm": Recurrent, "transformer": Transformer}[name]()
+        return network, torch.randint(VOCABULARY, (EXAMPLES, LENGTH))
     if name == "lenet5":
         first, second = nn.Conv2d(1, 6, 5, bias=False), nn.Conv2d(6, 16, 5, bias=False)
         layers = [first, nn.ReLU(), nn.MaxPool2d(2), second, nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
@@ -26,13 +69,13 @@ def make_network(name: str) -> tuple[nn.Module, tuple[int, ...]]:
         layers, widths, shape = [], [int(width) for width in name.split("-")], (784,)
     for inputs, outputs in itertools.pairwise(widths):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
-    return nn.Sequential(*layers[:-1]), shape
+    return nn.Sequential(*layers[:-1]), torch.rand(EXAMPLES, *shape)
 
 
 @functools.cache
 def private_training(name: str, mode: str):
-    network, shape = make_network(name)
-    x, y = torch.rand(EXAMPLES, *shape), torch.randint(10, (EXAMPLES,))
+    network, x = make_network(name)
+    y = torch.randint(10, (EXAMPLES,))
     criterion = nn.CrossEntropyLoss()
     network, optimizer, *rest = opacus.PrivacyEngine().make_private(
         module=network,
@@ -61,4 +104,9 @@ def step_ms(name: str, mode: str, steps: int) -> float:
 warnings.simplefilter("ignore")
 print(json.dumps(f"Opacus {opacus.__version__} on PyTorch {torch.__version__}"), flush=True)
 for request in sys.stdin:
-    print(json.dumps(step_ms(*json.loads(request))), flush=True)
+    try:
+        milliseconds = step_ms(*json.loads(request))
+    except (NotImplementedError, RuntimeError, ValueError) as error:
+        print(f"{request.strip()}: {str(error).splitlines()[0]}", file=sys.stderr)
+        milliseconds = math.inf
+    print(json.dumps(milliseconds), flush=True)

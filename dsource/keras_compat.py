@@ -174,6 +174,61 @@ def without_cudnn(model: keras.Layer) -> Iterator[None]:
             layer.use_cudnn = setting
 
 
+def has_stock_loop(layer: keras.Layer) -> bool:
+    """Return whether it is a recurrent layer that runs its cell over the steps as Keras' own do."""
+    from keras import layers
+
+    loop = getattr(type(layer), "inner_loop", None)
+    return any(loop is stock.inner_loop for stock in (layers.RNN, layers.LSTM, layers.GRU))
+
+
+def dropout_masks(cell: keras.Layer, change: Callable[[Element], Element]) -> AbstractContextManager[None]:
+    """Change the masks that a recurrent cell has drawn for this sequence, and return a block in which it uses those."""
+    masks = []
+    for part in all_layers(cell) if hasattr(cell, "_flatten_layers") else ():
+        for name in ("_dropout_mask", "_recurrent_dropout_mask"):
+            drawn = vars(part).get(name)
+            if isinstance(drawn, list):
+                masks.append((vars(part), name, drawn, [change(mask) for mask in drawn]))
+            elif drawn is not None:
+                masks.append((vars(part), name, drawn, change(drawn)))
+
+    @contextmanager
+    def in_use() -> Iterator[None]:
+        for attributes, name, _, changed in masks:
+            attributes[name] = changed
+        try:
+            yield
+        finally:
+            for attributes, name, drawn, _ in masks:
+                attributes[name] = drawn
+
+    return in_use()
+
+
+def forget_dropout_masks(model: keras.Layer) -> None:
+    """Drop the masks that recurrent cells keep if a call fails halfway. The next call would use them."""
+    for layer in all_layers(model):
+        if hasattr(layer, "reset_recurrent_dropout_mask"):
+            layer.reset_dropout_mask()
+            layer.reset_recurrent_dropout_mask()
+
+
+class TextSettings(NamedTuple):
+    standardize: str | Callable[[Element], Element] | None
+    split: str | Callable[[Element], Element] | None
+    output_mode: str
+    output_sequence_length: int | None
+    is_dense: bool
+
+
+@_private_parts()
+def text_settings(layer: keras.layers.TextVectorization) -> TextSettings:
+    """Return the layer's settings. Its `get_config` would copy the vocabulary, and hide a function behind its name."""
+    is_dense = not layer._ragged and not layer._lookup_layer.sparse
+    return TextSettings(layer._standardize, layer._split, layer._output_mode, layer._output_sequence_length, is_dense)
+
+
 @_private_parts()
 def stored_value(variable: keras.Variable) -> Element:
     """Return the backend's own variable, whatever scope is active."""

@@ -139,7 +139,7 @@ def dims(tensor: tf.Tensor) -> list[Size]:
     """Return the shape, with Python integers wherever they are known."""
     if tensor.shape.is_fully_defined():
         return tensor.shape.as_list()
-    dynamic = tf.shape(tensor)
+    dynamic = tf.unstack(tf.shape(tensor))
     return [dynamic[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
 
 
@@ -155,6 +155,10 @@ def merge_axes(tensor: tf.Tensor, *counts: int) -> tf.Tensor:
     """Reshape to one axis per count, each the product of that many neighbouring axes."""
     if all(count == 1 for count in counts):
         return tensor
+    known = iter(tensor.shape)
+    merged = [tf.TensorShape([next(known) for _ in range(count)]).num_elements() for count in counts]
+    if merged.count(None) <= 1:
+        return tf.reshape(tensor, [-1 if size is None else size for size in merged])
     sizes = iter(dims(tensor))
     return reshape(tensor, [math.prod(next(sizes) for _ in range(count)) for count in counts])
 

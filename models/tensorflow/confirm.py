@@ -1,6 +1,7 @@
 """Checks a pass on the probe, against plain gradients of one example at a time."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import tensorflow as tf
 
 from dsource.models.tensorflow import batches
 from dsource.models.tensorflow.batches import Batch, leaves, map_leaves, slice_rows
-from dsource.models.tensorflow.graphs import SHAPE_ONLY, downstream, is_random, trace, upstream
+from dsource.models.tensorflow.graphs import SHAPE_ONLY, downstream, is_random, trace, unvouched, upstream
 from dsource.models.tensorflow.network import given_gradients
 from dsource.models.tensorflow.passes import OUTPUT, BatchedPass, Layout, MappedPass, Recording, outline
 from dsource.models.tensorflow.probe import Probe
@@ -55,18 +56,25 @@ def confirm_batched(probe: Probe, traits: Traits) -> tuple[BatchedPass, Forms]:
     run, batch = trace(site_values, probe.spec), probe.batch
     sites = list(all_sites(*roots))
 
-    def run_for(example: int) -> _SiteValues:
-        """Run the whole batch forward, with the same draws, but only one example's gradient back."""
+    def only_for(example: int) -> Batch:
+        """Return the whole batch, to go forward with the same draws, but with only one example's gradient."""
         is_mine = tf.one_hot(example, probe.size)
-        return run(batch._replace(y=[gradient * batches.along_examples(is_mine, gradient) for gradient in batch.y]))
+        return batch._replace(y=[gradient * batches.along_examples(is_mine, gradient) for gradient in batch.y])
+
+    plain = None
+    if probe.network.for_batch:
+        # The rewritten layers are on trial too.
+        as_written = replace(probe.network, for_batch=False)
+        plain = trace(lambda batch: Recording(as_written, given_gradients, batch).backward()[1], probe.spec)
 
     def plain_gradients(example: int) -> list[tf.Tensor | None]:
-        if traits.random:
-            return run_for(example).of_variables
-        return run(slice_rows(batch, example, example + 1)).of_variables
+        own = only_for(example) if traits.random else slice_rows(batch, example, example + 1)
+        if plain is None:
+            return run(own).of_variables
+        return plain(own)
 
     whole, single = run(batch), run(slice_rows(batch, 0, 1))
-    reached = [map_leaves(lambda gradient: gradient != 0, run_for(example).gradients) for example in range(probe.size)]
+    reached = [map_leaves(lambda own: own.numpy() != 0, run(only_for(row)).gradients) for row in range(probe.size)]
     layouts = {}
     for number, site in enumerate(sites):
         if whole.gradients[number] is None:
@@ -92,7 +100,7 @@ def confirm_batched(probe: Probe, traits: Traits) -> tuple[BatchedPass, Forms]:
 def _refuse_batch_wide_values(results: Sequence[tf.Tensor], batch: Batch) -> None:
     """Refuse draws and data of fixed size: the batch's size is open here, so they have no row for each example."""
     from_data = downstream(leaves((batch.x, batch.y)), stop_at=SHAPE_ONLY)
-    for op in upstream(results):
+    for op in unvouched(upstream(results)):
         if op.outputs[0].shape.is_fully_defined():
             if is_random(op) and not op.type.startswith("StatelessRandomGet"):
                 raise Unconfirmed("the whole batch would share a random draw")
@@ -113,18 +121,23 @@ def _layout(probe: Probe, of_all: tf.Tensor, of_one: tf.Tensor, interleaved: boo
     return Layout(axis, rows, interleaved)
 
 
-def _separates(layout: Layout, reached: list[tf.Tensor]) -> bool:
+def _separates(layout: Layout, reached: list[np.ndarray]) -> bool:
     """Return whether each example's gradient reaches its own rows only. Dead units prove nothing, so most must live."""
     examples = len(reached)
-    hits = np.array([layout.stack(nonzero, examples).numpy().reshape(examples, -1).any(1) for nonzero in reached])
-    return hits.sum() == hits.trace() > examples // 2
+    others = tuple(axis for axis in range(reached[0].ndim) if axis != layout.axis)
+    rows = np.array([nonzero.any(others) for nonzero in reached])
+    if layout.interleaved:
+        hits = rows.reshape(examples, -1, examples).any(1)
+    else:
+        hits = rows.reshape(examples, examples, -1).any(2)
+    return hits.sum() == np.trace(hits) > examples // 2
 
 
 def _compare(probe: Probe, forms: Forms, plain_gradients: Callable[[int], list[tf.Tensor | None]]) -> None:
     """Compare each variable's norms, and its sum under weights that tell the examples apart."""
     weights = np.linspace(1, 2, probe.size, dtype=np.float32) * (-1) ** np.arange(probe.size, dtype=np.float32)
     norms, expected = np.zeros((2, len(forms), probe.size))
-    sum_errors = [0.0] * len(forms)
+    sum_errors = [np.zeros((), np.float32)] * len(forms)
     for number, form in enumerate(cheapest(forms)):
         if form is not None:
             norms[number] = np.sqrt(form.squared_norms())
@@ -132,15 +145,19 @@ def _compare(probe: Probe, forms: Forms, plain_gradients: Callable[[int], list[t
     for example, weight in enumerate(weights):
         for number, gradient in enumerate(map_leaves(_float32, plain_gradients(example))):
             if gradient is not None:
-                expected[number, example] = np.sqrt(batches.sum_of_squares(gradient[None])[0])
-                sum_errors[number] -= weight * gradient
+                expected[number, example] = _length(gradient)
+                sum_errors[number] = sum_errors[number] - weight * gradient
     # A gradient that cancels to zero, as that of an attention key's bias does, leaves only rounding to compare.
     floor = probe.tolerance * 1e-3 * expected.max(initial=0)
     for number, variable in enumerate(probe.network.variables):
-        worst = np.max([np.abs(norms[number] - expected[number]).max(), tf.norm(tf.reshape(sum_errors[number], [-1]))])
+        worst = np.max([np.abs(norms[number] - expected[number]).max(), _length(sum_errors[number])])
         if not worst <= probe.tolerance * expected[number].sum() + floor:
             raise Unconfirmed(f"the probe found another gradient for {variable.path} than the loop does")
 
 
-def _float32(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
-    return tf.cast(tf.convert_to_tensor(gradient), tf.float32)
+def _float32(gradient: tf.Tensor | tf.IndexedSlices) -> np.ndarray:
+    return tf.convert_to_tensor(gradient).numpy().astype(np.float32, copy=False)
+
+
+def _length(gradient: np.ndarray) -> float:
+    return float(np.sqrt(np.square(gradient).sum()))

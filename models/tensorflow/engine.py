@@ -1,7 +1,7 @@
 """Gradients, norms and clipped sums for one network, loss and input signature."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
@@ -19,9 +19,10 @@ from dsource.models.tensorflow.confirm import Unconfirmed
 from dsource.models.tensorflow.graphs import SCALAR, Traced, in_isolation, trace
 from dsource.models.tensorflow.network import Network, given_gradients, keras_objective
 from dsource.models.tensorflow.passes import MappedPass, PassResult, TracedPass
-from dsource.models.tensorflow.planning import Pass, make_plan
+from dsource.models.tensorflow.planning import Pass, Progress, describe_failure, make_plan, plan_with_rewrites
 from dsource.models.tensorflow.precision import full_float32
-from dsource.models.tensorflow.probe import hidden_from_probe, make_probes
+from dsource.models.tensorflow.probe import Probe, hidden_from_probe, make_probes
+from dsource.models.tensorflow.rewrites.layers import needs_batch_rewrites
 from dsource.models.tensorflow.rules.forms import cheapest
 from dsource.models.tensorflow.traits import read_traits
 from dsource.nest import Element
@@ -55,12 +56,27 @@ class Engine:
         self._objective = keras_objective(loss)
         self._has_python_loss = independence.runs_in_python(loss.loss)
         self._graphs: dict[Hashable, Traced] = {}
-        with full_float32():
+        with full_float32(), Progress(network) as self._progress:
             in_isolation(lambda: self._plan(spec, batches.specs_of(sample.x), method))
 
     def _plan(self, spec: Batch, sample_x: Element, method: str) -> None:
         independence.refuse_stateful(self.network.model)
         check_seed_states(self.network.model)
+        as_written, setback = self.network, None
+        if method in ("auto", "rules") and needs_batch_rewrites(as_written.model, spec.x):
+            try:
+                probes = self._study(replace(as_written, for_batch=True), spec, sample_x)
+                self.plan = plan_with_rewrites(self.network, self.traits, probes, self._adopt)
+                return
+            except Exception as error:  # The network as it is written raises real faults again.
+                setback = describe_failure(error)
+        probes = self._study(as_written, spec, sample_x)
+        self.plan = make_plan(self.network, self.traits, method, probes, self._adopt, setback)
+
+    def _study(self, network: Network, spec: Batch, sample_x: Element) -> Iterator[Probe]:
+        """Take on the network and read its traits. Return its probes."""
+        self.network = network
+        self._progress.begin("reading the graph")
         self.spec = spec._replace(seeds=tf.TensorSpec([None, 2], tf.int64))
         self.traits = read_traits(self.network, self._objective, self.spec)
         independence.refuse_batch_statistics(self.network.model, self.traits.data_updated_layers)
@@ -68,14 +84,15 @@ class Engine:
             self._jit_compile = False  # XLA cannot size a recurrent layer's gradient inside the loop over examples.
         if not self.traits.random:
             self.spec = spec
-        probes = make_probes(self.network, self.spec, sample_x)
-        self.plan = make_plan(self.network, self.traits, method, probes, self._adopt)
+        self._progress.begin("checking on made-up examples")
+        return make_probes(self.network, self.spec, sample_x)
 
     def _adopt(self, backward: Pass) -> None:
         """Take on a pass, and trace it with the real loss, which the probe leaves out."""
         loss_is_compiled = self._jit_compile and not self._has_python_loss
         if loss_is_compiled and self.traits.loss_has_custom_gradient and not isinstance(backward, MappedPass):
             raise Unconfirmed("XLA cannot compile the loop that the loss's custom gradient needs")
+        self._progress.begin("tracing the pass")
         self._graphs.clear()
         self._backward = backward
         traced = self._pass(self._runs_loss_first(chunked=False))
@@ -109,11 +126,19 @@ class Engine:
         return self._rows("norms", norms, batch)
 
     def clipped_sum(
-        self, batch: Batch, clipping: Clipping, ids: tf.Tensor | None = None, scale: Scale = 1.0, factor: Scale = 1.0
+        self,
+        batch: Batch,
+        clipping: Clipping,
+        ids: tf.Tensor | None = None,
+        scale: Scale = 1.0,
+        factor: Scale = 1.0,
+        *,
+        at_most: int | None = None,
     ) -> Result:
         """Return `factor` × the sum of clipped gradients, and a `Report`.
 
         Examples with the same entry in `ids` form a microbatch. `scale` is the loss scale; it is divided out again.
+        `at_most` promises a batch that is neither empty nor larger, which spares the graph a branch on its size.
         """
         scale, factor, size = tf.cast(scale, tf.float32), tf.cast(factor, tf.float32), self._chunk_size(batch)
         groups = map_leaves(Microbatches.of, ids)
@@ -137,6 +162,8 @@ class Engine:
                 self.network.variables,
             )
 
+        if groups is None and at_most and batch.sizes is None and not tf.is_tensor(size):
+            return self._within_memory(batch, at_most <= size, whole, by_chunk, may_be_empty=False)
         if groups is None:
             return self._within_memory(batch, row_count(batch) <= size, whole, by_chunk)
         return self._within_memory(batch, tf.size(groups.members) <= size, whole, by_microbatch, regroups=True)
@@ -180,6 +207,7 @@ class Engine:
         in_pieces: Callable[[Batch, bool], Result],
         *,
         regroups: bool = False,
+        may_be_empty: bool = True,
     ) -> Result:
         """Call one of the two functions with a batch and `loss_first`. With `regroups`, pieces are microbatches."""
 
@@ -196,7 +224,10 @@ class Engine:
 
         if batch.sizes is not None:
             fits = False
-        if tf.is_tensor(fits) and isinstance(self._backward, MappedPass) and not regroups:
+        if not may_be_empty and fits:
+            return run(whole, batch, False)
+        is_large = isinstance(self._backward, MappedPass) or self.network.is_large
+        if tf.is_tensor(fits) and is_large and not regroups:
             fits = False  # Skipping the loop would gain little here, and doubles a graph that is slow to optimize.
         return whole_or_in_pieces(batch, fits, lambda: run(whole, batch, False), lambda b: run(in_pieces, b, True))
 

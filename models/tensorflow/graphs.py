@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context
 from tensorflow.python.ops.parallel_for import pfor
 
 from dsource.errors import DsourceError
@@ -21,6 +22,12 @@ SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "VariableShape", "Zer
 CUSTOM_GRADIENT = "IdentityN"
 # `tf.py_function`, which can give a gradient for its latest call only.
 EAGER_PYTHON = "EagerPyFunc"
+# A probe can miss what these do on other data.
+SIZED_BY_DATA = (
+    *("Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition", "RaggedRange"),
+    *("StringSplit", "StringSplitV2", "StringNGrams", "UnicodeDecode", "UnicodeDecodeWithOffsets"),
+)
+_KEPT_APART = "dsource_kept_apart"
 
 
 def trace(function: Callable[..., Element], *signature: Element, jit_compile: bool = False) -> Traced:
@@ -31,9 +38,17 @@ def trace(function: Callable[..., Element], *signature: Element, jit_compile: bo
 
 def in_isolation(function: Callable[[], None]) -> None:
     """Run eagerly and unobserved, even in mid-trace: graphs, tapes, strategies and scopes all belong to a thread."""
+
+    def unoptimized() -> None:
+        # Optimizing a graph takes longer than the few runs that planning makes of it.
+        config = context.context().config
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        context.context().function_call_options = context.FunctionCallOptions(config_proto=config)
+        function()
+
     try:
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(function).result()
+            pool.submit(unoptimized).result()
     except tf.errors.OperatorNotAllowedInGraphError as error:
         raise DsourceError(
             "Per-example gradients trace the model and the loss into a graph, but Python code in them branches on or "
@@ -110,6 +125,16 @@ def _without_rank_4_products() -> Iterator[None]:
         yield
     finally:
         converters["BatchMatMulV2"] = stock
+
+
+def kept_apart() -> contextlib.AbstractContextManager[object]:
+    """Return a scope for ops that are known not to mix examples, though they might look as if they could."""
+    return tf.name_scope(_KEPT_APART)
+
+
+def unvouched(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
+    """Return the ops that were not made under `kept_apart`, nor are the gradients of such ops."""
+    return [op for op in ops if _KEPT_APART not in op.name]
 
 
 def is_random(op: tf.Operation) -> bool:

@@ -13,6 +13,7 @@ from dsource.keras_compat import CompiledLoss
 from dsource.models.step.independence import is_row_wise, runs_in_python
 from dsource.models.tensorflow.batches import Batch, Size, leaves, map_leaves, row_count, specs_of
 from dsource.models.tensorflow.graphs import CUSTOM_GRADIENT, contains, map_examples, trace
+from dsource.models.tensorflow.rewrites.layers import rewritten
 from dsource.nest import Element
 
 
@@ -57,6 +58,13 @@ class Network:
     training: bool
     stand_ins: Mapping[int, tf.Variable] = field(default_factory=dict)
     """Read in place of the Keras variables with these ids."""
+    for_batch: bool = False
+    """Whether recurrent layers and fronts are rewritten for a batched pass."""
+
+    @property
+    def is_large(self) -> bool:
+        """Whether tracing and optimizing its graph takes seconds."""
+        return len(self.model.weights) > 64
 
     def source(self, variable: keras.Variable) -> tf.Variable:
         """Return the TensorFlow variable that a run on this replica reads."""
@@ -70,7 +78,11 @@ class Network:
         if seeds is None:
             seeds = tf.zeros([1, 2], tf.int64)
         # cuDNN's one op cannot be vectorized, and refuses the masks of the probe's examples and of blank ones.
-        with keras_compat.without_cudnn(self.model), _Scope(self, seeds[0]) as scope:
+        with (
+            keras_compat.without_cudnn(self.model),
+            rewritten(self.model, x, for_batch=self.for_batch, probed=self.stand_ins.keys()),
+            _Scope(self, seeds[0]) as scope,
+        ):
             outputs = self.model(x, training=self.training)
         return Run(Prediction.of(map_leaves(tf.convert_to_tensor, outputs)), scope.losses, scope.updates)
 

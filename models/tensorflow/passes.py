@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from dsource.models.tensorflow.batches import Batch, Size, dims, leaves, map_leaves, reshape, row_count, specs_of
+from dsource.models.tensorflow.batches import Batch, Size, dims, leaves, map_leaves, row_count, specs_of
 from dsource.models.tensorflow.graphs import SCALAR, SHAPE_ONLY, Traced, downstream, map_examples, trace, upstream
 from dsource.models.tensorflow.network import Network, Objective, Prediction
 from dsource.models.tensorflow.rules.forms import Dense, Form, Forms, tensors_of, with_tensors
@@ -138,12 +138,13 @@ class Layout:
 
     def stack(self, tensor: tf.Tensor, examples: Size) -> tf.Tensor:
         """Return the tensor with a new first axis that counts the examples."""
-        sizes = dims(tensor)
+        sizes = tensor.shape.as_list()
+        if not self.rows or None in sizes[: self.axis] + sizes[self.axis + 1 :]:
+            sizes = dims(tensor)
         position = self.axis + self.interleaved
         sizes[self.axis] = self.rows or sizes[self.axis] // examples
         sizes.insert(position, examples)
-        # Naming the count makes a tensor of any other size an error. Shape inference has that covered for one row.
-        split = reshape(tensor, sizes) if self.rows == 1 else tf.reshape(tensor, sizes)
+        split = tf.reshape(tensor, sizes)  # Naming the count makes a tensor of any other size an error.
         if position == 0:
             return split
         return tf.transpose(split, [position, *(axis for axis in range(len(sizes)) if axis != position)])

@@ -4,9 +4,10 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import tensorflow as tf
+from tqdm import tqdm
 
 from dsource.models.methods import Choice
 from dsource.models.tensorflow.batches import leaves
@@ -21,6 +22,7 @@ Pass = BatchedPass | MappedPass
 # Keras and AutoGraph put lines that start like this around an error.
 _WRAPPING_LINES = ("in user code", "File ", "Exception encountered", "Graph execution error")
 _ONE_CALL_AT_A_TIME = "tf.py_function can differentiate only its latest call"
+_NO_PROBE = "the network could not be probed with synthetic inputs"
 
 
 class Plan(NamedTuple):
@@ -29,8 +31,50 @@ class Plan(NamedTuple):
     """What one example's forms take."""
 
 
+class Progress:
+    """Names the stage that planning is in: on a terminal once it has taken a second, elsewhere for a large network."""
+
+    def __init__(self, network: Network) -> None:
+        options: dict[str, object] = {"delay": 1, "disable": None}
+        if network.is_large:
+            options = {}
+        layout = "Planning per-example gradients: {desc} [{elapsed}]"
+        self._bar = tqdm(desc="starting", bar_format=layout, leave=False, mininterval=0, miniters=0, **options)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()
+
+    def begin(self, stage: str) -> None:
+        self._bar.set_description_str(stage, refresh=False)
+        self._bar.update()
+
+
+def plan_with_rewrites(
+    network: Network, traits: Traits, probes: Iterator[Probe], adopt: Callable[[Pass], None]
+) -> Plan:
+    """Offer `adopt` the batched pass of a network that is rewritten for it. Raise if that pass does not apply."""
+    if traits.obstacles or traits.writes_directly:
+        raise Unconfirmed(next(iter(traits.obstacles.values()), "a layer assigns to a variable"))
+    _refuse_batching(traits)
+    probe = next(probes, None)
+    if probe is None:
+        raise Unconfirmed(_NO_PROBE)
+    refuse_mixing(probe, replayable=True)
+    backward, forms = _confirmed_batched(itertools.chain([probe], itertools.islice(probes, 1)), traits)
+    adopt(backward)
+    return _plan_of(network, backward, forms, traits, "auto", {})
+
+
 def make_plan(
-    network: Network, traits: Traits, method: str, probes: Iterator[Probe], adopt: Callable[[Pass], None]
+    network: Network,
+    traits: Traits,
+    method: str,
+    probes: Iterator[Probe],
+    adopt: Callable[[Pass], None],
+    setback_of_rewrites: str | None,
 ) -> Plan:
     """Offer confirmed passes to `adopt`, fastest first, until it does not raise. The plain loop comes last."""
     probe = None
@@ -39,8 +83,10 @@ def make_plan(
             probe = next(probes, None)
     setbacks: dict[str, str] = {}  # Why `batched`, `rules` or `vectorized` does not apply.
     ruled: frozenset[int] = frozenset()
+    if setback_of_rewrites:
+        setbacks["batched"] = setback_of_rewrites
     if probe is None:
-        setbacks["rules"] = "the network could not be probed with synthetic inputs"
+        setbacks["rules"] = _NO_PROBE
     else:
         refuse_mixing(probe, replayable=traits.replayable)
         if method in ("auto", "rules"):
@@ -73,17 +119,29 @@ def make_plan(
                 stage = "rules"  # Vectorizing may still work without them.
             setbacks[stage] = str(reason)
         except Exception as error:  # Ops without a vectorized form fail in many ways. The loop raises real faults.
-            setbacks[stage] = f"it fails with {type(error).__name__}: {_first_line(error)}"
+            setbacks[stage] = describe_failure(error)
     else:
         backward, forms = MappedPass(False, frozenset(), sparse), []
         adopt(backward)
+    return _plan_of(network, backward, forms, traits, method, setbacks)
+
+
+def describe_failure(error: Exception) -> str:
+    if isinstance(error, Unconfirmed):
+        return str(error)
+    return f"it fails with {type(error).__name__}: {_first_line(error)}"
+
+
+def _plan_of(
+    network: Network, backward: Pass, forms: Forms, traits: Traits, method: str, setbacks: dict[str, str]
+) -> Plan:
     choices = []
     for number, variable in enumerate(network.variables):
         choices.append(Choice(variable.path, *_explain(number, backward, traits, method, setbacks)))
     return Plan(tuple(choices), _gradient_bytes(network, forms))
 
 
-def _confirmed_batched(probes: Iterable[Probe | None], traits: Traits) -> tuple[BatchedPass, Forms]:
+def _refuse_batching(traits: Traits) -> None:
     if traits.penalized:
         raise Unconfirmed("a layer adds a loss that is already reduced over the batch")
     if traits.calls_eager_python:
@@ -92,6 +150,10 @@ def _confirmed_batched(probes: Iterable[Probe | None], traits: Traits) -> tuple[
         raise Unconfirmed(f"what {traits.steered_by} does may depend on the whole batch")
     if not traits.replayable:
         raise Unconfirmed("the network's random draws cannot be repeated for the probe")
+
+
+def _confirmed_batched(probes: Iterable[Probe | None], traits: Traits) -> tuple[BatchedPass, Forms]:
+    _refuse_batching(traits)
     for probe in filter(None, probes):
         if traits.random and depends_on_batch_size(probe):
             raise Unconfirmed("an example's output depends on the size of its batch")
@@ -125,6 +187,8 @@ def _explain(number: int, backward: Pass, traits: Traits, method: str, setbacks:
     reasons = []
     if method in ("auto", "rules"):
         reasons.append(traits.obstacles.get(number) or setbacks["rules"])
+        if setbacks.get("batched", reasons[0]) != reasons[0]:
+            reasons.append(f"one pass over the batch does not apply: {setbacks['batched']}")
     if backward.vectorize:
         return "vectorized", "; ".join(reasons) or "as asked"
     if method != "loop":

@@ -22,6 +22,7 @@ from dsource.models.tensorflow.graphs import (
     called_ops,
     downstream,
     trace,
+    unvouched,
     with_nested,
 )
 from dsource.models.tensorflow.network import Network
@@ -47,13 +48,15 @@ class Probe:
 def make_probes(network: Network, spec: Batch, sample_x: Element) -> Iterator[Probe]:
     """Yield probes, with examples shaped like `sample_x`'s, that the network gives finite outputs for, if any."""
     rng, layers = np.random.default_rng(0), all_layers(network.model)
+    sample_x = map_leaves(_without_single_steps, sample_x, spec.x)
     # No other axis is as long as the batch, so none can pass for it.
     taken = {size for tensor in leaves(spec.x) for size in tensor.shape}
     size = next(size for size in itertools.count(5, 2) if size not in taken)
     weights = {id(variable): variable for variable in (*network.model.trainable_variables, *network.variables)}
     network = replace(network, stand_ins={key: _disturbed(variable, rng) for key, variable in weights.items()})
     seeds = map_leaves(lambda _: tf.constant(rng.integers(0, 2**31, (size, 2))), spec.seeds)
-    predict = trace(lambda x: network.run(x, seeds).prediction, specs_of(spec.x, size))
+    as_written = replace(network, for_batch=False)
+    predict = trace(lambda x: as_written.run(x, seeds).prediction, specs_of(spec.x, size))
     gradient_specs = [tf.TensorSpec([None, *tensor.shape[1:]]) for tensor in predict.structured_outputs.floats()]
     spec = Batch(spec.x, gradient_specs, None, spec.seeds)
     tolerance = 0.1 if any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers) else 2e-3
@@ -77,6 +80,15 @@ def make_probes(network: Network, spec: Batch, sample_x: Element) -> Iterator[Pr
                 yield Probe(network, size, Batch(x, gradients, None, seeds), other_x, spec, predict, tolerance)
         if batches.has_fixed_examples(sample_x):
             return
+
+
+def _without_single_steps(sample: tf.TensorSpec, spec: tf.TensorSpec) -> tf.TensorSpec:
+    """Open each axis that may vary but is 1 long in the sample, which would hide how it is folded into the batch."""
+    shape = sample.shape.as_list()
+    for axis, size in enumerate(spec.shape):
+        if size is None and shape[axis] == 1:
+            shape[axis] = None
+    return tf.TensorSpec(shape, sample.dtype)
 
 
 def _disturbed(variable: keras.Variable, rng: np.random.Generator) -> tf.Variable:
@@ -126,7 +138,7 @@ def refuse_mixing(probe: Probe, *, replayable: bool) -> None:
 
 def hidden_from_probe(ops: Iterable[tf.Operation]) -> str | None:
     """Return why a batched pass through these ops might mix examples on data unlike the probe's, if it might."""
-    for op in with_nested(ops):
+    for op in with_nested(unvouched(ops)):
         if _has_users_gradient(op):
             return f"{op.name} has a gradient of its own, which must see one example at a time"
         if op.type.endswith("PartitionedCall"):
@@ -157,9 +169,9 @@ def _has_users_gradient(op: tf.Operation) -> bool:
 
 def depends_on_batch_size(probe: Probe) -> bool:
     """Return whether an example's output is another in a batch of its own, with the random layers at rest."""
-    network, last = replace(probe.network, training=False), probe.size - 1
-    together = network.run(probe.batch.x, probe.batch.seeds).prediction
-    alone = network.run(slice_rows(probe.batch.x, last, probe.size), probe.batch.seeds).prediction
+    network, last = replace(probe.network, training=False, for_batch=False), probe.size - 1
+    predict = trace(lambda x: network.run(x, probe.batch.seeds).prediction, probe.spec.x)
+    together, alone = predict(probe.batch.x), predict(slice_rows(probe.batch.x, last, probe.size))
     return _differs(slice_rows(together, last, probe.size), alone, probe.tolerance)
 
 

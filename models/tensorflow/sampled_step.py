@@ -17,6 +17,9 @@ from dsource.nest import Element
 
 # Calling back from the graph lets the draw overlap the backward pass, but costs as much as drawing this many values.
 _MOST_DRAWN_AHEAD = 2**18
+# With this expected size, one sample in 3,000 is empty.
+_HARDLY_EVER_EMPTY = 8
+_Step = Callable[[Element, tf.Tensor], Logs]
 
 
 class SampledStep:
@@ -31,20 +34,29 @@ class SampledStep:
         is_built = all(layer.built for layer in keras_compat.all_layers(model.network))
         if not is_built or self._drawn_ahead > _MOST_DRAWN_AHEAD:
             self._drawn_ahead = 0
-        self._function = self._concrete = self._step
+        self._at_most = _usual_limit(model, recipe)
+        self._for_any: _Step = lambda batch, noise: self._step(batch, noise, None)
+        self._for_usual: _Step = lambda batch, noise: self._step(batch, noise, self._at_most)
         if not model.run_eagerly:
-            function = self._function = tf.function(self._step, autograph=False, reduce_retracing=True)
-            self._concrete = function.get_concrete_function(specs_of(first_batch), tf.TensorSpec([self._drawn_ahead]))
+            self._for_any = usual = tf.function(self._for_any, autograph=False, reduce_retracing=True)
+            if self._at_most:
+                usual = tf.function(self._for_usual, autograph=False)
+            self._for_usual = usual.get_concrete_function(specs_of(first_batch), tf.TensorSpec([self._drawn_ahead]))
 
     def __call__(self, batch: Element, noise_multiplier: float) -> Logs:
         self._noise_multiplier = noise_multiplier
         noise = self._recipe.draws.noise(self._drawn_ahead, self._recipe.noise_stddev())
-        # The concrete function saves a look-up. The other traces again if, say, sequences are of another length.
-        function = self._concrete if _example_shapes(batch) == self._shapes else self._function
+        # The first graph saves a look-up. The other function traces again if, say, sequences are of another length.
+        function = self._for_usual if self._is_usual(batch) else self._for_any
         with full_float32():
             return function(nest.map_structure(tf.constant, batch), tf.constant(noise))
 
-    def _step(self, batch: Element, noise: tf.Tensor | None) -> Logs:
+    def _is_usual(self, batch: Element) -> bool:
+        if self._at_most and not 0 < len(nest.flatten(batch)[0]) <= self._at_most:
+            return False
+        return _example_shapes(batch) == self._shapes
+
+    def _step(self, batch: Element, noise: tf.Tensor | None, at_most: int | None) -> Logs:
         strategy = self._model.distribute_strategy
         if not self._drawn_ahead:
             noise = None
@@ -57,13 +69,21 @@ class SampledStep:
 
         @tf.autograph.experimental.do_not_convert
         def on_replica(part: Element) -> Logs:
-            return self._model._take_step(part, self._recipe, noise)
+            return self._model._take_step(part, self._recipe, noise, at_most)
 
         parts = batch
         if strategy.num_replicas_in_sync > 1:
             parts = strategy.experimental_distribute_values_from_function(own_part)
         logs = strategy.run(on_replica, args=(parts,))
         return {name: strategy.experimental_local_results(value)[0] for name, value in logs.items()}
+
+
+def _usual_limit(model: Trainer, recipe: PrivateRecipe) -> int | None:
+    """Return a size that a sample hardly ever passes, or None if samples, or replicas' parts, may well be empty."""
+    expected, multiple = recipe.expected_size or 0, recipe.size_multiple
+    if expected < _HARDLY_EVER_EMPTY or not multiple or model.distribute_strategy.num_replicas_in_sync > 1:
+        return None
+    return math.ceil((expected + 6 * math.sqrt(expected)) / multiple) * multiple
 
 
 def _example_shapes(batch: Element) -> list[object]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from dsource.models.tensorflow.graphs import SHAPE_ONLY, downstream, is_random, upstream
-from dsource.models.tensorflow.rules.forms import Form, add_forms
+from dsource.models.tensorflow.rules.forms import Cut, Form, Pieces, add_forms
+from dsource.models.tensorflow.rules.rearranging import cuts_of
 from dsource.models.tensorflow.rules.registry import REARRANGEMENTS, RULES, NoRule, Use
 
 _NO_GRADIENT = SHAPE_ONLY | {"StopGradient"}
@@ -23,10 +24,12 @@ class Site:
     """For each of the op's inputs, whether it is the same whatever the data."""
     onward: tuple["Site", ...] | None
     """Where the op's output is used, if that is a weight too. None at an end, where the weight meets the examples."""
+    cut: Cut | None = None
+    """The part of the weight that goes onward, if the op splits or slices it."""
 
     def operands(self) -> dict[int, tf.Tensor]:
         """Return the inputs that a rule may ask for, by slot."""
-        if self.op.type in REARRANGEMENTS:
+        if self.cut or self.op.type in REARRANGEMENTS:
             return {}
         return {slot: tensor for slot, tensor in enumerate(self.op.inputs) if slot != self.slot}
 
@@ -60,8 +63,22 @@ class SiteFinder:
         sites = []
         for op in sorted(set(weight.consumers()) & self._live, key=lambda op: op._id):
             if not all(tensor.dtype.is_integer or tensor.dtype.is_bool for tensor in op.outputs):
-                sites += [self._site(op, slot) for slot, tensor in enumerate(op.inputs) if tensor is weight]
+                for slot, tensor in enumerate(op.inputs):
+                    if tensor is weight:
+                        sites += self._cut_sites(op, slot) or [self._site(op, slot)]
         return tuple(sites)
+
+    def _cut_sites(self, op: tf.Operation, slot: int) -> list[Site]:
+        """Return a site for each part that the op cuts out of the weight, if the parts keep to the rules."""
+        sites = []
+        for cut, output in zip(cuts_of(op, slot) or (), op.outputs, strict=False):
+            try:
+                sites.append(Site(op, slot, (), self._uses(output), cut))
+            except NoRule:
+                if (op.type, slot) not in RULES:
+                    raise
+                return []
+        return sites
 
     def _site(self, op: tf.Operation, slot: int) -> Site:
         shared = tuple(tensor.op not in self._varying for tensor in op.inputs)
@@ -107,6 +124,8 @@ def form_of(
             later = form_of(site.onward, dtype, gradient, operand)
             if later is None:
                 return None
+            if site.cut:
+                return Pieces.of({site.cut: later})
             if site.op.type in REARRANGEMENTS:
                 return REARRANGEMENTS[site.op.type](site.op, later)
             output_gradient = later.dense()

@@ -50,8 +50,13 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
 
     @tf.autograph.experimental.do_not_convert
     @full_float32()  # For a step that is called eagerly. Around a graph, whoever runs it does this.
-    def _take_step(self, data: Element, recipe: Recipe, drawn_noise: tf.Tensor | None = None) -> Logs:
-        """Take a step. `drawn_noise` is a private step's noise as one vector, if the caller has drawn it."""
+    def _take_step(
+        self, data: Element, recipe: Recipe, drawn_noise: tf.Tensor | None = None, at_most: int | None = None
+    ) -> Logs:
+        """Take a step. `drawn_noise` is a private step's noise as one vector, if the caller has drawn it.
+
+        `at_most` promises a private batch that is neither empty nor, with its fillers, any larger.
+        """
         given = as_batch(data)
         batch = self._padded(given, recipe)
         is_padded = batch is not given
@@ -76,7 +81,7 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
             scale = factor  # As in a plain step, so that 16-bit gradients overflow no sooner than they do there.
         if isinstance(recipe, PrivateRecipe):
             seeded = engine.seeded(batch, functools.partial(draws.example_seeds, recipe.draws))
-            totals, report = engine.clipped_sum(seeded, recipe.clipping, ids, scale)
+            totals, report = engine.clipped_sum(seeded, recipe.clipping, ids, scale, at_most=at_most)
             gradients = scale_sums(_add_noise_once(totals, variables, recipe, drawn_noise), factor)
             x_for_state = batches.blank_rows(batch.x, 1)  # Not even the batch's size may reach the state.
         else:

@@ -10,17 +10,12 @@ from dsource.errors import DsourceError
 from dsource.keras_compat import all_layers
 from dsource.models.tensorflow import graphs
 from dsource.models.tensorflow.batches import Batch, leaves, specs_of
-from dsource.models.tensorflow.graphs import downstream, is_random, upstream, with_nested
+from dsource.models.tensorflow.graphs import downstream, is_random, unvouched, upstream, with_nested
 from dsource.models.tensorflow.network import Network, Objective
 from dsource.models.tensorflow.passes import Recording, one_example_form
 from dsource.models.tensorflow.rules.registry import NoRule
 from dsource.models.tensorflow.sites import ends
 
-# A probe can miss what these do on other data.
-_SIZED_BY_DATA = (
-    *("Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition", "RaggedRange"),
-    *("StringSplit", "StringSplitV2", "StringNGrams", "UnicodeDecode", "UnicodeDecodeWithOffsets"),
-)
 _STEERED_BY_DATA = ("While", "If", "Case", "TopKV2", "PyFunc", "PyFuncStateless")
 # The inputs that set the size of an op's output.
 _SIZE_SLOTS = {"Range": (0, 1, 2), "Slice": (1, 2), "StridedSlice": (1, 2, 3), "Fill": (0,), "TopKV2": (1,)}
@@ -74,7 +69,8 @@ def _read_graph(network: Network, objective: Objective, example: Batch) -> Trait
     writes = [op.name for op in with_nested(graph.get_operations()) if op.type.startswith(_WRITES)]
     updated = [variable for variable, value in run.updates if getattr(value, "op", None) in from_data]
     handles = {graph.capture(source.handle).op for source in recording.sources}
-    sized_by_data = _is_sized_by_data(forward | in_loss, example)
+    sized_by_data = _is_sized_by_data(unvouched(forward | in_loss), example)
+    steering = [op.type for op in with_nested(unvouched(forward)) if op.type.endswith(_STEERED_BY_DATA)]
     rule_ops, obstacles = _try_rules(recording, sized_by_data)
     return Traits(
         random=any(map(is_random, nested)),
@@ -85,7 +81,7 @@ def _read_graph(network: Network, objective: Objective, example: Batch) -> Trait
         loss_has_custom_gradient=any(op.type == graphs.CUSTOM_GRADIENT for op in with_nested(in_loss)),
         penalized=bool(run.penalties),
         sized_by_data=sized_by_data,
-        steered_by=min((op.type for op in nested if op.type.endswith(_STEERED_BY_DATA)), default=None),
+        steered_by=min(steering, default=None),
         has_loop=any(op.type.endswith("While") for op in nested),
         updates_state=bool(run.updates),
         data_updated_layers=tuple(dict.fromkeys([_owner(network.model, variable) for variable in updated] + writes)),
@@ -120,13 +116,13 @@ def _try_rules(recording: Recording, sized_by_data: bool) -> tuple[dict[int, str
     return rule_ops, obstacles
 
 
-def _is_sized_by_data(ops: set[tf.Operation], example: Batch) -> bool:
+def _is_sized_by_data(ops: list[tf.Operation], example: Batch) -> bool:
     from_data = downstream(leaves((example.x, example.y, example.weight)), stop_at=graphs.SHAPE_ONLY)
     for op in ops:
         reads_sizes_from_data = any(op.inputs[slot].op in from_data for slot in _SIZE_SLOTS.get(op.type, ()))
         if reads_sizes_from_data and not op.outputs[0].shape.is_fully_defined():
             return True
-    return any(op.type in _SIZED_BY_DATA for op in with_nested(ops))
+    return any(op.type in graphs.SIZED_BY_DATA for op in with_nested(ops))
 
 
 def _owner(model: keras.Model, variable: keras.Variable) -> str:

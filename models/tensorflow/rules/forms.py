@@ -2,14 +2,15 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from dsource.models.tensorflow.batches import Size, along_examples, dims, map_leaves, merge_axes, sum_of_squares
+from dsource.models.tensorflow.batches import Size, along_examples, dims, leaves, map_leaves, merge_axes, sum_of_squares
 
 # The Gram form's rounding error is a few float epsilons of (Σ|left||right|)². A result below this share of that
 # bound could be off by more than about 1e-4 of itself, so it is computed again in float64.
@@ -168,11 +169,88 @@ def gram_is_cheaper(terms: Size, rows: int, columns: int) -> bool | tf.Tensor:
     return terms < int((_ELEMENT_COST * rows * columns / (rows + columns)) ** 0.5)
 
 
+class Cut(NamedTuple):
+    """The entries from `start` to `stop` along a weight's `axis`, which is `length` long."""
+
+    axis: int
+    length: int
+    start: int
+    stop: int
+
+
+class Pieces(Form):
+    """A form of its own for each of some cuts that do not overlap, such as the gates of a recurrent kernel."""
+
+    @classmethod
+    def of(cls, forms: Mapping[Cut, Form]) -> "Pieces":
+        ordered = tuple(sorted(forms.items()))
+        return cls(tuple(tensor for _, form in ordered for tensor in form.tensors), ordered)
+
+    def by_cut(self) -> dict[Cut, Form]:
+        tensors = iter(self.tensors)
+        return {cut: form.map(lambda _: next(tensors)) for cut, form in self.settings}
+
+    def _dense(self) -> tf.Tensor:
+        return self._joined([form.dense() for form in self.by_cut().values()], 1)
+
+    def _weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
+        return self._joined([tf.convert_to_tensor(form.weighted_sum(weights)) for form in self.by_cut().values()], 0)
+
+    def _joined(self, parts: list[tf.Tensor], leading_axes: int) -> tf.Tensor:
+        """Concatenate the cuts' tensors, with zeros for the entries in between."""
+        cuts = [cut for cut, _ in self.settings]
+        axis, padded, done = leading_axes + cuts[0].axis, [], 0
+        for cut, part in zip(cuts, parts, strict=True):
+            amounts = np.zeros((part.shape.rank, 2), np.int32)
+            amounts[axis] = cut.start - done, (cut.length - cut.stop) * (cut is cuts[-1])
+            if amounts.any():
+                part = tf.pad(part, amounts)
+            padded.append(part)
+            done = cut.stop
+        return tf.concat(padded, axis)
+
+    def squared_norms(self) -> tf.Tensor:
+        return tf.add_n([form.squared_norms() for form in self.by_cut().values()])
+
+    def lost_to_underflow(self) -> tf.Tensor | None:
+        bounds = leaves([form.lost_to_underflow() for form in self.by_cut().values()])
+        if not bounds:
+            return None
+        return tf.add_n(bounds)
+
+    def cheapest(self) -> Form:
+        pieces = Pieces.of({cut: form.cheapest() for cut, form in self.by_cut().items()})
+        return replace(pieces, rearrangements=self.rearrangements)
+
+
+def _add_pieces(forms: Sequence[Form]) -> Form | None:
+    """Return the sum as pieces, or None unless all are pieces whose cuts are either equal or apart."""
+    by_cut: dict[Cut, list[Form]] = {}
+    for form in forms:
+        if not isinstance(form, Pieces) or form.rearrangements != forms[0].rearrangements:
+            return None
+        for cut, piece in form.by_cut().items():
+            by_cut.setdefault(cut, []).append(piece)
+    if any(one[:2] != other[:2] or one.stop > other.start for one, other in itertools.pairwise(sorted(by_cut))):
+        return None
+    pieces = Pieces.of({cut: _sum(pieces) for cut, pieces in by_cut.items()})
+    return replace(pieces, rearrangements=forms[0].rearrangements)
+
+
 def add_forms(forms: Sequence[Form]) -> Form | None:
     """Return the gradient of a weight, given that of each of its uses."""
-    if len(forms) <= 1:
-        return next(iter(forms), None)
-    if not isinstance(forms[0], Dense) and all(_can_join(forms[0], form) for form in forms):
+    if not forms:
+        return None
+    return _sum(forms)
+
+
+def _sum(forms: Sequence[Form]) -> Form:
+    if len(forms) == 1:
+        return forms[0]
+    pieces = _add_pieces(forms)
+    if pieces is not None:
+        return pieces
+    if not isinstance(forms[0], Dense | Pieces) and all(_can_join(forms[0], form) for form in forms):
         parts = zip(*(form.tensors for form in forms), strict=True)
         return replace(forms[0], tensors=tuple(tf.concat(part, 1) for part in parts))
     return Dense.of(functools.reduce(tf.add, (form.dense() for form in forms)))

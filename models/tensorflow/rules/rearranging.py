@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from dsource.models.tensorflow.batches import dims
-from dsource.models.tensorflow.rules.forms import Dense, Form
+from dsource.models.tensorflow.rules.forms import Cut, Dense, Form
 from dsource.models.tensorflow.rules.registry import NoRule, Use, rearrangement, rule
 
 _SLICE_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
@@ -28,6 +28,44 @@ def transposed(op: tf.Operation, form: Form) -> Form:
     if order is None:
         raise NoRule("it is transposed in an order that is not fixed")
     return form.transposed(np.argsort(order).tolist())
+
+
+def cuts_of(op: tf.Operation, slot: int) -> list[Cut] | None:
+    """Return what each output of a split or a slice holds, if that is a fixed run of entries along one axis."""
+    if (op.type, slot) not in (("Split", 1), ("SplitV", 0), ("Slice", 0), ("StridedSlice", 0)):
+        return None
+    whole, shapes = op.inputs[slot].shape, [output.shape for output in op.outputs]
+    if not all(shape.is_fully_defined() and shape.rank == whole.rank for shape in (whole, *shapes)):
+        return None
+    shortened = [axis for axis, size in enumerate(whole) if any(shape[axis] != size for shape in shapes)]
+    if len(shortened) != 1 or not all(shape.num_elements() for shape in shapes):
+        return None
+    (axis,) = shortened
+    start = 0 if op.type.startswith("Split") else _start_of_slice(op, axis)
+    if start is None:
+        return None
+    cuts = []
+    for shape in shapes:
+        cuts.append(Cut(axis, whole[axis], start, start + shape[axis]))
+        start += shape[axis]
+    return cuts
+
+
+def _start_of_slice(op: tf.Operation, axis: int) -> int | None:
+    begin, shape = tf.get_static_value(op.inputs[1]), op.inputs[0].shape
+    if begin is None:
+        return None
+    if op.type == "Slice":
+        return int(begin[axis])
+    strides = tf.get_static_value(op.inputs[3])
+    if strides is None or (strides != 1).any() or op.get_attr("new_axis_mask") or op.get_attr("shrink_axis_mask"):
+        return None
+    place = axis
+    if 0 < op.get_attr("ellipsis_mask") <= 1 << axis:
+        place += len(begin) - shape.rank
+    if op.get_attr("begin_mask") >> place & 1:
+        return 0
+    return slice(int(begin[place]), None).indices(shape[axis])[0]
 
 
 @rule("Slice", slots=(0,))

@@ -86,7 +86,7 @@ CASES = {
     ),
     "sized by data": (SEQUENCES, lambda: [Apply(positive_rows_only, (4, 4))], "depends on the data"),
     "trimmed": (TOKENS, lambda: [Apply(trimmed_to_length, (256, 4))], "depends on the data"),
-    "masked GRU": (TOKENS, lambda: [layers.Embedding(7, 3, mask_zero=True), layers.GRU(2)], "inside the loop"),
+    "masked GRU": (TOKENS, lambda: [layers.Embedding(7, 3, mask_zero=True), layers.GRU(2)], BATCHED),
 }
 
 

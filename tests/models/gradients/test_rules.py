@@ -123,6 +123,40 @@ def test_dilated_1d_convolution(width, channels, dilation, padding):
     check(lambda x, w: tf.nn.convolution(x, w, 1, padding, dilations=dilation), (9, channels), (width, channels, 2))
 
 
+@settings(max_examples=5)
+@given(st.tuples(step, size, size), size, st.tuples(step, step, step), st.sampled_from(["SAME", "VALID"]))
+def test_3d_convolution(kernel, channels, strides, padding):
+    check(lambda x, w: tf.nn.conv3d(x, w, (1, *strides, 1), padding), (4, 6, 5, channels), (*kernel, channels, 2))
+
+
+def test_transposed_3d_convolution():
+    check(lambda x, w: tf.nn.conv3d_transpose(x, w, (1, 4, 6, 4, 2), 2), (2, 3, 2, 3), (3, 2, 1, 2, 3))
+
+
+def test_grouped_convolution():
+    def in_parts(x, w):
+        parts = zip(tf.split(x, 3, -1), tf.split(w, 3, -1), strict=True)
+        return tf.concat([tf.nn.conv2d(images, kernel, 2, "SAME") for images, kernel in parts], -1)
+
+    check(lambda x, w: tf.nn.conv2d(x, w, 2, "SAME"), (5, 6, 9), (3, 2, 3, 6), reference=in_parts)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda w: tf.split(w, 3, 1),
+        lambda w: tf.split(w, [1, 3, 2], -1)[1:],
+        lambda w: [w[:, 4:], w[..., :1], w[:, -4:-3], w[:, 4:]],
+        lambda w: [w[:, :3], w[:, 2:5]],
+        lambda w: [tf.slice(w, [0, 1], [-1, 2]), tf.tile(w[2:], [2, 1])],
+        lambda w: [w[:, ::2], w[::-1, :2], w[:, 1:][:, 1:3], w],
+    ],
+    ids=["split", "uneven split", "gaps and repeats", "overlapping", "two axes", "strided and nested"],
+)
+def test_parts_of_a_weight(parts):
+    check(lambda x, w: tf.concat([x @ part for part in parts(w)], -1), (2, 4), (4, 6))
+
+
 @settings(max_examples=4)
 @given(st.tuples(size, size), size, step)
 def test_transposed_convolution(kernel, channels, stride):

@@ -1,0 +1,7 @@
+"""Other ways to run some of Keras' layers, which give the same results from ops that the rules cover.
+
+`convolution` replaces the convolutions that Keras hands to XLA, in every pass. Two serve only the batched pass:
+`recurrent` brings a cell's weights out of its loop, and `fronts` lets text splitting and lookups take the whole batch.
+`probing` eases made-up data past layers that expect real data. Each rewrite stands in for one method of a layer while
+the network is traced. `layers` applies them, and leaves the user's layers as they were.
+"""
