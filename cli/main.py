@@ -16,7 +16,7 @@ from dsource.explain import explain, printable
 
 COMMANDS = {
     "profile": "Is the model waiting for data, and which line is to blame?",
-    "tune": "Try fixes for a slow pipeline, and measure each.",
+    "tune": "Try fixes for a slow pipeline, and patch your code with those that win.",
     "check": "Find data that is silently wrong.",
     "show": "Draw examples as the model will see them.",
     "train": "Train with per-example gradients, clipping or privacy.",

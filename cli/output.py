@@ -12,6 +12,7 @@ import click
 
 from dsource.cli.scripts.guard import current_guard
 from dsource.errors import DsourceError
+from dsource.explain import printable
 from dsource.files import write_text
 
 if TYPE_CHECKING:
@@ -34,6 +35,17 @@ def print_result(text: str) -> None:
     click.echo(text, file=_standard_outputs[-1])
 
 
+def print_diff(diff: bytes) -> None:
+    """Print a diff byte for byte, except to a terminal, which the user's text must not steer."""
+    stream = _standard_outputs[-1]
+    if stream.isatty() or not hasattr(stream, "buffer"):
+        stream.write(printable(diff.decode(errors="replace").replace("\r\n", "\n"), keep="\n\t"))
+    else:
+        stream.flush()
+        stream.buffer.write(diff)
+    stream.flush()
+
+
 def claim_outputs(outputs: Sequence[str | Path | None], inputs: Sequence[str | Path | None] = ()) -> None:
     """Let dsource write these files, unless one would replace an input, the user's code or a model, or another."""
     paths = [Path(output).resolve() for output in outputs if output and output != "-"]
@@ -46,7 +58,8 @@ def claim_outputs(outputs: Sequence[str | Path | None], inputs: Sequence[str | P
     current_guard().outputs.extend(paths)
 
 
-def deliver(result: "Report", json_path: str | None, html_path: str | None = None) -> None:
+def deliver(result: "Report", json_path: str | None, html_path: str | None = None, *, aside: bool = False) -> None:
+    """Write the files, and show the result: on standard error if it is `aside`."""
     from rich.console import Console
 
     # Files first, and the terminal in any case: a closed pipe or a full disk then loses only its own copy.
@@ -62,7 +75,7 @@ def deliver(result: "Report", json_path: str | None, html_path: str | None = Non
         if json_path == "-":
             print_result(result.to_json())
         elif not cell:
-            Console(file=_standard_outputs[-1], highlight=False).print(result)
+            Console(file=sys.stderr if aside else _standard_outputs[-1], highlight=False).print(result, crop=False)
 
 
 def deliver_text(result: TextResult, json_path: str | None) -> None:

@@ -1,25 +1,34 @@
 """dsource tune"""
 
+import dataclasses
+import functools
+import os
+import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from dsource.cli import options
-from dsource.cli.model_option import DEMO_MODEL, MODEL_HELP, load_model, resolve_model_name
-from dsource.cli.output import claim_outputs, deliver
+from dsource.cli.model_option import DEMO_MODEL, MODEL_HELP, resolve_model_name
+from dsource.cli.output import claim_outputs, deliver, print_diff
 from dsource.cli.running import guarded
-from dsource.cli.target import load_target
+from dsource.cli.scripts.guard import current_guard
+from dsource.cli.scripts.rewriting import pin_sources
+from dsource.errors import DsourceError
 
 if TYPE_CHECKING:
-    import keras
-
-    from dsource.inputs import Inputs
+    from dsource.cli.tune_target import Order
+    from dsource.profiling.results import Tuning
+    from dsource.profiling.tuning.source.patch import Patch
 
 DEMO_EPOCHS = 5
 
 
 @click.command("tune", epilog=options.TARGET_HELP)
 @options.target_arguments
+@click.option("--diff", is_flag=True, help="Print the patch alone, for `git apply`. The report goes to standard error.")
+@click.option("--apply", is_flag=True, help="Make the patch's edits in your files.")
 @click.option(
     "--epochs", type=click.IntRange(min=1), help="Epochs of training; above 1 a cache is tried. A script's own, or 1."
 )
@@ -28,7 +37,7 @@ DEMO_EPOCHS = 5
 @options.mode_option
 @options.batch_size_option
 @click.option("--memory-budget", metavar="SIZE", help="The most to cache, such as 4GB. A quarter of the free memory.")
-@click.option("--no-parallel-python", is_flag=True, help="Never run Python code on several threads.")
+@click.option("--no-parallel-python", is_flag=True, help="Never run Python code on more threads or processes.")
 @click.option("--reorder", is_flag=True, help="Also apply fixes that change the order of the examples.")
 @click.option("--cache-python", is_flag=True, help="Also cache Python code, which gives the same result each epoch.")
 @click.option("--duration", type=options.Duration(), default="60s", show_default=True, help="The longest search.")
@@ -40,6 +49,8 @@ def command(
     target: str,
     script_args: tuple[str, ...],
     settings: dict[str, object],
+    diff: bool,
+    apply: bool,
     epochs: int | None,
     model: str | None,
     mode: str,
@@ -54,52 +65,75 @@ def command(
     duration: float,
     timeout: float,
 ) -> None:
-    """Try fixes for a slow pipeline, and measure each.
+    """Try fixes for a slow pipeline, and write those that win as a patch to your code.
 
-    Lists the fixes that win as edits to your code, which it never changes. Unless you allow otherwise, they keep the
-    same elements in the same order.
+    The patch is run in a fresh process before it is shown. Only --apply changes your files. Unless you allow
+    otherwise, the fixes keep the same elements in the same order.
     """
-    from dsource import Mode
+    from dsource.cli.tune_target import Order
     from dsource.profiling.tuning.settings import Settings, budget_in_bytes
-    from dsource.profiling.tuning.tuner import Request, tune
 
+    if diff and apply:
+        raise DsourceError("Give --diff or --apply, not both: --diff changes nothing, and --apply shows its diff too.")
     if target == "demo":
         epochs = epochs or DEMO_EPOCHS
         if not (model or step_time):
             model = DEMO_MODEL
-    model = resolve_model_name(model)
-    budget = budget_in_bytes(memory_budget)  # A typing mistake should not wait for a script to load.
-    claim_outputs([json_path, html_path], inputs=[target])
-    loaded = load_target(target, settings, script_args, loop_timeout=timeout)
-    if loaded.loop and not (model or step_time):
-        step_time = loaded.loop.step_seconds()
-
-    def make_model(inputs: "Inputs") -> "keras.Model":
-        if model:
-            return load_model(model, inputs)
-        return loaded.model
-
-    script_epochs = int(loaded.fit_options.get("epochs", 1)) - int(loaded.fit_options.get("initial_epoch", 0))
-    has_model = model or (loaded.model is not None and not step_time)
-    request = Request(
-        name=target,
+    order = Order(
+        target=target,
+        script_args=script_args,
+        set_values=settings,
         settings=Settings(
-            epochs=epochs or max(1, script_epochs),
-            memory_budget=budget,
+            memory_budget=budget_in_bytes(memory_budget),  # A typing mistake should not wait for a script to load.
             parallel_python=not no_parallel_python,
             reorder=reorder,
             cache_python=cache_python,
         ),
-        mode=Mode(mode),
-        batch_size=batch_size,
+        epochs=epochs,
+        model=resolve_model_name(model),
         step_time=step_time,
+        mode=mode,
+        batch_size=batch_size,
         duration=duration,
         timeout=timeout,
-        make_model=make_model if has_model else None,
-        with_profile=bool(json_path or html_path),
-        progress=True,
     )
-    result = tune(loaded.source, request)
-    if html_path:
-        result = result.with_pictures(loaded.source, batch_size=batch_size)
-    deliver(result, json_path, html_path)
+    claim_outputs([json_path, html_path], inputs=[target])
+    result, patch = _tune(order, with_pictures=bool(html_path))
+    guard = current_guard()
+    try:
+        if patch and apply:
+            guard.outputs.extend(Path(change.file) for change in patch.changes)
+            patch.apply()
+            result = dataclasses.replace(result, applied=True)
+    finally:  # A patch that is refused is still shown.
+        if patch and diff and json_path != "-":
+            print_diff(patch.diff(guard.folder))
+        deliver(result, json_path, html_path, aside=diff)
+
+
+def _tune(order: "Order", *, with_pictures: bool) -> tuple["Tuning", "Patch | None"]:
+    from dsource.cli.tune_target import fresh_process, load
+    from dsource.machine import memory_in_use
+    from dsource.pipeline.construction import keeping_loaders
+    from dsource.profiling.tuning.patcher import Script
+    from dsource.profiling.tuning.tuner import tune
+
+    guard, variables = current_guard(), dict(os.environ)
+    texts: dict[str, bytes] = {}
+    pin_sources(guard.patches, texts)
+    started, memory = time.monotonic(), memory_in_use()
+    with keeping_loaders() as made:
+        source, request = load(order)
+        again = dataclasses.replace(order, step_time=request.step_time)
+        script = Script(
+            texts=texts,
+            made=made,
+            folder=guard.folder,
+            load_seconds=time.monotonic() - started,
+            load_bytes=memory_in_use() - memory,
+            start=None if guard.cell else functools.partial(fresh_process, again, guard.folder, variables),
+        )
+        result, patch = tune(source, request, script)
+    if with_pictures:
+        result = result.with_pictures(source, batch_size=order.batch_size)
+    return result, patch

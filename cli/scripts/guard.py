@@ -82,6 +82,7 @@ class Guard:
         self.outputs = _library_caches()  # What dsource itself may write.
         self.argv: list[str] | None = None  # The target's.
         self.only_looks = True
+        self.may_prepare = True  # Whether what the code writes before it trains reaches the disk.
         self._mirror: Mirror | None = None
         self._is_running = self._has_stopped = False
         self._pid = os.getpid()
@@ -96,7 +97,9 @@ class Guard:
         if self._is_running or os.getpid() != self._pid:
             return function()
         mirror = self._mirror or self._start()
-        if not self._has_stopped:
+        if not self.may_prepare:
+            mirror.hold()
+        elif not self._has_stopped:
             mirror.lift()
         messages = sys.stderr
         self._is_running = True

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 from dsource.cli.scripts.guard import KernelCell, current_guard
 from dsource.cli.scripts.patches import Function
-from dsource.cli.scripts.rewriting import compile_script
+from dsource.cli.scripts.rewriting import compile_script, read_source
 from dsource.cli.scripts.stops import Stop
 from dsource.errors import DsourceError
 
@@ -161,7 +161,7 @@ def _run_as_main(path: Path, argv: list[str]) -> None:
         run_cells(path, module, current_guard().patches)
     else:
         module.__file__ = str(path)
-        exec(compile_script(path.read_bytes(), str(path)), vars(module))
+        exec(compile_script(read_source(str(path)), str(path)), vars(module))
     deadline = time.monotonic() + _THREAD_SECONDS
     workers: list[threading.Thread | BaseProcess] = [*threading.enumerate(), *multiprocessing.active_children()]
     for worker in workers:

@@ -14,12 +14,16 @@ A list or a generator cannot be patched, and a running `for` does not show its i
 
 import ast
 import contextlib
+import io
+import os
 import re
+import tokenize
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import CodeType
 
 from dsource.cli.scripts import hooks
-from dsource.cli.scripts.patches import Patches
+from dsource.cli.scripts.patches import Function, Patches
 from dsource.usercode import library_of
 
 # A global that holds a module, which cloudpickle can send to a worker.
@@ -29,6 +33,33 @@ _WRAPPERS = re.compile(r"((itertools|tqdm|tqdm\.\w+)\.)?(iter|enumerate|zip|isli
 _COMPILERS = re.compile(r"jit|vectorize|stencil|cfunc|torch\.compile|script|function")
 _NEVER_TRAIN = {"forward", "call", "__getitem__", "__getitems__", "__iter__", "__next__", "__len__"}
 Loop = ast.For | ast.While
+_pinned: list[dict[str, bytes]] = []
+
+
+def pin_sources(patches: Patches, texts: dict[str, bytes]) -> None:
+    """Run the user's files from `texts`, which has them by their real paths, and gains those that it lacks.
+
+    So one process can learn exactly what it ran, and another can run an edit of that without touching the files.
+    """
+
+    def open_source(original: Function, filename: str) -> object:
+        content = texts.get(os.path.realpath(filename))
+        if content is None:
+            return original(filename)
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
+        return io.TextIOWrapper(io.BytesIO(content), encoding)
+
+    _pinned.append(texts)
+    patches.callback(_pinned.pop)
+    rewrite_imports(patches)
+    patches.wrap("tokenize:open", open_source)  # Tracebacks and AutoGraph read a function's lines through it.
+
+
+def read_source(file: str) -> bytes:
+    texts, path = _pinned[-1] if _pinned else {}, os.path.realpath(file)
+    if path not in texts:
+        texts[path] = Path(path).read_bytes()
+    return texts[path]
 
 
 def compile_script(source: bytes, file: str) -> CodeType:
@@ -47,7 +78,7 @@ def rewrite_imports(patches: Patches) -> None:
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
         if library_of(loader.path) is not None:
             return original(loader, name)
-        return compile_script(loader.get_data(loader.path), loader.path)
+        return compile_script(read_source(loader.path), loader.path)
 
     patches.set(SourceFileLoader, "get_code", get_code)
 

@@ -3,16 +3,20 @@
 import contextlib
 import functools
 import inspect
+import itertools
+import os
 import sys
+import traceback
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 from dsource import keras_compat
 from dsource.cells import is_cell
 from dsource.pipeline.patching import ImportPatch, patched
-from dsource.usercode import Line, is_users_file
+from dsource.usercode import Line, is_users_file, library_of
 
 # By module, the classes whose objects are recorded. Those of their subclasses are too.
 _CLASSES = {
@@ -26,8 +30,75 @@ _CLASSES = {
     keras_compat.PY_DATASET_MODULE: ("PyDataset",),
     keras_compat.LEGACY_IMAGE_MODULE: ("ImageDataGenerator",),
 }
+_LOADERS = ("DataLoader", "MapDataset", "IterDataset", "PyDataset")
 # By id, and not on the objects, which are the user's and may be pickled or compared.
 _lines: dict[int, Line] = {}
+
+
+@dataclass(frozen=True)
+class Caller:
+    """One of the user's calls that was running when something was made."""
+
+    frame: FrameType
+    line: int
+    instruction: int
+    callee: str | None  # the library's function that it called, unless that was the constructor itself
+
+    @functools.cached_property
+    def file(self) -> str:
+        return real_name(self.frame.f_code.co_filename)
+
+    @functools.cached_property
+    def end(self) -> tuple[int, int] | None:
+        return end_of_call(self.frame.f_code, self.instruction)
+
+
+@dataclass(frozen=True)
+class Made:
+    value: object
+    callers: tuple[Caller, ...]  # innermost first
+
+
+_records: list[list[Made]] = []
+
+
+@contextlib.contextmanager
+def keeping_loaders() -> Iterator[list[Made]]:
+    """Give a list that gains each loader and stage that the user's code makes while it is watched."""
+    _records.append([])
+    try:
+        yield _records[-1]
+    finally:
+        _records.pop()
+
+
+def keep(made: object) -> None:
+    """Add the object to the list of `keeping_loaders`, if there is one."""
+    if not _records:
+        return
+    callers, callee = [], None
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        if is_users_file(frame.f_code.co_filename):
+            callers.append(Caller(frame, line, frame.f_lasti, callee))
+        elif library_of(frame.f_code.co_filename) != "dsource":
+            callee = frame.f_code.co_name
+    if callers:
+        _records[-1].append(Made(made, tuple(callers)))
+
+
+def real_name(file: str) -> str:
+    """Return the file's path with its links followed. A cell's name is no path."""
+    if is_cell(file):
+        return file
+    return os.path.realpath(file)
+
+
+def end_of_call(code: CodeType, instruction: int) -> tuple[int, int] | None:
+    """Return the last line of the call at that instruction, and the byte after it. That tells calls on a line apart."""
+    _, line, _, column = next(itertools.islice(code.co_positions(), instruction // 2, None))
+    if line is None or column is None or "__autograph_generated_" in code.co_filename:
+        return None
+    return line, column
 
 
 def record_construction(made: object) -> None:
@@ -80,6 +151,8 @@ def _recording(kind: type[object]) -> contextlib.AbstractContextManager[None]:
     def init(made: object, /, *args: object, **kwargs: object) -> None:
         original(made, *args, **kwargs)
         record_construction(made)
+        if kind.__name__ in _LOADERS:
+            keep(made)
 
     vars(init)["__signature__"] = inspect.signature(original)  # Keras reads a layer's arguments from it.
     return patched(kind, "__init__", init)

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType
 
 from dsource.cells import is_cell
-from dsource.pipeline.construction import constructed_at
+from dsource.pipeline.construction import constructed_at, end_of_call
 from dsource.usercode import is_framework, library_of
 
 _PACKAGE = Path(__file__).parent.parent
@@ -31,6 +31,7 @@ class CallSite:
     number: int = 0
     # The called function's numbers, flags and text, by parameter. Any other value but None is there as `...`.
     arguments: Mapping[str, object] = field(default_factory=dict, compare=False)
+    end: tuple[int, int] | None = field(default=None, compare=False)  # as `end_of_call` gives it
 
     @property
     def is_users(self) -> bool:
@@ -65,7 +66,7 @@ class SiteFinder:
             file, line = _position_as_written(frame)
             library = library_of(file)
             if callee and library is None:
-                return self._site(file, line, ready_made_call or callee)
+                return self._site(file, line, ready_made_call or callee, end_of_call(frame.f_code, frame.f_lasti))
             if _is_ready_made_source(frame):
                 ready_made_call = frame
             uses_frameworks = not is_framework(file) and (library != "dsource" or file.startswith(_READY_MADE))
@@ -82,7 +83,7 @@ class SiteFinder:
             return self._site(*package_call)
         return None
 
-    def _site(self, file: str, line: int, callee: FrameType) -> CallSite:
+    def _site(self, file: str, line: int, callee: FrameType, end: tuple[int, int] | None = None) -> CallSite:
         site = self._calls.get(callee)
         if site is None:
             library = library_of(callee.f_code.co_filename) or ""
@@ -92,7 +93,8 @@ class SiteFinder:
             # A finished call's frame would keep its arguments alive for as long as a kernel's cell runs.
             running = {frame for frame, _ in traceback.walk_stack(callee)}
             self._calls = {frame: call for frame, call in list(self._calls.items()) if frame in running}
-            site = self._calls[callee] = CallSite(file, line, _name_of(callee), library, number, _given_to(callee))
+            site = CallSite(file, line, _name_of(callee), library, number, _given_to(callee), end)
+            self._calls[callee] = site
         return site
 
 

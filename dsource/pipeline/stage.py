@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
+from dsource.cells import on_line
 from dsource.explain import quote_line
 from dsource.pipeline.kinds import KINDS, UNKNOWN, Traits, Yields
 from dsource.pipeline.sites import CallSite
@@ -135,6 +136,26 @@ class Stage:
         if self.site and self.site.called.isidentifier():
             return self.site.called
         return self.kind
+
+    @property
+    def function_name(self) -> str | None:
+        """The name of the user's function in it, if that has one."""
+        if self.function and self.function.name != "<lambda>":
+            return self.function.name
+        return None
+
+    @property
+    def label(self) -> str:
+        """The call as the user would recognize it, such as `map(decode)`."""
+        if self.function_name and self.called == self.kind and not self.traits.stores:
+            return f"{self.called}({self.function_name})"
+        return self.called
+
+    def located(self, quote: str = "") -> str:
+        """Return the label, between any quotes, and the user's line if that is known."""
+        if self.site is None or not self.site.is_users:
+            return f"{quote}{self.label}{quote}"
+        return f"{quote}{self.label}{quote} {on_line(self.site.file, self.site.line)}"
 
     def quoted_line(self) -> str:
         """Return the line that built it, to end a message with. It is empty if the line is unknown."""

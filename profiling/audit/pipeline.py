@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from dsource.cells import on_line
 from dsource.nest import Element
 from dsource.pipeline.lengths import Length, length_of
 from dsource.pipeline.randomness import BakedDraws
@@ -172,13 +171,8 @@ def unfinished_stores(root: Stage) -> list[Stage]:
 
 
 def named(stage: Stage) -> str:
-    """Return the stage as the user wrote it, such as `map(augment)`."""
-    if stage.function and stage.called == stage.kind and stage.function.name != "<lambda>" and not stage.traits.stores:
-        return f"`{stage.called}({stage.function.name})`"
-    return f"`{stage.called}`"
+    return f"`{stage.label}`"
 
 
 def located(stage: Stage) -> str:
-    if stage.site is None:
-        return named(stage)
-    return f"{named(stage)} {on_line(stage.site.file, stage.site.line)}"
+    return stage.located(quote="`")

@@ -52,7 +52,7 @@ def shared_draws(data: ModeData) -> SharedDraws | None:
         if is_py_dataset(loader):
             return data.inputs.run(lambda: _of_py_dataset(loader))
         if is_a(loader, "torch", "DataLoader") and loader.num_workers and not stream_workers(data):
-            return data.inputs.run(lambda: _of_data_loader(loader))
+            return data.inputs.run(lambda: draws_of_data_loader(loader))
     except DsourceError:  # The reader has stopped it.
         raise
     except Exception:  # The user's code was never meant to be called in this order.
@@ -60,8 +60,8 @@ def shared_draws(data: ModeData) -> SharedDraws | None:
     return None
 
 
-def _of_data_loader(loader: "DataLoader") -> SharedDraws | None:
-    """Give every worker the same batch a few times, in two epochs."""
+def draws_of_data_loader(loader: "DataLoader") -> SharedDraws | None:
+    """Give every worker the same batch a few times, in two epochs. Return None if the examples are not random."""
     from torch.utils.data import DataLoader
 
     workers = loader.num_workers

@@ -48,7 +48,7 @@ def _environment() -> jinja2.Environment:
         headline=profile.headline,
         histogram=charts.histogram,
         location=location,
-        tuning_headline=tuning.headline,
+        tuning=tuning,
     )
     return environment
 

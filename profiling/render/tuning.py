@@ -1,21 +1,61 @@
 """The fixes that `tune` found, as edits to make, answer first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.console import Group, RenderableType
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
-from dsource.profiling.render.text import Row, labelled_rows, location, plain, styled_headline
+from dsource.explain import printable
+from dsource.profiling.render.text import Row, call_name, labelled_rows, location, plain, styled_headline
 from dsource.profiling.reports.tuning import Change, TuningRecord
 from dsource.units import format_ms
 
 # An end-to-end gain below this is within the noise of its measurement.
 _NOTICEABLE = 1.05
+_STYLES = {"file": "bold", "hunk": "cyan", "added": "green", "removed": "red", "kept": "none"}
 
 
 def render_tuning(tuning: TuningRecord) -> RenderableType:
     colour = "green" if tuning.changes else "yellow"
-    return Group(styled_headline(headline(tuning), colour), labelled_rows(_rows(tuning)))
+    parts: list[RenderableType] = [styled_headline(headline(tuning), colour), labelled_rows(_rows(tuning))]
+    for paste in tuning.paste:
+        lines = [("kept", line.expandtabs(4)) for line in paste.code.splitlines()]
+        parts += [Text(), plain(location(paste.file, None), "bold"), _code(lines)]
+    if tuning.diff:
+        parts += [Text(), _code(diff_lines(tuning.diff))]
+    if outcome(tuning):
+        parts += [Text(), plain(outcome(tuning), "bold")]
+    return Group(*parts)
+
+
+def outcome(tuning: TuningRecord) -> str:
+    """Return what became of the patch, or nothing if there was none to make."""
+    if tuning.applied:
+        return "The patch was applied."
+    if tuning.diff:
+        return "Your files are unchanged. --apply makes these edits, and --diff prints them for `git apply`."
+    if tuning.why_no_diff:
+        return f"There is no patch, so make the edits yourself. {tuning.why_no_diff}"
+    return ""
+
+
+def diff_lines(diff: str) -> list[tuple[str, str]]:
+    """Return each line with its kind: `file`, `hunk`, `added`, `removed` or `kept`."""
+    lines = diff.replace("\r\n", "\n").removesuffix("\n").split("\n")
+    return [(_kind_of(line), line.expandtabs(4)) for line in lines]
+
+
+def _kind_of(line: str) -> str:
+    if line.startswith(("--- a/", "+++ b/")):
+        return "file"
+    return {"@": "hunk", "+": "added", "-": "removed"}.get(line[:1], "kept")
+
+
+def _code(lines: Iterable[tuple[str, str]]) -> RenderableType:
+    """Return the lines unindented and unfolded, so that they can be copied."""
+    return Segments([Segment(printable(text) + "\n", Style.parse(_STYLES[kind])) for kind, text in lines])
 
 
 def headline(tuning: TuningRecord) -> str:
@@ -45,14 +85,17 @@ def _end_to_end(tuning: TuningRecord) -> str:
 
 
 def _rows(tuning: TuningRecord) -> Iterator[Row]:
+    if tuning.choke:
+        where = location(tuning.choke.file, tuning.choke.line, form=" at {}")
+        yield "Choke", plain(call_name(tuning.choke.stage, tuning.choke.function) + where)
     for number, change in enumerate(tuning.changes, 1):
-        yield from _change_rows(f"{number}.", change)
+        yield from _change_rows(f"{number}.", change, with_edits=not (tuning.diff or tuning.paste))
     for offer in tuning.offers:
         yield from _change_rows("Offer", offer)
         if offer.switch:
             yield "", plain(f"Not applied; {offer.switch} applies it.")
         else:
-            yield "", plain("Only you can make this change.")
+            yield "", plain(f"Only you can make this change. {offer.obstacle or ''}".strip())
     if tuning.verification or tuning.rejected or tuning.notes:
         yield "", Text()
     if tuning.verification:
@@ -64,18 +107,21 @@ def _rows(tuning: TuningRecord) -> Iterator[Row]:
         yield "Note", plain(note)
 
 
-def _change_rows(label: str, change: Change) -> Iterator[Row]:
-    gains = f"{_format_gain(change.gain)} input"
+def _change_rows(label: str, change: Change, *, with_edits: bool = True) -> Iterator[Row]:
+    gains = []
+    if change.gain != 1 or change.end_to_end_gain is None:
+        gains.append(f"{_format_gain(change.gain)} input")
     if change.end_to_end_gain is not None:
-        gains += f", {_format_gain(change.end_to_end_gain)} end to end"
+        gains.append(f"{_format_gain(change.end_to_end_gain)} end to end")
     yield "", Text()
-    yield label, Text.assemble(plain(change.title, "bold"), ": ", (gains, "green"))
+    yield label, Text.assemble(plain(change.title, "bold"), ": ", (", ".join(gains), "green"))
     shown = None
-    for edit in change.edits:
+    for edit in change.edits if with_edits else ():
         if edit.file and (edit.file, edit.line) != shown:
             yield "", Text.assemble(plain(location(edit.file, edit.line)), "  ", plain(edit.source or "", "dim"))
         shown = (edit.file, edit.line)
-        yield "", Text.assemble("  ", plain(edit.instruction), " ", plain(edit.code or "", "bold cyan"))
+        code = Text(printable(edit.code or "", keep="\n").rstrip(), "bold cyan")
+        yield "", Text.assemble("  ", plain(edit.instruction), "\n" if "\n" in code else " ", code)
     if change.caveat:
         yield "", plain(change.caveat, "yellow")
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dsource.profiling.reports.profile import ProfileRecord
+from dsource.profiling.reports.profile import Choke, ProfileRecord
 from dsource.profiling.reports.record import Record
 
 
@@ -29,6 +29,7 @@ class Change:
     end_to_end_gain: float | None = None  # with the model or the step time; None without either
     caveat: str | None = None  # what the user must know before making it
     switch: str | None = None  # for an offer, the flag that applies it; None if it can only be made by hand
+    obstacle: str | None = None  # for an offer, why it cannot safely be written into the code
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,14 @@ class Rejection:
     reason: str
     file: str | None = None
     line: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paste:
+    """A notebook's cell with the changes made."""
+
+    file: str
+    code: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +67,11 @@ class TuningRecord(Record):
     offers: tuple[Change, ...] = ()  # measured, and applied only on request
     rejected: tuple[Rejection, ...] = ()
     verification: str | None = None  # how the data was shown to be unchanged; None if nothing changed
+    diff: str | None = None  # the changes as a proved patch; with it, the times and gains above are the patch's
+    applied: bool = False  # whether the patch was written to the files
+    why_no_diff: str | None = None  # where there are changes
+    paste: tuple[Paste, ...] = ()
+    choke: Choke | None = None  # the original's slowest stage, as `profile` finds it
     notes: tuple[str, ...] = ()
     search_seconds: float
     profile: ProfileRecord | None = None  # of the original

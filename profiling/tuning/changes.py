@@ -1,10 +1,11 @@
 """What tuning any kind of data comes to, and the words for it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from dsource.explain import source_line
 from dsource.profiling.reports.tuning import Change, Edit, Rejection
+from dsource.profiling.tuning.source.operations import Operation
 from dsource.profiling.tuning.speeds import Speed
 
 NO_GAIN = "No gain beyond noise ({:.2f}×)."
@@ -24,10 +25,16 @@ class Results:
     rejected: tuple[Rejection, ...] = ()
     verification: str | None = None
     notes: tuple[str, ...] = ()
+    operations: tuple[Operation, ...] = ()  # that make the changes
+    reorders: bool = False
 
 
 def edit_line(file: str, line: int, instruction: str, code: str | None = None) -> Edit:
     return Edit(instruction=instruction, code=code, file=file, line=line, source=source_line(file, line))
+
+
+def words_of(operations: Iterable[Operation]) -> tuple[Edit, ...]:
+    return tuple(operation.words for operation in operations if operation.words)
 
 
 def rejection_of(rewrite: str, title: str, reason: str, edit: Edit) -> Rejection:

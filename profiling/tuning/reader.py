@@ -109,7 +109,7 @@ def as_arrays(element: Element) -> list[np.ndarray]:
             arrays += as_arrays((leaf.indices, leaf.values, leaf.dense_shape))
         elif elements.is_a(leaf, "tensorflow", "Tensor"):
             arrays.append(np.asarray(leaf.numpy(), object if leaf.dtype.name == "string" else None))
-        elif hasattr(leaf, "__array__"):
+        elif hasattr(leaf, "__array__") or isinstance(leaf, int | float | str | bytes):
             arrays.append(np.asarray(leaf))
     return arrays
 
@@ -136,10 +136,11 @@ def differing_components(left: Sample, right: Sample) -> set[int]:
 
 
 def same_in_any_order(left: Sample, right: Sample) -> bool:
-    def digest(arrays: list[np.ndarray]) -> int:
-        return hash(tuple((part.shape, *part.flat) if part.dtype == object else part.tobytes() for part in arrays))
-
     return sorted(map(digest, left)) == sorted(map(digest, right))
+
+
+def digest(arrays: list[np.ndarray]) -> int:
+    return hash(tuple((part.shape, *part.flat) if part.dtype == object else part.tobytes() for part in arrays))
 
 
 def _are_equal(a: np.ndarray, b: np.ndarray) -> bool:

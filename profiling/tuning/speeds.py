@@ -3,12 +3,14 @@
 import contextlib
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from dsource.nest import Element
 from dsource.profiling.consumers.base import Consumer
-from dsource.profiling.tuning.reader import Reader
 from dsource.reading import OutOfTimeError
 
 # A smaller gain is not worth an edit.
@@ -16,9 +18,8 @@ LEAST_GAIN = 1.05
 # Student's t for a one-sided 95% bound, by the number of rounds.
 _T = {2: 6.31, 3: 2.92, 4: 2.35, 5: 2.13, 6: 2.02}
 _FRESH_ROUNDS = 3
-# Further fresh rounds are added while they are cheap.
+# Further fresh rounds are added while there is time.
 _MOST_FRESH_ROUNDS = 7
-_EXTRA_SECONDS = 12.0
 _LONGEST_WINDOW = 0.8
 
 
@@ -36,8 +37,26 @@ class Trainer:
             yield
 
 
-# Returns a pipeline's milliseconds per batch, from a read of about so many seconds, with or without training steps.
-Timed = Callable[[float, Trainer | None], float]
+@dataclass(frozen=True)
+class Timing:
+    ms: float  # per batch, over all epochs
+    cores_busy: float = 0.0  # in the phase that leaves most of them idle, among those that matter
+    filling_ms: float | None = None  # in the pass that fills its caches, if it has any
+    passes: float = 1
+
+    def filled_no_faster_than(self, uncached: "Timing") -> "Timing":
+        """Return this timing, given that filling a cache takes all the work of a pass without it.
+
+        Timed apart, the two differ by noise, and a cache could seem to gain more than the number of its passes.
+        """
+        if self.filling_ms is None:
+            return self
+        filling_ms = max(self.filling_ms, uncached.filling_ms or uncached.ms)
+        return Timing(self.ms + (filling_ms - self.filling_ms) / self.passes, self.cores_busy, filling_ms, self.passes)
+
+
+# Times a pipeline by a read of about so many seconds, with or without training steps.
+Timed = Callable[[float, Trainer | None], Timing]
 
 
 def contest(holder: Callable[[], float], challenger: Callable[[], float]) -> tuple[bool, float]:
@@ -94,21 +113,30 @@ class Speed:
         return before.input_ms / self.input_ms, None
 
 
-def measure_speeds(pipelines: Sequence[Timed], reader: Reader, trainer: Trainer | None) -> list[Speed]:
-    """Time the pipelines afresh, since the timings that chose a winner flatter it. Empty if no round fits in time."""
+def measure_speeds(
+    pipelines: Sequence[Timed], seconds: float, trainer: Trainer | None, fills: Mapping[int, int] | None = None
+) -> list[Speed]:
+    """Time the pipelines afresh and in turns, since the timings that chose a winner flatter it.
+
+    `fills` has the index of each pipeline that only adds a cache to an earlier one, with that one's index. The result
+    is empty if the reader's time ends within the first round.
+    """
     trainers = [None, trainer] if trainer else [None]
     # A timing may read on to the end of an epoch, and with a cache it has two phases.
-    window = min(_LONGEST_WINDOW, reader.seconds_left / (3 * _FRESH_ROUNDS * len(pipelines) * len(trainers)))
-    enough_at = reader.seconds_left
-    if len(pipelines) > 1:
-        enough_at -= min(_EXTRA_SECONDS, reader.seconds_left / 3)
+    window = min(_LONGEST_WINDOW, seconds / (2 * _FRESH_ROUNDS * len(pipelines) * len(trainers)))
+    most = _MOST_FRESH_ROUNDS if len(pipelines) > 1 else _FRESH_ROUNDS
 
-    def time_once(timed: Timed) -> list[float]:
-        return [timed(window, each) for each in trainers]
+    def time_all(each: Trainer | None) -> list[float]:
+        timings = [timed(window, each) for timed in pipelines]
+        for index, uncached in sorted((fills or {}).items()):
+            timings[index] = timings[index].filled_no_faster_than(timings[uncached])
+        return [timing.ms for timing in timings]
 
     rounds: list[list[list[float]]] = []
+    start = time.monotonic()
     with contextlib.suppress(OutOfTimeError):
-        while len(rounds) < _FRESH_ROUNDS or (len(rounds) < _MOST_FRESH_ROUNDS and reader.seconds_left > enough_at):
-            rounds.append([time_once(timed) for timed in pipelines])
-    by_pipeline = zip(*rounds, strict=True)
-    return [Speed(*map(statistics.median, zip(*times, strict=True))) for times in by_pipeline]
+        while not rounds or (len(rounds) < most and (time.monotonic() - start) * (1 + 0.5 / len(rounds)) < seconds):
+            rounds.append([time_all(each) for each in trainers])
+    if not rounds:
+        return []
+    return [Speed(*map(float, medians)) for medians in np.median(rounds, axis=0).T]

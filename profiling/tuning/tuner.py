@@ -1,46 +1,47 @@
-"""The entry points: `tune` reports the fixes and their gains, and `optimize` returns the faster data."""
+"""The entry points: `tune` reports the fixes, their gains and their patch, and `optimize` returns the faster data."""
 
 import contextlib
+import dataclasses
+import functools
 import logging
-import statistics
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 
 from tqdm.auto import tqdm
 
 from dsource.elements import is_tf_dataset
 from dsource.errors import DsourceError
-from dsource.explain import summary
-from dsource.inputs import DEFAULT_BATCH_SIZE, Inputs, open_inputs
+from dsource.inputs import Inputs, open_inputs
 from dsource.inputs.arrays import FitArrays
 from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.pipeline.lengths import finite_length
-from dsource.pipeline.python.batches import ArrayBatches, Batches, PyDatasetBatches, RegeneratedBatches
-from dsource.profiling.consumers import Consumer, WaitingConsumer, model_consumer
+from dsource.pipeline.python.batches import ArrayBatches, Batches, RegeneratedBatches
+from dsource.pipeline.sites import CallSite
 from dsource.profiling.measure import profiler
 from dsource.profiling.results import Profile, Tuning
-from dsource.profiling.tuning import workers
+from dsource.profiling.tuning import proof
 from dsource.profiling.tuning.changes import Results
+from dsource.profiling.tuning.conclusions import with_patch, with_profile
+from dsource.profiling.tuning.loaders.search import LoaderSearch, knobs_for
+from dsource.profiling.tuning.patcher import Patcher, Script
 from dsource.profiling.tuning.reader import Reader
+from dsource.profiling.tuning.request import Request, batched_for_model, training, waiting_trainer
 from dsource.profiling.tuning.settings import Settings, budget_in_bytes
+from dsource.profiling.tuning.source.patch import Patch
 from dsource.profiling.tuning.speeds import Speed, Trainer
-from dsource.reading import OutOfTimeError, working
+from dsource.reading import OutOfTimeError
 from dsource.units import format_ms, to_seconds
-from dsource.usercode import library_of
-
-if TYPE_CHECKING:
-    import keras
+from dsource.usercode import is_users_file
 
 _log = logging.getLogger("dsource")
 # The rest of the time allowed is kept for building the result, and for a read that ends late.
 _READING_SHARE = 0.96
-# The rest is for measuring the gains afresh.
-_SEARCH_SHARE = 0.7
+# The parts of the duration for the search, and for timing its wins afresh. The rest is for the profile and the proof.
+_SEARCH_SHARE, _FRESH_SHARE = 0.55, 0.1
+_LONGEST_FRESH = 12.0
 _PROFILE_SECONDS = 3.0
-_STEP_SECONDS = 0.3
 
 
 def optimize(
@@ -60,8 +61,8 @@ def optimize(
     """Return a faster `tf.data.Dataset` with the same elements in the same order, or the original if nothing wins.
 
     `data` is a source, a data set, or a function that builds one. Each rewrite is timed, and checked on a sample.
-    Random stages stay random, and nothing in the result is cached yet. A Keras PyDataset comes back as a copy with
-    more workers, and other Python data as it is.
+    Random stages stay random, and nothing in the result is cached yet. A PyDataset, a PyTorch DataLoader or
+    Grain data comes back as a copy with better settings, and other Python data as it is.
 
     A cache is tried if `epochs` is above 1 and it fits `memory_budget` (bytes, or text such as "4GB"; by default a
     quarter of the free memory). With `step_time`, a final prefetch is timed beside a step of that length. Python code
@@ -77,18 +78,21 @@ def optimize(
         reorder=reorder,
         cache_python=cache_python,
     )
-    trainer = None if step_time is None else _waiting_trainer(to_seconds(step_time))
+    trainer = None if step_time is None else waiting_trainer(to_seconds(step_time))
     deadline = time.monotonic() + _READING_SHARE * to_seconds(duration)
     opened = open_inputs(data, mode, batch_size, batched=True, timeout=to_seconds(timeout))
     with opened as inputs, inputs.explaining_errors():
         original, reader = inputs.loader.original, Reader(inputs, deadline)
         if not isinstance(original, Batches):
             return _optimize_dataset(reader, settings, trainer)
-        if isinstance(original, PyDatasetBatches) and parallel_python:
-            best, _ = workers.best_workers(original.original, reader)
-            if best.arguments:
-                _log.warning(workers.CAVEAT)
-                return best.build()
+        knobs = knobs_for(inputs.loader, reader, settings)
+        if knobs and parallel_python:
+            search = LoaderSearch(knobs, trainer)
+            search.run()
+            for caveat in filter(None, (win.step.caveat for win in search.wins)):
+                _log.warning(caveat)
+            if search.wins:
+                return knobs.build(search.chosen)
         return original if isinstance(original, RegeneratedBatches) else original.original
 
 
@@ -104,58 +108,53 @@ def _optimize_dataset(reader: Reader, settings: Settings, trainer: Trainer | Non
     return search.tuned_dataset()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    name: str
-    settings: Settings
-    mode: Mode
-    batch_size: int | None
-    step_time: float | None
-    duration: float
-    timeout: float
-    make_model: Callable[[Inputs], "keras.Model"] | None = None
-    with_profile: bool = False
-    progress: bool = False
-
-
-def tune(data: object, request: Request) -> Tuning:
-    """Search for fixes, then time all that was found afresh, and return the report."""
+def tune(data: object, request: Request, script: Script | None = None) -> tuple[Tuning, Patch | None]:
+    """Search for fixes and time them afresh. Return the report and, with the `script`, the patch if it was proved."""
     if request.make_model and request.step_time:
         raise DsourceError("Give a model or a step time, not both: the step time stands in for a model.")
     opened = open_inputs(data, request.mode, request.batch_size, batched=True, timeout=request.timeout)
     bar = tqdm(bar_format="{elapsed} {desc}", leave=False, disable=None if request.progress else True)
     with bar, opened as inputs, inputs.explaining_errors():
-        return _tune(inputs, request, bar.set_description_str)
+        if not any(_is_at_hand(stage.site) for stage in inputs.root.walk()):
+            script = None
+        for mode in {Mode.TRAIN, Mode.EVAL} - {request.mode} if script else ():
+            _open_mode(data, mode, request)  # Its lines may be those that are edited.
+        return _tune(inputs, request, script, bar.set_description_str)
 
 
-def _tune(inputs: Inputs, request: Request, announce: Callable[[str], object]) -> Tuning:
-    batched, notes = _batched_for_model(inputs, request)
+def _is_at_hand(site: CallSite | None) -> bool:
+    """Return whether the call gives the user's code a loader. One that makes a ready-made source does not."""
+    return site is not None and is_users_file(site.file) and (site.library != "dsource" or site.end is not None)
+
+
+def _open_mode(data: object, mode: Mode, request: Request) -> Inputs | None:
+    """Return the mode with its loader built, unless the data lacks it. The outer block keeps its copies alive."""
+    try:
+        with open_inputs(data, mode, request.batch_size, batched=True) as inputs:
+            return inputs if inputs.loader else None
+    except Exception:  # A function may refuse a mode in any way.
+        return None
+
+
+def _tune(
+    inputs: Inputs, request: Request, script: Script | None, announce: Callable[[str], object]
+) -> tuple[Tuning, Patch | None]:
+    batched, notes = batched_for_model(inputs, request)
+    if batched is not inputs:
+        script = None
     announce("Building the model")
-    with _training(batched, request) as trainer:
+    with training(batched, request) as trainer:
         start = time.monotonic()
         reader = Reader(batched, start + _READING_SHARE * request.duration)
-        if is_tf_dataset(inputs.loader.original) and not isinstance(inputs.source, FitArrays):
-            results = _tune_dataset(reader, request, trainer, announce)
-        else:
-            results = _tune_python(reader, request.settings, trainer)
+        patcher = Patcher(script, reader) if script else None
+        results = _search(reader, request, trainer, patcher, announce)
     if results is None:
         raise DsourceError(
             f"The data could not be timed within {format_ms(request.duration * 1000)}, since its batches come too "
             "slowly. Raise --duration, or find the slow stage with `dsource profile`."
         )
-    profile = None
-    # A profile may read a hundred batches, and cannot be cut short.
-    profile_seconds = 3 * _PROFILE_SECONDS + 100 * (results.before.end_to_end_ms or results.before.input_ms) / 1000
-    if request.with_profile and not inputs.loader.is_one_shot and profile_seconds < reader.seconds_left:
-        announce("Profiling the original")
-        profile = _profile(inputs, trainer, request)
-    files = {edit.file for change in (*results.changes, *results.offers) for edit in change.edits if edit.file}
-    if any(library_of(file) == "dsource" for file in files):
-        notes.append(
-            "These lines belong to a ready-made source. dsource.profiling.optimize(source) applies the changes."
-        )
     gain, whole = results.after.gains_over(results.before)
-    return Tuning(
+    tuning = Tuning(
         target=request.name,
         mode=request.mode.value,
         epochs=request.settings.epochs,
@@ -170,48 +169,70 @@ def _tune(inputs: Inputs, request: Request, announce: Callable[[str], object]) -
         rejected=results.rejected,
         verification=results.verification,
         notes=(*results.notes, *notes),
-        search_seconds=time.monotonic() - start,
-        profile=profile,
+        search_seconds=0.0,
     )
+    profile = None
+    # A profile may read a hundred batches, and cannot be cut short.
+    profile_seconds = 3 * _PROFILE_SECONDS + 50 * (results.before.end_to_end_ms or results.before.input_ms) / 1000
+    if not inputs.loader.is_one_shot and profile_seconds < reader.seconds_left:
+        announce("Profiling the original")
+        profile = _profile(inputs, trainer, request)
+    patch = None
+    if results.changes and script and patcher:
+        announce("Running the patch in a fresh process")
+        tuning, patch = with_patch(tuning, patcher.patch(results.operations), results, script, request, trainer)
+    elif results.changes:
+        reason = "These stages are not built by calls in your own code. dsource.profiling.optimize applies the changes."
+        if batched is not inputs:
+            reason = "The changes were found with a batch added. Batch the data set, and run tune again."
+        tuning = dataclasses.replace(tuning, why_no_diff=reason)
+    if profile:
+        tuning = with_profile(tuning, profile)
+    return dataclasses.replace(tuning, search_seconds=time.monotonic() - start), patch
 
 
-def _batched_for_model(inputs: Inputs, request: Request) -> tuple[Inputs, list[str]]:
-    """Return the data, with a batch added if it has none and a model needs one, and the notes that say so."""
-    if not is_tf_dataset(inputs.loader.original) or inputs.is_batched:
-        return inputs, []
-    if request.make_model is None:
-        return inputs, ["The data set is not batched, so these times are for single elements."]
-    size = inputs.batch_size or DEFAULT_BATCH_SIZE
-    with open_inputs(inputs.root.dataset.batch(size)) as batched:  # The outer block keeps its copies alive.
-        return batched, [f"The data set is not batched, so it was profiled with .batch({size}) added."]
-
-
-def _tune_dataset(
-    reader: Reader, request: Request, trainer: Trainer | None, announce: Callable[[str], object]
+def _search(
+    reader: Reader,
+    request: Request,
+    trainer: Trainer | None,
+    patcher: Patcher | None,
+    announce: Callable[[str], object],
 ) -> Results | None:
-    from dsource.profiling.tuning.tfdata.results import results_of
-    from dsource.profiling.tuning.tfdata.search import Search
-
-    end = reader.deadline
+    inputs, settings = reader.inputs, request.settings
+    end, fresh_seconds = reader.deadline, min(_LONGEST_FRESH, _FRESH_SHARE * request.duration)
+    knobs = knobs_for(inputs.loader, reader, settings, patcher.made if patcher else ())
+    if not (_is_own_dataset(inputs) or (knobs and settings.parallel_python)):
+        return _without_rewrites(reader, trainer, has_workers=knobs is not None)
     reader.deadline = time.monotonic() + _SEARCH_SHARE * request.duration
-    search = Search(reader, request.settings, trainer, announce)
-    search.run(offers=True)
+    if knobs:
+        loader_search = LoaderSearch(knobs, trainer, patcher, announce)
+        loader_search.run()
+        finish = loader_search.results
+    else:
+        from dsource.profiling.tuning.tfdata.results import results_of
+        from dsource.profiling.tuning.tfdata.search import Search
+
+        search = Search(reader, settings, trainer, patcher, announce)
+        search.run(offers=True)
+        finish = functools.partial(results_of, search)
     announce("Timing the fixes afresh")
     reader.deadline = end
-    return results_of(search)
+    return finish(fresh_seconds)
 
 
-def _tune_python(reader: Reader, settings: Settings, trainer: Trainer | None) -> Results | None:
+def _is_own_dataset(inputs: Inputs) -> bool:
+    return is_tf_dataset(inputs.loader.original) and not isinstance(inputs.source, FitArrays)
+
+
+def _without_rewrites(reader: Reader, trainer: Trainer | None, *, has_workers: bool) -> Results | None:
     inputs = reader.inputs
     batches = inputs.batches
-    if isinstance(batches, PyDatasetBatches):
-        if settings.parallel_python:
-            return workers.tune_workers(batches.original, reader, trainer)
-        why = "a PyDataset can only be given more workers, which --no-parallel-python forbids."
+    if has_workers:
+        why = "this loader can only be given more threads or processes, which --no-parallel-python forbids."
     elif isinstance(inputs.source, FitArrays) or isinstance(batches, ArrayBatches):
         why = "the data is arrays in memory, which Keras batches itself."
     else:
-        why = "the batches come from Python code, which has no stages. `dsource profile` names its slowest lines."
+        why = "the batches come straight from Python code, with no loader whose workers or buffers could be set."
     length = finite_length(inputs.root)
     try:
         speed = Speed.estimated(reader.timed(batches, 1.0, length).ms_per_batch(length), trainer)
@@ -220,39 +241,33 @@ def _tune_python(reader: Reader, settings: Settings, trainer: Trainer | None) ->
     return Results(before=speed, after=speed, notes=(f"There is nothing to rewrite: {why}",))
 
 
-def _waiting_trainer(seconds: float) -> Trainer:
-    return Trainer(WaitingConsumer(seconds), seconds * 1000)
-
-
-@contextlib.contextmanager
-def _training(inputs: Inputs, request: Request) -> Iterator[Trainer | None]:
-    """Yield what takes the steps, if anything does. After the block, a model is as it was."""
-    if request.make_model is None:
-        yield _waiting_trainer(request.step_time) if request.step_time else None
-        return
-    consumer = model_consumer(request.make_model, inputs, mode=request.mode)
-    with consumer.borrowing():
-        (batch,) = inputs.peek()
-        yield Trainer(consumer, inputs.run(lambda: _step_ms(consumer, batch)))
-
-
-def _step_ms(consumer: Consumer, batch: Element) -> float:
-    """Return the usual time of a step, after a first one that compiles it."""
-    batch = consumer.on_host(batch)
-    times: list[float] = []
-    with working():
-        while len(times) < 3 or sum(times[1:]) < _STEP_SECONDS:
-            start = time.perf_counter()
-            try:
-                consumer.step(batch)
-            except Exception as error:
-                raise DsourceError(f"The model cannot take a step on this data. {summary(error)}") from error
-            consumer.synchronize()
-            times.append(time.perf_counter() - start)
-    return statistics.median(times[1:]) * 1000
-
-
 def _profile(inputs: Inputs, trainer: Trainer | None, request: Request) -> Profile:
     model = getattr(trainer and trainer.consumer, "model", None)
-    settings = profiler.Settings(name=request.name, step_time=request.step_time, duration=_PROFILE_SECONDS)
+    settings = profiler.Settings(
+        name=request.name, step_time=request.step_time, duration=_PROFILE_SECONDS, training=request.training
+    )
     return profiler.run_profile(inputs, None if model is None else lambda _: model, settings)
+
+
+def answer_for_proof(data: object, request: Request, connection: Connection, seeded: contextlib.ExitStack) -> None:
+    """Serve the process that proves a patch. `seeded` is closed once the pipelines have been built."""
+    with contextlib.ExitStack() as stack:
+        inputs = stack.enter_context(
+            open_inputs(data, request.mode, request.batch_size, batched=True, timeout=request.timeout)
+        )
+        stack.enter_context(inputs.explaining_errors())
+        modes = {mode: _open_mode(data, mode, request) for mode in (Mode.TRAIN, Mode.EVAL) if mode is not request.mode}
+        modes[request.mode] = inputs
+        seeded.close()
+
+        def subject_of(mode: Mode) -> proof.Subject | None:
+            opened = modes[mode]
+            if opened is None:
+                return None
+            if not _is_own_dataset(opened):
+                return knobs_for(opened.loader, Reader(opened), request.settings)
+            from dsource.profiling.tuning.tfdata.subject import DatasetSubject
+
+            return DatasetSubject(Reader(opened), request.settings.epochs)
+
+        proof.serve(connection, subject_of, lambda: stack.enter_context(training(inputs, request)))

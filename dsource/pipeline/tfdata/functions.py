@@ -28,7 +28,7 @@ _WRITES_VARIABLE = re.compile(r"Assign\w*VariableOp|ResourceScatter\w*|ResourceS
 # TensorFlow marks these stateful, yet the same input gives the same output. A call is judged by its body.
 _REPEATABLE = re.compile(
     r"^(Assert|ReadFile|MatchingFiles|StatefulPartitionedCall|If|While|Case|LookupTable(Find|Size)V2|CheckNumerics\w*)$"
-    r"|Dataset(V\d)?$|^Dummy|^TensorArray"
+    r"|Dataset(V\d)?$|^Dummy|^TensorArray|^DatasetToSingleElement$"
 )
 _KERAS_LAYER = str(Path("keras", "src", "layers", "layer.py"))
 

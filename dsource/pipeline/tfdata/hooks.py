@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dsource.elements import is_a
 from dsource.nest import Element
-from dsource.pipeline.construction import watch_constructors
+from dsource.pipeline.construction import keep, watch_constructors
 from dsource.pipeline.patching import ImportPatch, patched
 from dsource.pipeline.sites import CallSite, SiteFinder
 
@@ -36,8 +37,26 @@ def _tagging_datasets() -> contextlib.AbstractContextManager[None]:
         if tf.is_symbolic_tensor(variant_tensor):
             graph = variant_tensor.graph
             setattr(graph, _BUILT_IN_GRAPH, [*getattr(graph, _BUILT_IN_GRAPH, []), dataset])
+        else:
+            keep(dataset)
 
     return patched(tf.data.Dataset, "__init__", init)
+
+
+def seeding_eager_ops() -> contextlib.AbstractContextManager[None]:
+    """Give the same seeds in every process to shuffles and eager draws. A global seed would reach maps too."""
+    import tensorflow as tf
+    from tensorflow.python.framework import random_seed
+
+    original, seeds = random_seed.get_seed, itertools.count(1)
+
+    def get_seed(seed: int | None) -> tuple[int | None, int | None]:
+        found = original(seed)
+        if found[0] is None and tf.executing_eagerly():
+            return original(next(seeds))
+        return found
+
+    return patched(random_seed, "get_seed", get_seed)
 
 
 _finder = SiteFinder()

@@ -40,5 +40,5 @@ def find_move(plan: PlanStage, situation: Situation) -> Move | None:
     instruction = "Remove this map, and do its work at the start of the model, with the same layers"
     if layers:
         instruction += f": {', '.join(dict.fromkeys(layers))}"
-    title = f"Move the augmentation in {edits.named(stage)} into the model"
+    title = f"Move the augmentation in {stage.label} into the model"
     return Move(without, title, edits.at(stage, f"{instruction}."), augment)

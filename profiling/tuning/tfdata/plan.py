@@ -25,7 +25,11 @@ class PlanStage(TfStage):
 
     key: object
     added: bool = False  # by a rewrite
-    function_name: str | None = None  # of the user's function, also once a rewrite has wrapped it
+    typed_name: str | None = None  # of the user's function, also once a rewrite has wrapped it
+
+    @property
+    def function_name(self) -> str | None:
+        return self.typed_name
 
     @property
     def traced(self) -> TracedFunction:
@@ -138,7 +142,7 @@ def as_plan(root: TfStage) -> PlanStage:
     for stage in root.walk():
         if stage.dataset not in planned:
             inputs = [planned[feeder.dataset] for feeder in stage.inputs]
-            planned[stage.dataset] = _planned(stage, inputs, stage, stage.function.name if stage.function else None)
+            planned[stage.dataset] = _planned(stage, inputs, stage, stage.function_name)
     return planned[root.dataset]
 
 
@@ -185,4 +189,4 @@ def _planned(
 ) -> PlanStage:
     fields = {field.name: getattr(stage, field.name) for field in dataclasses.fields(TfStage)}
     fields["inputs"] = tuple(inputs)
-    return PlanStage(**fields, key=key, added=added, function_name=function_name)
+    return PlanStage(**fields, key=key, added=added, typed_name=function_name)

@@ -5,7 +5,7 @@ import functools
 
 from dsource.profiling.reports.tuning import Change, Rejection
 from dsource.profiling.tuning.changes import NO_GAIN, Results, rejection_of
-from dsource.profiling.tuning.speeds import LEAST_GAIN, Speed, Trainer, measure_speeds
+from dsource.profiling.tuning.speeds import LEAST_GAIN, Speed, Timing, Trainer, measure_speeds
 from dsource.profiling.tuning.tfdata.augmentation import Move, find_move
 from dsource.profiling.tuning.tfdata.plan import PlanStage
 from dsource.profiling.tuning.tfdata.search import Search, Win
@@ -15,14 +15,16 @@ _SWITCHES = {"reorder": "--reorder", "cache_python": "--cache-python"}
 _COST_MOVES = "The layers' cost moves into the training step, and is not counted here. Pass --model to measure it."
 
 
-def results_of(search: Search) -> Results | None:
+def results_of(search: Search, seconds: float) -> Results | None:
     """Time the original, the wins and the offers afresh. Return None if not even the original could be timed."""
     move = find_move(search.plan, search.situation)
     plans = [search.original, *(win.proposal.plan for win in (*search.wins, *search.offers))]
     pipelines = [functools.partial(_time, search, plan, None) for plan in plans]
     if move:
         pipelines.append(functools.partial(_time, search, move.plan, move))
-    speeds = measure_speeds(pipelines, search.reader, search.trainer) or _speeds_as_searched(search)
+    wins = enumerate((*search.wins, *search.offers), 1)
+    fills = {index: min(index - 1, len(search.wins)) for index, win in wins if win.proposal.replayed}
+    speeds = measure_speeds(pipelines, seconds, search.trainer, fills) or _speeds_as_searched(search)
     if not speeds:
         return None
 
@@ -31,8 +33,8 @@ def results_of(search: Search) -> Results | None:
     offers = []
     for win, speed in zip(search.offers, others, strict=False):
         switch = " ".join(flag for name, flag in _SWITCHES.items() if name in win.proposal.needs)
-        offers.append(_change(win, best, speed, switch))
-    rejected = list(search.rejected)
+        offers.append(_change(win, best, speed, None if win.obstacle else switch))
+    rejected = list(search.rejected.values())
     if move and len(others) > len(search.offers):
         outcome = _judge_move(move, best, others[-1], search.trainer)
         if isinstance(outcome, Change):
@@ -47,13 +49,15 @@ def results_of(search: Search) -> Results | None:
         rejected=tuple(rejected),
         verification=_verification(search),
         notes=tuple(search.situation.notes.values()),
+        operations=search.operations,
+        reorders=any("reorder" in win.proposal.needs for win in search.wins),
     )
 
 
-def _time(search: Search, plan: PlanStage, move: Move | None, seconds: float, trainer: Trainer | None) -> float:
+def _time(search: Search, plan: PlanStage, move: Move | None, seconds: float, trainer: Trainer | None) -> Timing:
     if move and trainer and trainer.consumer.backend:
         trainer = dataclasses.replace(trainer, prepare=move.augment)
-    return search.timer.time(plan, seconds, trainer).ms
+    return search.timer.time(plan, seconds, trainer)
 
 
 def _speeds_as_searched(search: Search) -> list[Speed]:
@@ -78,6 +82,7 @@ def _change(win: Win, before: Speed, after: Speed, switch: str | None = None) ->
         end_to_end_gain=whole,
         caveat=win.proposal.caveat,
         switch=switch,
+        obstacle=win.obstacle,
     )
 
 

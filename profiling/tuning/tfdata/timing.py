@@ -2,24 +2,17 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import tensorflow as tf
 
 from dsource.profiling.probes.tfdata.stand_in import stored_part
 from dsource.profiling.tuning.reader import Reader, Reading
-from dsource.profiling.tuning.speeds import Trainer
+from dsource.profiling.tuning.speeds import Timing, Trainer
 from dsource.profiling.tuning.tfdata.copies import PlanCopier, PlanSizes, StandIns
 from dsource.profiling.tuning.tfdata.plan import PlanStage
 
 _MOST_EPOCHS = 7
 _STAND_IN_SECONDS = 0.4
-
-
-@dataclass(frozen=True)
-class Timing:
-    ms: float  # per batch
-    cores_busy: float  # in the phase that leaves most of them idle, among those that matter
 
 
 class Timer:
@@ -40,7 +33,8 @@ class Timer:
         warm = self._phase(plan, stand_ins, seconds / 2, length, trainer)
         phases = [cold, Timing((passes - 1) * warm.ms, warm.cores_busy)]
         total = sum(phase.ms for phase in phases)
-        return Timing(total / passes, min(phase.cores_busy for phase in phases if phase.ms > 0.15 * total))
+        cores_busy = min(phase.cores_busy for phase in phases if phase.ms > 0.15 * total)
+        return Timing(total / passes, cores_busy, cold.ms, passes)
 
     def passes(self, plan: PlanStage) -> tuple[float, float | None]:
         """Return how often the plan's caches are passed through, and how many batches the first pass makes."""

@@ -11,7 +11,6 @@ from dsource.pipeline.tfdata.loader import save_variables
 from dsource.profiling.probes.tfdata.stand_in import stored_part
 from dsource.profiling.tuning.reader import Reader, Sample, differing_components, same_in_any_order
 from dsource.profiling.tuning.tfdata.copies import PlanCopier, StandIns
-from dsource.profiling.tuning.tfdata.edits import named
 from dsource.profiling.tuning.tfdata.plan import PlanStage
 from dsource.profiling.tuning.tfdata.proposal import Proposal
 
@@ -35,7 +34,7 @@ class Verifier:
             return "The data differs from one epoch to the next, and a cache would freeze it."
         for stage in proposal.memoryless:
             if not self._replays(stage, {stage.inputs[0]: self._record(stage.inputs[0], _MOST_ELEMENTS)}):
-                return f"Two reads of {named(stage)} differ, so skipping some of its calls could change the others."
+                return f"Two reads of {stage.label} differ, so skipping some of its calls could change the others."
         swaps = [(old, new) for old, new in proposal.swaps.items() if old not in new.walk()]
         if "reorder" in proposal.needs:
             checks = [functools.partial(self._reordering_fault, *swap) for swap in swaps]
@@ -100,7 +99,12 @@ def differs_in_structure(plan: PlanStage, proposal: Proposal) -> bool:
     new = proposal.plan
     if "reorder" not in proposal.needs and _fused_shuffles(plan) != _fused_shuffles(new):
         return True
-    return plan.dataset.element_spec != new.dataset.element_spec or plan.stated_length != new.stated_length
+    if plan.stated_length != new.stated_length:
+        return True
+    if proposal.sharpens_spec:
+        pairs = zip(tf.nest.flatten(plan.dataset.element_spec), tf.nest.flatten(new.dataset.element_spec), strict=True)
+        return not all(after.is_subtype_of(before) for before, after in pairs)
+    return plan.dataset.element_spec != new.dataset.element_spec
 
 
 def _fused_shuffles(plan: PlanStage) -> set[object]:

@@ -5,10 +5,11 @@ import pytest
 from dsource.inputs import open_inputs
 from dsource.profiling.tuning.reader import Reader, as_arrays, differing_components
 from dsource.profiling.tuning.settings import Settings
+from dsource.profiling.tuning.speeds import Timing
 from dsource.profiling.tuning.tfdata.plan import deliverable
 from dsource.profiling.tuning.tfdata.rewrites import REWRITES
 from dsource.profiling.tuning.tfdata.search import Search
-from dsource.profiling.tuning.tfdata.timing import Timer, Timing
+from dsource.profiling.tuning.tfdata.timing import Timer
 
 
 class Bench:

@@ -1,11 +1,14 @@
+import dataclasses
 import math
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
+from dsource.profiling.tuning.observations import Observation, difference
 from dsource.profiling.tuning.reader import Reader, Reading
 from dsource.profiling.tuning.settings import budget_in_bytes
-from dsource.profiling.tuning.speeds import contest, verdict
+from dsource.profiling.tuning.speeds import Timing, contest, measure_speeds, verdict
 
 
 @pytest.mark.parametrize(
@@ -43,6 +46,35 @@ def test_first_epoch_is_weighed_against_cached_ones(bench, monkeypatch):
         readings = iter([Reading(2, 0.1, 0.2, 0, True), Reading(4, 0.01, 0.04, 0, True)])
         monkeypatch.setattr(Reader, "timed", lambda *arguments: next(readings))
         assert search.timer.time(search.original, 0.01).ms == pytest.approx((100 + 3 * 10) / 4)
+
+
+def test_a_cache_cannot_gain_more_than_its_epochs():
+    # By noise, the pass that fills it was timed at 7 ms, and the same work without it at 10 ms.
+    timings = [Timing(10.0), Timing((7.0 + 9 * 0.1) / 10, filling_ms=7.0, passes=10)]
+    before, after = measure_speeds([lambda *_, each=each: each for each in timings], 1, None, fills={1: 0})
+    assert after.gains_over(before)[0] == pytest.approx(10 / 1.09)
+
+
+def batches(*rows):
+    return [[np.array(row), np.array(row) / 7] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("changes", "reorder", "expected"),
+    [
+        ({}, False, None),
+        ({"first": batches([2, 1], [3, 4])}, False, "changes the data"),
+        ({"first": batches([4, 1], [3, 2])}, True, None),
+        ({"first": batches([1, 2], [1, 2])}, True, "yields other examples"),
+        ({"first": batches([1, 2])}, False, "yields another number of elements"),
+        ({"length": 3}, False, "yields another number of elements"),
+        ({"random": set()}, False, "repeats what was random"),
+        ({"varying": {1}}, False, "repeats what was random"),
+    ],
+)
+def test_what_counts_as_other_data(changes, reorder, expected):
+    old = Observation(batches([1, 2], [3, 4]), is_whole=True, random={1}, varying={0, 1}, length=2)
+    assert difference(old, dataclasses.replace(old, **changes), reorder=reorder) == expected
 
 
 def test_amounts_of_memory():

@@ -10,10 +10,11 @@ from tensorflow.python.data.experimental.ops import testing
 
 from dsource import DsourceError
 from dsource.profiling import check, optimize
+from dsource.profiling.tuning.loaders.knobs import Knobs
+from dsource.profiling.tuning.speeds import Timing
 from dsource.profiling.tuning.tfdata.plan import deliverable
 from dsource.profiling.tuning.tfdata.proposal import Proposal, Situation
 from dsource.profiling.tuning.tfdata.rewrites import REWRITES
-from dsource.profiling.tuning.workers import Workers
 
 Dataset = tf.data.Dataset
 PATIENT = {"duration": "30m", "timeout": "10m"}
@@ -66,6 +67,23 @@ def test_unseeded_split_is_kept(fake_times):
     assert values(tuned) == values(train)
 
 
+def test_changes_that_pay_only_together_are_found_without_idle_ones(bench, fake_times):
+    def cost(plan):
+        """The branches overlap, so the slower sets the pace."""
+        branches = next(stage for stage in plan.stages() if stage.kind == "zip").inputs
+        return max(caching_wins(branch) for branch in branches)
+
+    def build():
+        left, right = (Dataset.range(6).map(square) for _ in range(2))
+        return Dataset.zip(left, right).shuffle(2)
+
+    fake_times(cost)
+    with bench.search(build) as search:
+        search.run()
+    (win,) = search.wins
+    assert (win.rewrite, [edit.code for edit in win.proposal.edits]) == ("together", [".cache()", ".cache()"])
+
+
 def test_variables_are_put_back(fake_times):
     fake_times(caching_wins)
     counter = tf.Variable(7, dtype=tf.int64)
@@ -101,7 +119,7 @@ def test_sample_check_catches_a_wrong_rewrite(bench, wrong, reason):
         return Dataset.range(9).map(lambda i: (tf.random.uniform(()), i))
 
     with bench.search(build) as search:
-        proposal = Proposal(plan=search.original.then(wrong), title="", edits=(), swaps={})
+        proposal = Proposal(plan=search.original.then(wrong), title="", operations=(), swaps={})
         assert reason in search.verifier.fault(search.original, proposal)
 
 
@@ -130,7 +148,7 @@ def test_py_dataset_gets_workers(monkeypatch):
         def __getitem__(self, index):
             return np.full(2, index), np.zeros(2)
 
-    monkeypatch.setattr(Workers, "ms_per_batch", lambda self: 1 / min(self.count, 8))
+    monkeypatch.setattr(Knobs, "time", lambda self, _, __, values: Timing(1 / min(values.get("workers", 1), 8)))
     data = Numbers()
     assert optimize(data, **PATIENT).workers == 8
     assert data.workers == 1

@@ -197,7 +197,7 @@ def test_keras_loader_is_edited_by_its_arguments(bench, tmp_path):
     assert not bench.proposals("cache-then-shuffle", build)
     (proposal,) = bench.proposals("cache-then-shuffle", build, reorder=True)
     assert "batch_size=None" in proposal.edits[0].instruction
-    assert codes(proposal) == [".cache().shuffle(6).batch(4).prefetch(tf.data.AUTOTUNE)"]
+    assert codes(proposal) == [".cache().shuffle(tf.data.UNKNOWN_CARDINALITY).batch(4).prefetch(tf.data.AUTOTUNE)"]
     assert sorted(red for x, _ in deliverable(proposal.plan) for red in x[:, 0, 0, 0].numpy()) == list(range(6))
 
 
@@ -268,6 +268,13 @@ def test_python_map_gets_many_calls_and_a_caveat(bench):
     assert "num_parallel_calls=32, use_unbounded_threadpool=True" in [codes(proposal)[0] for proposal in proposals]
     assert all("thread-safe" in proposal.caveat for proposal in proposals)
     assert not bench.proposals("parallel-map", lambda: Dataset.range(50).map(in_python), parallel_python=False)
+
+
+def test_a_map_that_collects_a_window_has_no_state(bench):
+    def build():
+        return Dataset.range(9).window(3, 1, drop_remainder=True).map(lambda w: w.batch(3).get_single_element())
+
+    assert bench.sound("parallel-map", build)
 
 
 def test_maps_that_would_race_stay_serial(bench):

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,10 @@ from rich.console import Console
 from dsource.cli.main import main
 from dsource.profiling import load_report
 from dsource.profiling.render.tuning import render_tuning
-from dsource.profiling.tuning import tuner
+from dsource.profiling.reports.profile import Waste
+from dsource.profiling.tuning import conclusions, tuner
+from dsource.profiling.tuning.proof import NotProved, Proof, WrongData
+from dsource.profiling.tuning.speeds import Speed
 
 SCRIPT = """\
 import keras
@@ -29,7 +33,11 @@ model.fit({}, epochs=4)
 
 @pytest.fixture
 def tune(tmp_path, monkeypatch):
+    def as_searched(patch, script, mode, **_):
+        return Proof(Speed(8.0, 8.0), Speed(4.0, 4.0), {mode: 3})
+
     monkeypatch.setattr(tuner, "_profile", lambda *arguments: None)
+    monkeypatch.setattr(conclusions, "prove", as_searched)
 
     def run(source, *arguments, name=""):
         path = tmp_path / "train.py"
@@ -56,6 +64,113 @@ def test_script_gets_edits_and_offers(tune, fake_times):
     ((change,), (offer,)) = found["changes"], found["offers"]
     assert [(edit["line"], edit["code"]) for edit in change["edits"]] == [(7, ".cache()")]
     assert (offer["switch"], offer["gain"], offer["edits"][0]["line"]) == ("--cache-python", 4, 9)
+    assert "+data = data.map(lambda x, y: (x * 2, y)).cache()\n" in found["diff"]
+    assert not found["applied"]
+
+
+def caching_wins(plan):
+    return 1.0 if any(stage.kind == "cache" for stage in plan.stages()) else 4.0
+
+
+@pytest.mark.parametrize(
+    ("outcome", "listed_under"),
+    [(NotProved("No."), "changes"), (WrongData("No."), "offers"), (Proof(Speed(1.0), Speed(0.99), {}), "rejected")],
+)
+def test_only_a_proved_gain_is_applied(tune, fake_times, monkeypatch, outcome, listed_under):
+    def prove(*_, **__):
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    fake_times(caching_wins)
+    monkeypatch.setattr(conclusions, "prove", prove)
+    found = tune(SCRIPT.format("data"), "--apply", "--step-time", "1ms")
+    assert (found["diff"], found["applied"]) == (None, False)
+    assert found[listed_under][0]["rewrite"] == "cache"
+    assert bool(found["changes"]) == (found["gain"] > 1) == (listed_under == "changes")
+
+
+def test_a_notebook_gets_code_to_paste(tmp_path, tune, fake_times):
+    fake_times(caching_wins)
+    path = tmp_path / "train.ipynb"
+    text = json.dumps({"cells": [{"cell_type": "code", "source": "%env A=1\n" + SCRIPT.format("data")}]})
+    path.write_text(text)
+    result = CliRunner().invoke(main, ["tune", str(path), "--apply", "--step-time", "1ms", "--duration", "30m"])
+    assert result.exit_code == 0, result.output
+    assert "\ndata = data.map(lambda x, y: (x * 2, y)).cache()\n" in result.stdout
+    assert "does not edit notebooks" in " ".join(result.stdout.split())
+    assert path.read_text() == text
+
+
+def test_the_slow_line_is_named_where_nothing_helps():
+    tuning = load_report(Path(__file__).with_name("tune_schema_1.json"))
+    profile = load_report(Path(__file__).parents[1] / "reports" / "samples" / "profile.json")
+    assert conclusions.with_profile(tuning, profile).notes == tuning.notes
+    unhelped = conclusions.with_profile(dataclasses.replace(tuning, changes=(), offers=()), profile)
+    assert unhelped.choke == profile.choke
+    assert "No rewrite" in unhelped.notes[-1]
+
+
+def test_other_waste_is_offered_with_its_gain():
+    tuning = load_report(Path(__file__).with_name("tune_schema_1.json"))
+    profile = load_report(Path(__file__).parents[1] / "reports" / "samples" / "profile.json")
+    waste = Waste(kind="padding", share=0.75, file="t.py", line=3, fix="Pad less.")
+    offer = conclusions.with_profile(tuning, dataclasses.replace(profile, waste=(waste,))).offers[-1]
+    assert (offer.end_to_end_gain, offer.edits[0].instruction, offer.switch) == (4, "Pad less.", None)
+
+
+SLOW = """\
+# coding: latin-1
+import time
+import numpy as np
+import tensorflow as tf
+ROWS = np.random.default_rng().random((6, 2), "float32")  # \xe9
+def fetch(row):
+    time.sleep(0.01)
+    return row
+def rows():
+    ds = tf.data.Dataset.from_tensor_slices(ROWS).shuffle(6)
+    ds = ds.map(lambda row: tf.ensure_shape(tf.numpy_function(fetch, [row], tf.float32), [2]))
+    return ds.batch(2).map(lambda x: (x + tf.random.normal(()), x))
+"""
+LOOP = """\
+import keras
+from rows import rows
+model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+model.compile("sgd", "mse")
+with open("starts.log", "a") as log:
+    log.write("x")
+model.fit(rows(), epochs=5)
+model.save("best.keras")
+"""
+
+
+def test_the_patch_runs_in_fresh_processes_and_is_applied_through_a_link(tmp_path, fake_times, monkeypatch):
+    fake_times(caching_wins)
+    monkeypatch.setattr(tuner, "_profile", lambda *arguments: None)
+    # The processes really time it, but no gain is asked of them.
+    monkeypatch.setattr(conclusions, "_LEAST_PATCH_GAIN", 1e-9)
+    monkeypatch.setattr(conclusions, "_LONGEST_PROOF", 0.1)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delitem(sys.modules, "rows", raising=False)
+    old = SLOW.replace("\n", "\r\n").encode("latin-1")
+    Path("real.py").write_bytes(old)
+    Path("rows.py").symlink_to("real.py")
+    Path("train.py").write_text(LOOP)
+    options = ["--apply", "--cache-python", "--step-time", "1ms", "--duration", "30m", "--timeout", "10m"]
+    result = CliRunner().invoke(main, ["tune", "train.py", *options, "--json", "-", "--html", "out.html"])
+    del sys.modules["rows"]
+    assert result.exit_code == 0, result.output
+    found = json.loads(result.stdout)
+    assert found["applied"], found
+    assert found["gain"] <= 5
+    assert found["diff"].startswith("--- a/real.py\n")
+    assert "ds-added" in Path("out.html").read_text().partition("</style>")[2]
+    assert Path("rows.py").is_symlink()
+    assert b"[2])).cache()" in Path("real.py").read_bytes() or b"ds = ds.cache()" in Path("real.py").read_bytes()
+    assert Path("real.py").read_bytes().startswith(old[: old.index(b"    ds = tf")])
+    assert Path("starts.log").read_text() == "x"
+    assert not Path("best.keras").exists()
 
 
 def test_arrays_have_nothing_to_rewrite(tune):

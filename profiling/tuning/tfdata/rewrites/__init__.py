@@ -12,11 +12,14 @@ from dsource.profiling.tuning.tfdata.rewrites import (
     parallel_interleave,
     parallel_map,
     prefetch,
+    shuffle_first,
+    whole_windows,
     wider_interleave,
 )
 
 # In the order that they are tried: those that remove work come before those that only spread it.
 REWRITES: dict[str, Callable[[PlanStage, Situation], Iterator[Opening]]] = {
+    "whole-windows": whole_windows.openings,
     "filter-first": filter_first.openings,
     "cache": cache.openings,
     "cache-then-shuffle": cache_then_shuffle.openings,
@@ -24,5 +27,6 @@ REWRITES: dict[str, Callable[[PlanStage, Situation], Iterator[Opening]]] = {
     "wider-interleave": wider_interleave.openings,
     "batch-first": batch_first.openings,
     "parallel-map": parallel_map.openings,
+    "shuffle-first": shuffle_first.openings,
     "prefetch": prefetch.openings,
 }

@@ -57,7 +57,10 @@ def _variants(plan: PlanStage, last: PlanStage, is_safe: IsSafe, situation: Situ
             continue
         size = fitting_bytes(plan, point.cached, situation)
         if size is not None and size <= chosen / 2:
-            yield _proposal(plan, point, size)
+            proposal = _proposal(plan, point, size)
+            yield proposal
+            if situation.needs_fallback(proposal):
+                continue
             if size < _LARGE_BYTES or chosen < math.inf:
                 return
             chosen = size
@@ -119,7 +122,7 @@ def fitting_bytes(plan: PlanStage, stage: PlanStage, situation: Situation) -> fl
     if taken + size <= budget:
         return size
     situation.note(
-        f"A cache after {edits.located(stage)} would need about {format_bytes(size)}, which is past the memory budget "
+        f"A cache after {stage.located()} would need about {format_bytes(size)}, which is past the memory budget "
         f"of {format_bytes(budget)} (--memory-budget).",
         topic="memory",
     )
@@ -127,7 +130,7 @@ def fitting_bytes(plan: PlanStage, stage: PlanStage, situation: Situation) -> fl
 
 
 def purity_caveat(stage: PlanStage) -> str | None:
-    names = [edits.located(each) for each in stage.stages() if each.kind != "shuffle" and not is_repeatable(each)]
+    names = [each.located() for each in stage.stages() if each.kind != "shuffle" and not is_repeatable(each)]
     if not names:
         return None
     return (
@@ -137,16 +140,20 @@ def purity_caveat(stage: PlanStage) -> str | None:
 
 
 def _proposal(plan: PlanStage, point: _Point, size: float) -> Proposal:
-    new = point.cached.then(lambda dataset: dataset.cache()).through(point.rest)
-    moves = [edits.at(stage, f"Move this map ahead of {edits.located(point.rest[0])}.") for stage in point.moved]
+    cache = point.cached.then(lambda dataset: dataset.cache())
+    new, moves = cache.through(point.rest), []
+    for stage in point.moved:
+        passed = [each for each in point.rest if stage in plan.after(each)]
+        if passed:
+            moves.append(edits.move(stage, passed, f"Move this map ahead of {passed[0].located()}.", is_ahead=True))
     caveat = purity_caveat(point.cached)
-    title = f"Cache after {edits.named(point.cached)}"
+    title = f"Cache after {point.cached.label}"
     if point.moved:
         title += f", ahead of the {point.rest[0].kind}"
     return Proposal(
         plan=plan.replacing(point.old, new),
         title=f"{title} (about {format_bytes(size)} of memory)",
-        edits=(*moves, edits.add_after(point.cached, ".cache()")),
+        operations=(*moves, edits.add_after(point.cached, ".cache()", cache, plan)),
         swaps={point.old: new},
         replayed=point.cached,
         needs=frozenset({"cache_python"} if caveat else ()),

@@ -1,5 +1,6 @@
 """Where a shuffle comes before the work and cannot be moved, as in Keras' loaders: cache, then shuffle again."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -61,17 +62,19 @@ def _batch_of_loader(plan: PlanStage, stage: PlanStage) -> PlanStage | None:
 
 def _proposal(plan: PlanStage, stage: PlanStage, loader_batch: PlanStage | None, size: float, length: int) -> Proposal:
     new = stage.then(lambda dataset: dataset.cache()).then(lambda dataset: dataset.shuffle(length))
-    code = f".cache().shuffle({length})"
+    code = ".cache().shuffle(tf.data.UNKNOWN_CARDINALITY)"  # All of it, however long that is.
+    operation = edits.add_after(stage, code, new)
     if loader_batch:
-        code += f".batch({loader_batch.arguments['batch_size']}).prefetch(tf.data.AUTOTUNE)"
-        edit = edits.at(stage, f"Pass batch_size=None to {edits.named(stage)}, and add after it:", code)
-    else:
-        edit = edits.add_after(stage, code)
+        code += ".batch(TAKEN).prefetch(tf.data.AUTOTUNE)"
+        count = str(loader_batch.arguments["batch_size"])
+        instruction = f"Pass batch_size=None to {stage.label}, and add after it:"
+        words = edits.at(stage, instruction, code.replace("TAKEN", count))
+        operation = dataclasses.replace(operation, words=words, code=code, key=None, takes=("batch_size", count))
     purity = purity_caveat(stage)
     return Proposal(
         plan=plan.replacing(stage, new),
-        title=f"Cache after {edits.named(stage)}, then shuffle (about {format_bytes(size)} of memory)",
-        edits=(edit,),
+        title=f"Cache after {stage.label}, then shuffle (about {format_bytes(size)} of memory)",
+        operations=(operation,),
         swaps={stage: new},
         replayed=stage,
         needs=frozenset({"reorder", "cache_python"} if purity else {"reorder"}),

@@ -1,12 +1,16 @@
 """Move a filter ahead of maps whose work it does not need."""
 
-from collections.abc import Iterator
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
 
+from dsource import nest
+from dsource.nest import Element
 from dsource.pipeline.randomness import calls_are_independent, is_repeatable
 from dsource.pipeline.tfdata import components
-from dsource.profiling.reports.tuning import Edit
+from dsource.profiling.tuning.source.operations import Operation, WrapFunction
 from dsource.profiling.tuning.tfdata import edits
 from dsource.profiling.tuning.tfdata.plan import PlanStage
 from dsource.profiling.tuning.tfdata.proposal import Opening, Proposal, Situation
@@ -80,40 +84,90 @@ def _proposal(
     in_python = tuple(stage for stage in passed if stage.effects.runs_python)
     caveat = None
     if in_python:
-        names = ", ".join(map(edits.named, in_python))
+        names = ", ".join(stage.label for stage in in_python)
         caveat = f"The Python code in {names} is no longer called for dropped elements."
-    describe = _recomputing_edit if recomputes else _moving_edit
+    describe = _recomputing_edits if recomputes else _moving_edits
     return Proposal(
         plan=plan.replacing(filter, new),
-        title=f"Filter before {edits.named(first)}",
-        edits=(describe(filter, first, sources),),
+        title=f"Filter before {first.label}",
+        operations=describe(filter, passed, sources),
         swaps={filter: new},
         memoryless=in_python,
         caveat=caveat,
     )
 
 
-def _moving_edit(filter: PlanStage, first: PlanStage, sources: Sources) -> Edit:
+def _moving_edits(filter: PlanStage, passed: list[PlanStage], sources: Sources) -> tuple[Operation, ...]:
+    first = passed[0]
     here, there = _component_names(filter), _component_names(first.inputs[0])
-    instruction = f"Move this filter ahead of {edits.located(first)}."
-    if here != there or any(argument != index for argument, index in sources.items()):
+    instruction = f"Move this filter ahead of {first.located()}."
+    is_alike = here == there and all(argument == index for argument, index in sources.items())
+    if not is_alike:
         renamed = [f"{there[index]} for {here[argument]}" for argument, index in sources.items()]
         instruction += f" The element differs there, so test {', '.join(dict.fromkeys(renamed))}."
-    return edits.at(filter, instruction)
+    move = edits.move(filter, passed, instruction, is_ahead=True)
+    if is_alike and filter.function_name:
+        return (move,)
+    spec, parameters, names = first.inputs[0].dataset.element_spec, _parameters(first), []
+    for part, parameter in zip(spec if type(spec) is tuple else (spec,), parameters, strict=True):
+        names += components.tensor_names(part, parameter)
+    arguments = ", ".join(parameters)  # Where they are alike, a lambda's parameters only get the names from there.
+    if not is_alike:
+        arguments = _arguments(filter, {argument: names[index] for argument, index in sources.items()})
+    code = f"lambda {', '.join(parameters)}: FUNCTION({arguments})"
+    return move, WrapFunction(call=move.call, code=code, only_renames=is_alike)
 
 
-def _recomputing_edit(filter: PlanStage, first: PlanStage, sources: Sources) -> Edit:
+def _recomputing_edits(filter: PlanStage, passed: list[PlanStage], sources: Sources) -> tuple[Operation, ...]:
+    first = passed[0]
     here, there = _component_names(filter), _component_names(first)
-    function, keep = edits.function_name(first, "f"), edits.function_name(filter, "keep")
+    function, keep = first.function_name or "f", filter.function_name or "keep"
+    parameters = ", ".join(_parameters(first))
     if here != there or any(argument != index for argument, index in sources.items()):
         needed = ", ".join(there[index] for index in sources.values())
         code, how = None, f"and have it call `{function}` and test {needed} of the result"
+        names = components.tensor_names(first.dataset.element_spec, f"OTHER({parameters})")
+        arguments = _arguments(filter, {argument: names[index] for argument, index in sources.items()})
     else:
         star = "*" if type(first.dataset.element_spec) is tuple else ""
         code = f".filter(lambda *element: {keep}({star}{function}(*element)))"
         how = f"with `{keep}` for its predicate and `{function}` for the map's function"
-    instruction = f"Move this filter ahead of {edits.located(first)}, {how}. Only the ops that the test needs will run."
-    return edits.at(filter, instruction, code)
+        arguments = f"{star}OTHER({parameters})"
+    instruction = f"Move this filter ahead of {first.located()}, {how}. Only the ops that the test needs will run."
+    move = edits.move(filter, passed, instruction, is_ahead=True)
+    wrap = WrapFunction(call=move.call, code=f"lambda {parameters}: FUNCTION({arguments})", other=edits.anchor(first))
+    return dataclasses.replace(move, words=edits.at(filter, instruction, code)), wrap
+
+
+def _parameters(stage: PlanStage) -> list[str]:
+    """Return a name for each argument that the stage's function is given: its own, if it has one for each."""
+    spec = stage.inputs[0].dataset.element_spec
+    count = len(spec) if type(spec) is tuple else 1
+    if stage.function:
+        parameters = inspect.signature(stage.function.python).parameters.values()
+        names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][:count]
+        if len(names) == count:
+            return names
+    return [f"part{index}" for index in range(count)]
+
+
+def _arguments(filter: PlanStage, used: Mapping[int, str]) -> str:
+    """Return the code for the predicate's arguments, given that of the flat components which it uses."""
+    spec = filter.dataset.element_spec
+    codes = {_component_names(filter)[index]: code for index, code in used.items()}
+
+    def code_for(part: Element, name: str) -> str:
+        if isinstance(part, Mapping):
+            items = [f"{key!r}: {code_for(value, f'{name}[{key!r}]')}" for key, value in part.items()]
+            return f"{{{', '.join(items)}}}"
+        if nest.is_nested(part):
+            items = [code_for(value, f"{name}[{index}]") for index, value in enumerate(part)]
+            return f"({', '.join(items)}{',' * (len(items) == 1)})"
+        return codes.get(name, "None")
+
+    if type(spec) is tuple:
+        return ", ".join(code_for(part, f"element[{index}]") for index, part in enumerate(spec))
+    return code_for(spec, "element")
 
 
 def _component_names(stage: PlanStage) -> list[str]:

@@ -1,7 +1,7 @@
 """Read the inputs of an interleave or flat_map at the same time, and hand on their elements in the same order."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
@@ -11,8 +11,8 @@ from dsource.pipeline.tfdata import components
 from dsource.pipeline.tfdata.functions import PYTHON_OPS
 from dsource.pipeline.tfdata.rebuild import rebuild
 from dsource.pipeline.tfdata.stage import TfStage, read_pipeline, yields_datasets
-from dsource.profiling.reports.tuning import Edit
 from dsource.profiling.tuning.changes import keywords
+from dsource.profiling.tuning.source.operations import Operation, Rename, WrapFunction
 from dsource.profiling.tuning.tfdata import edits
 from dsource.profiling.tuning.tfdata.plan import PlanStage, is_typed_by_user
 from dsource.profiling.tuning.tfdata.proposal import Opening, Proposal, Situation
@@ -26,7 +26,7 @@ _AHEAD = WAITING_CALLS[0]
 @dataclass(frozen=True)
 class _Way:
     stage: PlanStage
-    edits: list[Edit]
+    operations: list[Operation]
     threads: int = 0  # that its waiting calls need from the pipeline's pool
 
 
@@ -61,16 +61,19 @@ def cycle_of(stage: PlanStage) -> int:
     return next(position for position, index in enumerate(probe.as_numpy_iterator()) if position and index == 0)
 
 
-def with_threads(plan: PlanStage, threads: int, *, beside: PlanStage) -> tuple[PlanStage, list[Edit]]:
+def with_threads(plan: PlanStage, threads: int) -> tuple[PlanStage, list[Operation]]:
     """Give the plan a pool with this many more threads. A call that waits holds one, and there is one for each core."""
     size = threads + usable_cores()
     if not threads or (plan.dataset.options().threading.private_threadpool_size or 0) >= size:
         return plan, []
     options = tf.data.Options()
     options.threading.private_threadpool_size = size
-    code = f"options = tf.data.Options(); options.threading.private_threadpool_size = {size}"
-    changes = [edits.at(beside, "Before this line, add:", code), edits.add_after(plan, ".with_options(options)")]
-    return plan.then(lambda dataset: dataset.with_options(options)), changes
+    new = plan.then(lambda dataset: dataset.with_options(options))
+    setup = f"options = tf.data.Options()\noptions.threading.private_threadpool_size = {size}"
+    insertion = edits.add_after(plan, ".with_options(options)", new)
+    assert insertion.words is not None
+    instruction = f"Define `{'; '.join(setup.splitlines())}`. {insertion.words.instruction}"
+    return new, [replace(insertion, setup=setup, words=replace(insertion.words, instruction=instruction))]
 
 
 def _run_by(stage: PlanStage) -> list[PlanStage]:
@@ -82,11 +85,11 @@ def _variants(plan: PlanStage, stage: PlanStage, situation: Situation) -> Iterat
     for make in (_every_open_input, _opened_ahead, _inner_maps, _whole_inputs):
         way = make(stage, situation, keeping_order(plan))
         if way:
-            new_plan, pool_edits = with_threads(plan.replacing(stage, way.stage), way.threads, beside=stage)
+            new_plan, pool_edits = with_threads(plan.replacing(stage, way.stage), way.threads)
             yield Proposal(
                 plan=new_plan,
-                title=f"Read the inputs of {edits.named(stage)} in parallel",
-                edits=(*way.edits, *pool_edits),
+                title=f"Read the inputs of {stage.label} in parallel",
+                operations=(*way.operations, *pool_edits),
                 swaps={stage: way.stage},
                 caveat=edits.thread_safety(_run_by(stage)),
                 needs_idle_cores=True,
@@ -114,10 +117,16 @@ def _opened_ahead(stage: PlanStage, situation: Situation, order: dict[str, int])
         return None
     changes = {"num_parallel_calls": _AHEAD, "use_unbounded_threadpool": True} | order
     opened = stage.inputs[0].then(lambda dataset: dataset.map(stage.traced.python, **changes))
-    name = edits.function_name(stage, "f")
-    instruction = f"In place of `{name}` pass `lambda part: part`, and add before {edits.named(stage)}:"
-    edit = edits.at(stage, instruction, f".map({name}, {keywords(changes)})")
-    return _Way(stage.on(opened, map_func=lambda part: part), [edit])
+    name = stage.function_name or "f"
+    instruction = f"In place of `{name}` pass `lambda part: part`, and add before {stage.label}:"
+    operation = WrapFunction(
+        call=edits.anchor(stage),
+        words=edits.at(stage, instruction, f".map({name}, {keywords(changes)})"),
+        code="lambda part: part",
+        handed_to=f".map(FUNCTION, {keywords(changes)})",
+        key=opened.key,
+    )
+    return _Way(stage.on(opened, map_func=lambda part: part), [operation])
 
 
 def _inner_maps(stage: PlanStage, situation: Situation, order: dict[str, int]) -> _Way | None:
@@ -159,10 +168,17 @@ def _whole_inputs(stage: PlanStage, situation: Situation, order: dict[str, int])
     # Without the prefetch, tf.data fuses a last map with the batch, and then makes a call for each of its places.
     in_one_piece = components.with_edited_result(stage.traced, lambda part: part.prefetch(1).batch(_WHOLE_INPUT))
     pieces = stage.inputs[0].then(lambda dataset: dataset.interleave(in_one_piece, **changes), like=stage)
-    name = edits.function_name(stage, "f")
+    name = stage.function_name or "f"
     code = f".interleave(lambda *key: {name}(*key).prefetch(1).batch(2**30), {keywords(changes)}).unbatch()"
-    edit = edits.at(stage, f"In place of {edits.named(stage)}, with `{name}` for its function, write:", code)
-    return _Way(pieces.then(lambda dataset: dataset.unbatch()), [edit], threads)
+    words = edits.at(stage, f"In place of {stage.label}, with `{name}` for its function, write:", code)
+    new, call = pieces.then(lambda dataset: dataset.unbatch()), edits.anchor(stage)
+    operations = [
+        Rename(call=call, words=words, name="interleave"),
+        WrapFunction(call=call, code="lambda *key: FUNCTION(*key).prefetch(1).batch(2**30)"),
+        replace(edits.pass_to(stage, changes, "interleave"), words=None),
+        replace(edits.add_after(stage, ".unbatch()", new), words=None),
+    ]
+    return _Way(new, operations, threads)
 
 
 def _threads_for(cycle: int, stage: PlanStage, situation: Situation) -> int:

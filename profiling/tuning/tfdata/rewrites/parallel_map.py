@@ -41,7 +41,7 @@ def _is_candidate(plan: PlanStage, stage: PlanStage, situation: Situation) -> bo
         return False
     if not calls_are_independent(stage) or not plan.can_run_ahead(stage):
         harm = "repeat or reorder its random draws" if stage.effects.draws else "race on its state"
-        situation.note(f"{edits.located(stage)} was not made parallel, since the calls would {harm}.")
+        situation.note(f"{stage.located()} was not made parallel, since the calls would {harm}.")
         return False
     # tf.data fuses a parallel map with a batch, and an error then costs other elements too.
     errors_cost_more = plan.skips_errors_after(stage) and plan.readers(stage)[0].kind == "batch"
@@ -79,8 +79,8 @@ def _variants(plan: PlanStage, maps: list[PlanStage], situation: Situation) -> I
             new_plan = new_plan.replacing(stage, stage.on(**chosen[stage]))
         yield Proposal(
             plan=new_plan,
-            title=f"Run {', '.join(map(edits.named, maps))} in parallel",
-            edits=tuple(edits.pass_to(stage, chosen[stage]) for stage in maps),
+            title=f"Run {', '.join(stage.label for stage in maps)} in parallel",
+            operations=tuple(edits.pass_to(stage, chosen[stage]) for stage in maps),
             swaps={stage: stage.on(**chosen[stage]) for stage in maps},
             caveat=edits.thread_safety(maps),
             needs_idle_cores=True,

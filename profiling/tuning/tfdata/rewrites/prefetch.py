@@ -32,8 +32,8 @@ def _variants(plan: PlanStage, stage: PlanStage) -> Iterator[Proposal]:
     new = stage.then(lambda dataset: dataset.prefetch(tf.data.AUTOTUNE))
     yield Proposal(
         plan=plan.replacing(stage, new),
-        title="Prefetch at the end" if stage is plan else f"Prefetch after {edits.named(stage)}",
-        edits=(edits.add_after(stage, ".prefetch(tf.data.AUTOTUNE)"),),
+        title="Prefetch at the end" if stage is plan else f"Prefetch after {stage.label}",
+        operations=(edits.add_after(stage, ".prefetch(tf.data.AUTOTUNE)", new, plan),),
         swaps={stage: new},
         needs_idle_cores=stage is not plan,
         overlaps_step=stage is plan,

@@ -28,11 +28,11 @@ def _variants(plan: PlanStage, stage: PlanStage, situation: Situation) -> Iterat
         return
     changes = {"cycle_length": cycle, "num_parallel_calls": cycle}
     new = stage.on(**changes)
-    new_plan, pool_edits = with_threads(plan.replacing(stage, new), 3 * cycle, beside=stage)
+    new_plan, pool_edits = with_threads(plan.replacing(stage, new), 3 * cycle)
     yield Proposal(
         plan=new_plan,
-        title=f"Read {cycle} inputs of {edits.named(stage)} at once",
-        edits=(edits.pass_to(stage, changes), *pool_edits),
+        title=f"Read {cycle} inputs of {stage.label} at once",
+        operations=(edits.pass_to(stage, changes), *pool_edits),
         swaps={stage: new},
         needs=frozenset({"reorder"}),
         caveat=f"Each epoch has the same examples, in another order. {edits.thread_safety([stage]) or ''}".strip(),

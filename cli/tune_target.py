@@ -1,0 +1,158 @@
+"""Loading the target of `tune`: in the command's own process, and again in each fresh one that proves a patch."""
+
+import contextlib
+import dataclasses
+import itertools
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, NoReturn
+
+import numpy as np
+
+from dsource import Mode
+from dsource.cli import exits
+from dsource.cli.model_option import load_model
+from dsource.cli.scripts.guard import guarding
+from dsource.cli.scripts.patches import Function, Patches
+from dsource.cli.scripts.rewriting import pin_sources
+from dsource.cli.target import load_target
+from dsource.explain import explain
+from dsource.gpu_memory import keep_tensorflow_off_gpus
+from dsource.inputs import Inputs, Source
+from dsource.pipeline.tfdata.hooks import seeding_eager_ops
+from dsource.profiling.measure.waste import Training
+from dsource.profiling.tuning.request import Request
+from dsource.profiling.tuning.settings import Settings
+from dsource.profiling.tuning.tuner import answer_for_proof
+
+if TYPE_CHECKING:
+    import keras
+
+_START = "from dsource.cli.tune_target import serve; serve()"
+# Sets come in one order in both, and neither takes all of a GPU's memory.
+_VARIABLES = {"PYTHONHASHSEED": "0", "TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+_ENDING_SECONDS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What was typed."""
+
+    target: str
+    script_args: tuple[str, ...]
+    set_values: dict[str, object]
+    settings: Settings
+    epochs: int | None
+    model: str | None
+    step_time: float | None
+    mode: str
+    batch_size: int | None
+    duration: float
+    timeout: float
+
+
+def load(order: Order) -> tuple[Source, Request]:
+    loaded = load_target(order.target, order.set_values, order.script_args, loop_timeout=order.timeout)
+    step_time = order.step_time
+    if loaded.loop and not (order.model or step_time):
+        step_time = loaded.loop.step_seconds()
+
+    def make_model(inputs: Inputs) -> "keras.Model":
+        if order.model:
+            return load_model(order.model, inputs)
+        return loaded.model
+
+    training = Training.of_fit(loaded.fit_options, loaded.fit_call)
+    training = dataclasses.replace(training, epochs=order.epochs or training.epochs)
+    has_model = order.model or (loaded.model is not None and not step_time)
+    request = Request(
+        name=order.target,
+        settings=dataclasses.replace(order.settings, epochs=training.epochs),
+        mode=Mode(order.mode),
+        batch_size=order.batch_size,
+        step_time=step_time,
+        duration=order.duration,
+        timeout=order.timeout,
+        make_model=make_model if has_model else None,
+        training=training,
+        progress=True,
+    )
+    return loaded.source, request
+
+
+@contextlib.contextmanager
+def fresh_process(
+    order: Order, folder: Path, variables: Mapping[str, str], texts: Mapping[str, bytes]
+) -> Iterator[Connection]:
+    """Start a Python that loads the target from these texts, as the command did in that folder. The block ends it."""
+    ours, theirs = multiprocessing.Pipe()
+    with ours, theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
+            cwd=folder,
+            env={**_VARIABLES, **variables},
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        theirs.close()
+        try:
+            with contextlib.suppress(OSError):  # If it has ended, the first question says so.
+                ours.send((order, dict(texts)))
+            yield ours
+        finally:
+            process.terminate()
+            try:
+                process.wait(_ENDING_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+def serve() -> NoReturn:
+    """Be the fresh process. None of its writes reaches the disk, since the command's own has prepared any files."""
+    exits.take_over_process()
+    connection = Connection(int(sys.argv[1]))
+    os.set_inheritable(connection.fileno(), False)
+    guards = contextlib.ExitStack()  # Never closed, as in the command.
+    try:
+        order, texts = connection.recv()
+        keep_tensorflow_off_gpus()
+        guard = guards.enter_context(guarding())
+        guard.may_prepare = False
+        pin_sources(guard.patches, texts)
+        seeded = _seed_everything()
+        answer_for_proof(*load(order), connection, seeded)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            connection.send(explain(error))
+    exits.end_process(0)
+
+
+def _seed_everything() -> Patches:
+    """Make a script that draws its data or its split at random draw the same in both processes, until closed."""
+    patches, seeds = Patches(), itertools.count()
+
+    def default_rng(original: Function, seed: object = None) -> object:
+        return original(next(seeds) if seed is None else seed)
+
+    def seed_torch(torch: ModuleType) -> None:
+        torch.default_generator.manual_seed(0)
+
+    def seed_tensorflow(_: ModuleType) -> None:
+        patches.enter_context(seeding_eager_ops())
+
+    random.seed(0)
+    np.random.seed(0)
+    patches.wrap("numpy.random:default_rng", default_rng)
+    patches.when_imported("torch", seed_torch)
+    patches.when_imported("tensorflow", seed_tensorflow)
+    return patches

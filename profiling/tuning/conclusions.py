@@ -1,0 +1,135 @@
+"""Completing the search's report with what the proof of its patch, and a profile of the original, have shown."""
+
+import dataclasses
+from pathlib import Path
+
+from dsource.cells import is_cell, place
+from dsource.modes import Mode
+from dsource.profiling.measure.waste import input_remedy
+from dsource.profiling.reports.profile import Choke, Waste
+from dsource.profiling.reports.tuning import Change, Edit, Paste
+from dsource.profiling.results import Profile, Tuning
+from dsource.profiling.tuning.changes import Results, rejection_of
+from dsource.profiling.tuning.patcher import Script
+from dsource.profiling.tuning.proof import NotProved, Proof, WrongData, prove
+from dsource.profiling.tuning.reader import OUT_OF_TIME
+from dsource.profiling.tuning.request import Request
+from dsource.profiling.tuning.source.patch import Patch
+from dsource.profiling.tuning.speeds import Trainer
+
+# Well above the search's own bar, so that a second run does not patch a gain which the first took for noise.
+_LEAST_PATCH_GAIN = 1.15
+_PROOF_SHARE, _LONGEST_PROOF = 0.12, 12.0
+_NOTEBOOK = "dsource does not edit notebooks. Paste the code in place of that cell's."
+_CAUSES = {
+    "cpu": "It computes",
+    "gil": "It runs Python code, which holds Python's lock",
+    "io": "It waits",
+    "overhead": "It handles many tiny elements",
+}
+# The title of the offer for each kind of waste, and the rewrites that already see to it.
+_WASTES = {
+    "epoch-start": ("Remove the pause at each epoch's start", {"persistent-workers", "shuffle-first", "cache"}),
+    "recompile": ("Pad to a few lengths, so that the step compiles less often", set()),
+    "padding": ("Compute on less padding", set()),
+    "preprocessing": ("Take the preprocessing out of the model", set[str]()),
+}
+
+
+def with_patch(
+    tuning: Tuning, patch: Patch, results: Results, script: Script, request: Request, trainer: Trainer | None
+) -> tuple[Tuning, Patch | None]:
+    """Return the report with the patch's own diff and gain, and the patch. If it is not proved, the report says why."""
+    if patch.has_cells:
+        pastes = [Paste(file=each.file, code=each.after.decode()) for each in patch.changes if is_cell(each.file)]
+        return dataclasses.replace(tuning, why_no_diff=_NOTEBOOK, paste=tuple(pastes)), None
+    try:
+        proof = prove(
+            patch,
+            script,
+            request.mode,
+            trainer=trainer,
+            seconds=min(_LONGEST_PROOF, _PROOF_SHARE * request.duration),
+            timeout=request.timeout,
+            reorder=results.reorders,
+            only_caches=all(change.rewrite.startswith("cache") for change in tuning.changes),
+        )
+    except WrongData as error:
+        offers = [dataclasses.replace(change, obstacle=str(error)) for change in tuning.changes]
+        return dataclasses.replace(_unchanged(tuning), offers=(*offers, *tuning.offers)), None
+    except NotProved as error:
+        return dataclasses.replace(tuning, why_no_diff=str(error)), None
+    gain, whole = proof.after.gains_over(proof.before)
+    deciding = whole if whole and not 1 / _LEAST_PATCH_GAIN < whole < _LEAST_PATCH_GAIN else gain
+    if deciding < _LEAST_PATCH_GAIN:
+        reason = f"As a patch it gains too little to be worth the edit ({deciding:.2f}×)."
+        rejected = [rejection_of(each.rewrite, each.title, reason, each.edits[0]) for each in tuning.changes]
+        return dataclasses.replace(_unchanged(tuning), rejected=(*rejected, *tuning.rejected)), None
+    changes, notes = tuning.changes, tuning.notes
+    if len(changes) == 1:
+        changes = (dataclasses.replace(changes[0], gain=gain, end_to_end_gain=whole),)
+    if patch.folder(script.folder) != script.folder.resolve():
+        notes += (f"The diff's paths start at {patch.folder(script.folder)}, so run `git apply` there.",)
+    proved = dataclasses.replace(
+        tuning,
+        before_ms=proof.before.input_ms,
+        after_ms=proof.after.input_ms,
+        gain=gain,
+        end_to_end_gain=whole,
+        changes=changes,
+        verification=_verification(proof, reorders=results.reorders),
+        diff=patch.diff_text(script.folder),
+        notes=notes,
+    )
+    return proved, patch
+
+
+def _unchanged(tuning: Tuning) -> Tuning:
+    whole = tuning.end_to_end_gain and 1.0
+    return dataclasses.replace(
+        tuning, changes=(), after_ms=tuning.before_ms, gain=1.0, end_to_end_gain=whole, verification=None
+    )
+
+
+def _verification(proof: Proof, *, reorders: bool) -> str:
+    same = "the same examples in another order" if reorders else "the same elements in the same order"
+    counts = [f"{count} of {mode}" for mode, count in proof.compared.items()]
+    if list(proof.compared) == [Mode.TRAIN]:
+        counts = [str(proof.compared[Mode.TRAIN])]
+    return (
+        f"In a fresh process the patched code gave {same}, and what was random still was; checked on the first "
+        f"{' and '.join(counts)}."
+    )
+
+
+def with_profile(tuning: Tuning, profile: Profile) -> Tuning:
+    """Return the report with the profile's slow stage, and with an offer for each other waste that it has timed."""
+    rewrites = {change.rewrite for change in (*tuning.changes, *tuning.offers)}
+    wastes = [waste for waste in profile.waste if waste.kind in _WASTES and not _WASTES[waste.kind][1] & rewrites]
+    notes = tuning.notes
+    is_helped = any(change.gain >= _LEAST_PATCH_GAIN for change in (*tuning.changes, *tuning.offers))
+    is_cut_short = OUT_OF_TIME in notes
+    if profile.choke and not (is_helped or is_cut_short or wastes):
+        notes += (_beyond_help(profile.choke),)
+    offers = (*tuning.offers, *map(_offer, wastes))
+    return dataclasses.replace(tuning, profile=profile, choke=profile.choke, offers=offers, notes=notes)
+
+
+def _beyond_help(choke: Choke) -> str:
+    line = input_remedy(choke).line
+    where = f" at {place(line.file if is_cell(line.file) else Path(line.file).name, line.number)}" if line else ""
+    return (
+        f"No rewrite that is allowed here can help the slowest line{where}. {_CAUSES[choke.cause]}, and only doing "
+        "less there would make the input faster."
+    )
+
+
+def _offer(waste: Waste) -> Change:
+    return Change(
+        rewrite=waste.kind,
+        title=_WASTES[waste.kind][0],
+        edits=(Edit(instruction=waste.fix, file=waste.file, line=waste.line, source=waste.source),),
+        gain=1.0,
+        end_to_end_gain=1 / max(0.01, 1 - waste.share),
+        obstacle="It changes what the model is given or how it is built, which is yours to decide.",
+    )

@@ -1,0 +1,77 @@
+"""Deciding whether a fix can be written into the user's code, and making the patch of those that were kept."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from dsource.pipeline.construction import Made
+from dsource.profiling.tuning.reader import Reader
+from dsource.profiling.tuning.source import operations as ops
+from dsource.profiling.tuning.source.callers import Callers
+from dsource.profiling.tuning.source.draft import Draft, Sources
+from dsource.profiling.tuning.source.operations import Call, CannotWrite, Operation
+from dsource.profiling.tuning.source.patch import Patch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Script:
+    """The user's code, as the command has run it."""
+
+    texts: Mapping[str, bytes]  # of the files that ran, by their real paths
+    made: list[Made]  # every loader and stage that it has made
+    folder: Path  # where the command was typed
+    load_seconds: float
+    load_bytes: int  # the memory that loading it took
+    # Starts a process that loads the target from these texts, and calls `proof.serve`. None in a running notebook.
+    start: Callable[[Mapping[str, bytes]], contextlib.AbstractContextManager[Connection]] | None
+
+
+class Patcher:
+    def __init__(self, script: Script, reader: Reader) -> None:
+        self.made = script.made
+        self._sources = Sources(script.texts)
+        self._callers = Callers(self._sources, list(script.texts), script.made, reader.run)
+        self._drafts: dict[tuple[Operation, ...], Draft] = {}
+
+    def obstacle(
+        self, earlier: Sequence[Operation], new: Sequence[Operation], harm_to_others: Callable[[], str | None]
+    ) -> str | None:
+        """Return why the new operations cannot follow the earlier ones, or None if they can.
+
+        `harm_to_others` is asked once all the pipelines that the edited lines serve are in `made`.
+        """
+        try:
+            for operation in new:
+                self._build_others(operation)
+            self._draft((*earlier, *new))
+        except CannotWrite as error:
+            return str(error)
+        return harm_to_others()
+
+    def patch(self, operations: Sequence[Operation]) -> Patch:
+        return self._draft(tuple(operations)).patch()
+
+    def _draft(self, operations: tuple[Operation, ...]) -> Draft:
+        if not operations:
+            return Draft(self._sources, self._calls_that_ran, self._callers.require_one_use)
+        if operations not in self._drafts:
+            draft = self._draft(operations[:-1]).copy()
+            draft.carry_out(operations[-1])
+            self._drafts[operations] = draft
+        return self._drafts[operations]
+
+    def _calls_that_ran(self) -> list[Call]:
+        return list(
+            {Call(each.file, each.line, "", each.end) for made in self.made for each in made.callers if each.end}
+        )
+
+    def _build_others(self, operation: Operation) -> None:
+        call = operation.call
+        if not isinstance(call, Call) or operation.suits_any_pipeline:
+            return
+        if isinstance(operation, ops.PrependSize):
+            self._callers.require_one_use(call)
+        elif not (type(operation) is ops.SetArguments and self._callers.is_same_for_all(call)):
+            self._callers.build_others(call)

@@ -1,0 +1,138 @@
+"""Proving a patch: one fresh process runs the original text and one the patched, and they are compared.
+
+Both sides of the conversation are here. `prove` asks, and in each process `serve` answers.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Protocol
+
+import psutil
+
+from dsource.machine import memory_in_use, memory_limit
+from dsource.modes import Mode
+from dsource.profiling.tuning.observations import Observation, difference
+from dsource.profiling.tuning.patcher import Script
+from dsource.profiling.tuning.source.patch import Patch
+from dsource.profiling.tuning.speeds import Speed, Timing, Trainer, measure_speeds
+
+_LEAST_PATIENCE = 60.0
+
+
+class NotProved(Exception):
+    """The message says why, in a sentence."""
+
+
+class WrongData(NotProved):
+    """The patched code ran, and gave other data."""
+
+
+class Subject(Protocol):
+    """One mode of the data, of any library."""
+
+    def observe(self, count: int | None) -> Observation: ...
+    def time(self, seconds: float, trainer: Trainer | None) -> Timing: ...
+
+
+@dataclass(frozen=True)
+class Proof:
+    before: Speed
+    after: Speed
+    compared: dict[Mode, int]  # elements
+
+
+def serve(
+    connection: Connection, subject_of: Callable[[Mode], Subject | None], make_trainer: Callable[[], Trainer | None]
+) -> None:
+    """Answer until the other side hangs up. `subject_of` returns None for a mode that has no loader to tune."""
+    subject_of, make_trainer = functools.cache(subject_of), functools.cache(make_trainer)
+    with contextlib.suppress(EOFError):
+        while True:
+            question, mode, argument = connection.recv()
+            subject = subject_of(mode)
+            if subject is None:
+                connection.send(None)
+            elif question == "observe":
+                connection.send(subject.observe(argument))
+            elif question == "time":
+                connection.send(subject.time(argument, None))
+            else:
+                connection.send(subject.time(argument, make_trainer()))
+
+
+@dataclass(frozen=True)
+class _Process:
+    name: str
+    connection: Connection
+    patience: float
+
+    def ask(self, question: str, mode: Mode, argument: float | None) -> object:
+        try:
+            with contextlib.suppress(BrokenPipeError):  # It may have left a message.
+                self.connection.send((question, mode, argument))
+            if not self.connection.poll(self.patience):
+                raise NotProved(f"The {self.name} code gave no answer for {self.patience:.0f} s in a fresh process.")
+            answer = self.connection.recv()
+        except (EOFError, OSError):
+            raise NotProved(f"The process that ran the {self.name} code ended early.") from None
+        if isinstance(answer, str):
+            raise NotProved(f"The {self.name} code failed in a fresh process. {answer}")
+        return answer
+
+    def observe(self, mode: Mode, count: int | None) -> Observation | None:
+        answer = self.ask("observe", mode, count)
+        return answer if isinstance(answer, Observation) else None
+
+    def time(self, mode: Mode, seconds: float, trainer: Trainer | None) -> Timing:
+        answer = self.ask("train" if trainer else "time", mode, seconds)
+        assert isinstance(answer, Timing)
+        return answer
+
+
+def prove(
+    patch: Patch,
+    script: Script,
+    mode: Mode,
+    *,
+    trainer: Trainer | None,
+    seconds: float,
+    timeout: float,
+    reorder: bool,
+    only_caches: bool,
+) -> Proof:
+    """Return the speeds without and with the patch, timed in turns for about `seconds`, or raise NotProved."""
+    patched = {**script.texts, **{change.file: change.after for change in patch.changes}}
+    patience = max(_LEAST_PATIENCE, timeout) + 4 * script.load_seconds
+    with _started(script, {"original": script.texts, "patched": patched}, patience) as (old, new):
+        compared = {}
+        for each in dict.fromkeys([mode, Mode.TRAIN, Mode.EVAL]):
+            expected = old.observe(each, None)
+            found = expected and new.observe(each, expected.count)
+            if expected is None and each is not mode:
+                continue
+            if expected is None or found is None:
+                raise NotProved("The code does not build the same loader in a fresh process.")
+            fault = difference(expected, found, reorder=reorder)
+            if fault:
+                raise WrongData(
+                    f"In a fresh process the patch {fault} in the {each} mode, unless your code makes other data on "
+                    "each run, as from the clock."
+                )
+            compared[each] = len(expected.first)
+        pipelines = [functools.partial(process.time, mode) for process in (old, new)]
+        before, after = measure_speeds(pipelines, seconds, trainer, fills={1: 0} if only_caches else {})
+    return Proof(before, after, compared)
+
+
+@contextlib.contextmanager
+def _started(script: Script, texts: Mapping[str, Mapping[str, bytes]], patience: float) -> Iterator[list[_Process]]:
+    if script.start is None:
+        raise NotProved("A running notebook cannot be loaded again in a fresh process.")
+    free = min(psutil.virtual_memory().available, memory_limit()[0] - memory_in_use())
+    if len(texts) * script.load_bytes > free:
+        raise NotProved("There is too little free memory to load your code twice more.")
+    with contextlib.ExitStack() as stack:
+        yield [_Process(name, stack.enter_context(script.start(each)), patience) for name, each in texts.items()]

@@ -1,0 +1,6 @@
+"""Editing the user's source, with LibCST. Nothing here imports a framework or writes a file, except `Patch.apply`.
+
+A rewrite says what to edit as `operations`. A `draft` carries them out on each file's `document`: `chains` adds calls,
+`moves` moves them, `arguments` changes what they are given, and `names` spells new code with the file's own imports.
+The draft's `patch` is the diff, and can be applied. `callers` finds the other pipelines that an edited line serves.
+"""

@@ -1,0 +1,188 @@
+"""Setting a call's arguments, in the call or where the user defines the setting that it is given."""
+
+import ast
+from collections.abc import Iterator
+
+import libcst as cst
+
+from dsource.profiling.tuning.source.document import Document, assignment, dotted, last_name, walk
+from dsource.profiling.tuning.source.names import free_names, library_names, localized
+from dsource.profiling.tuning.source.operations import Added, CannotWrite, SetArguments, SetOptions
+
+_UNKNOWN = object()  # the value of what is no literal
+_TIGHT = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
+
+
+def argument_of(call: cst.Call, name: str, position: int | None) -> cst.Arg | None:
+    for index, argument in enumerate(call.args):
+        if dotted(argument.keyword) == name or (index == position and not argument.keyword and not argument.star):
+            return argument
+    return None
+
+
+def set_arguments(document: Document, operation: SetArguments) -> None:
+    key = object()
+    call = document.call(operation.call)
+    if isinstance(operation, SetOptions):
+        call = _options_call(document, operation)
+    document.mark(key, call)
+    anchor = Added(key)
+    for name, value in operation.values.items():
+        code = localized(document, document.call(anchor), str(value))
+        call = document.call(anchor)
+        position = operation.positional.index(name) if name in operation.positional else None
+        if position is not None and any(argument.star == "*" for argument in call.args):
+            raise CannotWrite(f"The call {document.where(call)} unpacks its arguments, so `{name}` may be among them.")
+        if operation.only_with and name == operation.only_with[0]:
+            count = operation.only_with[1]
+            given = argument_of(call, count, operation.positional.index(count))
+            if given and _literal(document, given.value) is _UNKNOWN:
+                code = f"{document.code(given.value)} > 0"
+        argument = argument_of(call, name, position)
+        old = argument.value if argument else _unpacked(document, call, name)
+        if old is None:
+            append_keyword(document, call, name, code)
+        else:
+            document.replace(_definition(document, old, name, operation.present.get(name)), cst.parse_expression(code))
+    _wrap_if_long(document, document.call(anchor))
+
+
+def _options_call(document: Document, operation: SetOptions) -> cst.Call:
+    """Return the call that makes the options. If it is not for this call alone, one with the same values is written."""
+    call = document.call(operation.call)
+    argument = argument_of(call, operation.parameter, operation.position)
+    value = argument and argument.value
+    name = dotted(value)
+    if name and len(document.reads(name, document.module)) == 1:
+        value = _assigned_value(document, name)
+    if isinstance(value, cst.Call) and last_name(value.func) == operation.constructor.rpartition(".")[2]:
+        return value
+    settings = ", ".join(f"{name}={value}" for name, value in operation.present.items())
+    made = cst.parse_expression(localized(document, call, f"{operation.constructor}({settings})"))
+    assert isinstance(made, cst.Call)
+    if argument is None:
+        append_keyword(document, document.call(operation.call), operation.parameter, "None")
+        argument = document.call(operation.call).args[-1]
+    document.replace(argument.value, made)
+    return made
+
+
+def _assigned_value(document: Document, name: str) -> cst.BaseExpression | None:
+    """Return the value of the file's only assignment to that name."""
+    assignments = filter(None, map(assignment, walk(document.module)))
+    values = [value for variable, value in assignments if variable == name]
+    return values[0] if len(values) == 1 else None
+
+
+def _unpacked(document: Document, call: cst.Call, name: str) -> cst.BaseExpression | None:
+    """Return the value that the call gets for `name` out of a `**options`, if that is written in this file."""
+    for argument in call.args:
+        variable = dotted(argument.value)
+        options = argument.star == "**" and variable and _assigned_value(document, variable)
+        for value in _values_named(document, options, name) if options else ():
+            if len(document.reads(str(variable), document.module)) > 1:
+                raise CannotWrite(f"`{name}` comes from `{variable}`, which other code uses too.")
+            return value
+    return None
+
+
+def _definition(document: Document, value: cst.BaseExpression, name: str, present: object) -> cst.BaseExpression:
+    """Return what to replace so that the argument changes: itself, or the literal that defines a setting."""
+    libraries = library_names(document, value)
+    variables = free_names(value) - {"None", "True", "False", "min", "max", *libraries}
+    setting = _setting_name(document, value)
+    if not variables:
+        return value
+    if setting:
+        found = [each for each in _values_named(document, document.module, setting) if each is not value]
+        literals = [each for each in found if _literal(document, each) is not _UNKNOWN]
+        holders = {document.parent(each) for each in found}
+        readers = [node for node in walk(document.module) if _setting_name(document, node) == setting]
+        # A setting may be handed on under its own name, as in `self.workers = workers`.
+        readers = [node for node in readers if _is_used(document, node) and document.parent(node) not in holders]
+        if len(literals) == 1 and _literal(document, literals[0]) == present and len(readers) <= 1:
+            return literals[0]
+    if all(variable.isupper() for variable in variables):  # Constants that other code uses too.
+        return value
+    code = document.code(value)
+    raise CannotWrite(f"`{name}` is given as `{code}` {document.where(value)}, so set it where that comes from.")
+
+
+def _setting_name(document: Document, node: cst.CSTNode) -> str | None:
+    """Return `workers` for `workers`, `args.workers` and `config["workers"]`."""
+    if isinstance(node, cst.Subscript):
+        key = _literal(document, node.slice[0].slice)
+        return key if isinstance(key, str) else None
+    return last_name(node)
+
+
+def _is_used(document: Document, node: cst.CSTNode) -> bool:
+    """Return whether a setting is read for more than to test it or to print it."""
+    is_only_seen = isinstance(document.parent(node), cst.Comparison | cst.FormattedStringExpression)
+    return document.is_read(node) and not is_only_seen
+
+
+def _values_named(document: Document, inside: cst.CSTNode, name: str) -> Iterator[cst.BaseExpression]:
+    """Yield each value that is given that name: by assignment, as a default or a keyword, in a dict, or as a flag."""
+    for node in walk(inside):
+        value = None
+        if (isinstance(node, cst.Assign) and last_name(node.targets[0].target) == name) or (
+            isinstance(node, cst.AnnAssign) and last_name(node.target) == name
+        ):
+            value = node.value
+        elif isinstance(node, cst.Param) and node.name.value == name:
+            value = node.default
+        elif (isinstance(node, cst.Arg) and dotted(node.keyword) == name) or (
+            isinstance(node, cst.DictElement) and _literal(document, node.key) == name
+        ):
+            value = node.value
+        elif isinstance(node, cst.Call) and last_name(node.func) == "add_argument":
+            flags = [str(_literal(document, argument.value)).replace("-", "_") for argument in node.args]
+            default = argument_of(node, "default", None)
+            value = default.value if default and f"__{name}" in flags else None
+        if value:
+            yield value
+
+
+def _literal(document: Document, node: cst.CSTNode) -> object:
+    try:
+        return ast.literal_eval(document.code(node))
+    except (ValueError, SyntaxError, TypeError):
+        return _UNKNOWN
+
+
+def append_keyword(document: Document, call: cst.Call, name: str, code: str) -> None:
+    """Add a keyword argument, on a line of its own if the last one has one."""
+    new = cst.Arg(cst.parse_expression(code), cst.Name(name), _TIGHT)
+    if not call.args:
+        document.replace(call, call.with_changes(args=[new]))
+        return
+    *earlier, last = call.args
+    gaps = [call.whitespace_before_args, *(getattr(each.comma, "whitespace_after", None) for each in earlier)]
+    has_comma = isinstance(last.comma, cst.Comma)
+    closing = last.comma.whitespace_after if isinstance(last.comma, cst.Comma) else last.whitespace_after_arg
+    gap: cst.BaseParenthesizableWhitespace = cst.SimpleWhitespace(" ")
+    if isinstance(gaps[-1], cst.ParenthesizedWhitespace):
+        gap = gaps[-1].with_changes(first_line=cst.TrailingWhitespace(), empty_lines=())
+        if isinstance(closing, cst.ParenthesizedWhitespace):  # A comment stays beside its argument.
+            gap = gap.with_changes(first_line=closing.first_line)
+            closing = closing.with_changes(first_line=cst.TrailingWhitespace())
+    if has_comma:
+        new = new.with_changes(comma=cst.Comma(whitespace_after=closing))
+    else:
+        new = new.with_changes(whitespace_after_arg=closing)
+    last = last.with_changes(comma=cst.Comma(whitespace_after=gap), whitespace_after_arg=cst.SimpleWhitespace(""))
+    document.replace(call, call.with_changes(args=[*earlier, last, new]))
+
+
+def _wrap_if_long(document: Document, call: cst.Call) -> None:
+    """Give each argument a line of its own, if the call's statement was one line and has become too long."""
+    small = next((outer for outer in document.ancestors(call) if isinstance(outer, cst.BaseSmallStatement)), None)
+    code = document.code(small) if small else ""
+    if "\n" in code or document.indentation(call) + len(code) <= document.width or not call.args:
+        return
+    inside = cst.ParenthesizedWhitespace(indent=True, last_line=cst.SimpleWhitespace(document.module.default_indent))
+    arguments = [argument.with_changes(comma=cst.Comma(whitespace_after=inside)) for argument in call.args]
+    closing = cst.Comma(whitespace_after=cst.ParenthesizedWhitespace(indent=True))
+    arguments[-1] = arguments[-1].with_changes(comma=closing)
+    document.replace(call, call.with_changes(whitespace_before_args=inside, args=arguments))

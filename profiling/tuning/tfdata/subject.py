@@ -1,0 +1,33 @@
+"""A Dataset as it is, to be sampled and timed in the process that proves a patch."""
+
+import tensorflow as tf
+
+from dsource.pipeline.tfdata.loader import TfLoader
+from dsource.profiling.tuning.observations import Observation, observe
+from dsource.profiling.tuning.reader import Reader
+from dsource.profiling.tuning.speeds import Timing, Trainer
+from dsource.profiling.tuning.tfdata.copies import PlanCopier, PlanSizes
+from dsource.profiling.tuning.tfdata.plan import as_plan
+from dsource.profiling.tuning.tfdata.timing import Timer
+
+
+class DatasetSubject:
+    def __init__(self, reader: Reader, epochs: int) -> None:
+        loader = reader.inputs.loader
+        assert isinstance(loader, TfLoader)
+        self._reader, self._plan = reader, as_plan(loader.root)
+        self._copy = PlanCopier(loader.copier, self._plan)
+        self._timer = Timer(reader, self._copy, PlanSizes(self._copy, reader), epochs)
+
+    def observe(self, count: int | None) -> Observation:
+        options = tf.data.Options()
+        # Fused, the two draw another order, and a map that moves may bring them together.
+        options.experimental_optimization.shuffle_and_repeat_fusion = False
+
+        def make_copy() -> tf.data.Dataset:
+            return self._copy.whole(self._plan, pinned=True).with_options(options)
+
+        return observe(self._reader, make_copy, self._plan.stated_length, count)
+
+    def time(self, seconds: float, trainer: Trainer | None) -> Timing:
+        return self._timer.time(self._plan, seconds, trainer)

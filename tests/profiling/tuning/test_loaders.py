@@ -1,0 +1,163 @@
+"""Workers and threads for PyTorch, Grain and PyDataset, on made-up timings and real reads."""
+
+import runpy
+import textwrap
+
+import pytest
+
+from dsource.inputs import open_inputs
+from dsource.pipeline.construction import keeping_loaders
+from dsource.pipeline.tfdata.hooks import watch_call_sites
+from dsource.profiling.tuning.loaders.knobs import Knobs
+from dsource.profiling.tuning.loaders.search import LoaderSearch, knobs_for
+from dsource.profiling.tuning.patcher import Patcher, Script
+from dsource.profiling.tuning.reader import Reader
+from dsource.profiling.tuning.settings import Settings
+from dsource.profiling.tuning.speeds import Timing
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:Your `PyDataset`")
+
+ROWS = """
+import numpy as np
+
+class Rows:
+    def __init__(self, noise=0):
+        self.rng, self.noise = np.random.default_rng(0), noise
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return np.full(2, index + self.noise * self.rng.random()), index
+"""
+TORCH = "import torch.utils.data as td\n" + ROWS
+
+
+@pytest.fixture
+def tuned(tmp_path, monkeypatch):
+    """Returns the results and the patched text, where two workers are as fast as any number."""
+
+    def time(self, seconds, trainer, values=None):
+        workers = [values.get(name, 0) for name in ("num_workers", "workers", "num_threads")]
+        return Timing(1.0 if max(workers) > 1 else 4.0)
+
+    monkeypatch.setattr(Knobs, "time", time)
+    monkeypatch.setattr("dsource.profiling.tuning.loaders.knobs.usable_cores", lambda: 2)
+
+    def run(head, text, **options):
+        path = tmp_path / "loaders.py"
+        path.write_text(head + textwrap.dedent(text))
+        with keeping_loaders() as made:
+            with watch_call_sites():
+                build = runpy.run_path(str(path))["build"]
+            with open_inputs(build, timeout=600) as inputs:
+                script = Script(texts={}, made=made, folder=tmp_path, load_seconds=0, load_bytes=0, start=None)
+                reader, settings = Reader(inputs), Settings(epochs=3, memory_budget=1e9, **options)
+                patcher = Patcher(script, reader)
+                search = LoaderSearch(knobs_for(inputs.loader, reader, settings, made), None, patcher)
+                search.run()
+                results = search.results(1)
+                return results, "".join(each.after.decode() for each in patcher.patch(results.operations).changes)
+
+    return run
+
+
+def test_a_data_loader_gets_persistent_workers(tuned):
+    pytest.importorskip("torch")
+    results, text = tuned(TORCH, "def build():\n    return td.DataLoader(Rows(), 2, shuffle=True)\n")
+    assert "td.DataLoader(Rows(), 2, shuffle=True, num_workers=2, persistent_workers=True)" in text
+    assert results.changes[0].gain == 4
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("def build():\n    return td.DataLoader(Rows(noise=1), 2)", "would repeat random draws"),
+        (
+            """
+            class Stream(td.IterableDataset):
+                def __iter__(self):
+                    return iter(np.eye(8))
+            def build():
+                return td.DataLoader(Stream(), 2)
+            """,
+            "would repeat every example",
+        ),
+        (
+            """
+            def build():
+                rows = Rows()
+                rows.file = open(__file__)
+                return td.DataLoader(rows, 2)
+            """,
+            "share the open file `file`",
+        ),
+    ],
+)
+def test_no_workers_where_they_would_do_harm(tuned, text, reason):
+    pytest.importorskip("torch")
+    results, patched = tuned(TORCH, text)
+    assert not patched
+    assert reason in results.rejected[0].reason
+
+
+def test_no_workers_on_a_line_whose_other_loader_they_would_harm(tuned):
+    pytest.importorskip("torch")
+    text = """
+        def load(rows):
+            return td.DataLoader(rows, 2)
+        def build():
+            return load(Rows())
+        def train():
+            return load(Rows(noise=1))
+    """
+    results, patched = tuned(TORCH, text)
+    assert not patched
+    assert "another loader too, and there it would repeat random draws" in results.offers[0].obstacle
+
+
+def test_workers_do_not_persist_where_epochs_are_set(tuned):
+    pytest.importorskip("torch")
+    text = """
+        class Staged(Rows):
+            def set_stage(self, stage):
+                self.stage = stage
+        def build():
+            return td.DataLoader(Staged(), 2)
+    """
+    assert "td.DataLoader(Staged(), 2, num_workers=2)\n" in tuned(TORCH, text)[1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("g.MapDataset.source(Rows()).to_iter_dataset(g.ReadOptions(1, 0)).batch(2)", "g.ReadOptions(16, 500)"),
+        ("g.load(Rows(), num_epochs=1, read_options=g.ReadOptions(num_threads=1))", "g.ReadOptions(num_threads=16)"),
+        ("g.MapDataset.source(Rows()).batch(2)", ".batch(2).to_iter_dataset(g.ReadOptions(num_threads=64,"),
+    ],
+)
+def test_grain_gets_threads(tuned, old, new):
+    pytest.importorskip("grain")
+    assert new in tuned("import grain.python as g\n" + ROWS, f"def build():\n    return {old}\n")[1]
+
+
+@pytest.mark.parametrize(
+    ("init", "expected"),
+    [
+        ("(self, **options):\n        super().__init__(**options)", "return Batches(workers=2)"),
+        ("(self):\n        super().__init__()", "super().__init__(workers=2)"),
+        ("(self):\n        self.size = 2", "super().__init__(workers=2)\n        self.size = 2"),
+    ],
+)
+def test_a_py_dataset_gets_threads_where_its_class_allows(tuned, init, expected):
+    text = f"""
+class Batches(keras.utils.PyDataset):
+    def __init__{init}
+    def __len__(self):
+        return 4
+    def __getitem__(self, index):
+        return np.full((2, 3), index), np.zeros(2)
+def build():
+    return Batches()
+"""
+    assert expected in tuned("import keras, numpy as np\n", text)[1]
