@@ -74,8 +74,8 @@ def test_changes_that_pay_only_together_are_found_without_idle_ones(bench, fake_
         return max(caching_wins(branch) for branch in branches)
 
     def build():
-        left, right = (Dataset.range(6).map(square) for _ in range(2))
-        return Dataset.zip(left, right).shuffle(2)
+        left, right = (Dataset.range(6).map(square).shuffle(2) for _ in range(2))
+        return Dataset.zip(left, right)
 
     fake_times(cost)
     with bench.search(build) as search:
