@@ -15,7 +15,7 @@ from dsource.profiling.tuning.observations import Observation
 from dsource.profiling.tuning.source.operations import Insert, Operation, SetArguments, SetOptions
 
 _READ_OPTIONS = ("num_threads", "prefetch_buffer_size")
-_THREADS = (16, 64, 256)  # Grain's default, and more for work that waits
+_THREADS = (16, 32, 64, 128)  # Grain's default, and more for work that waits
 _USUAL_BUFFER = 500
 # A spawned worker takes seconds to import the script, and starts anew in each epoch.
 _LEAST_EPOCH_FOR_PROCESSES = 8.0
