@@ -14,7 +14,7 @@ TARGET_HELP = """\b
 TARGET is one of:
   demo                          digits that dsource draws itself
   tfds:NAME[/CONFIG][:VERSION]  a tensorflow-datasets data set
-  PATH                          IDX files, a folder of images per class, .npz or TFRecord files
+  PATH                          a table, arrays, records, or a folder of pictures, texts or sounds
   train.py [-- ARGS]            a script, run up to its first Model.fit
   train.ipynb [-- ARGS]         a notebook, run likewise; train.ipynb:NAME works too
   file.py:NAME [-- ARGS]        a DataSource, Dataset or PyDataset, or a function that returns one

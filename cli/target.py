@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import glob
 import inspect
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -75,9 +76,15 @@ def _load(target: str, settings: dict[str, object], script_args: tuple[str, ...]
             f"Got the extra arguments {' '.join(script_args)!r}, which only a script takes. For {target}, pass "
             "arguments as --set KEY=VALUE, and quote a path that has spaces."
         )
-    from dsource.inputs import as_source
+    from dsource.sources.indexed import IndexedSource
+    from dsource.sources.summary import ReadingWarning
 
-    return Target(target, as_source(_with_settings(target, make_source, settings)()))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ReadingWarning)  # The description says the same.
+        source = _with_settings(target, make_source, settings)()
+    assert isinstance(source, IndexedSource)
+    say(source.describe())
+    return Target(target, source)
 
 
 def _from_script(target: str, path: Path, script_args: tuple[str, ...], loop_timeout: float | None) -> Target:
@@ -108,12 +115,8 @@ def _ready_made_source(target: str, path: Path) -> Function | None:
         return sources.DemoSource
     if target.startswith("tfds:"):
         return functools.partial(sources.TfdsSource, target.removeprefix("tfds:"))
-    if target and path.exists():
-        from dsource.sources.detect import source_class_for
-
-        return functools.partial(source_class_for(path), path)
-    if target and glob.glob(target):  # noqa: PTH207
-        return functools.partial(sources.TFRecordSource, target)
+    if target and (path.exists() or glob.glob(str(path), recursive=True)):  # noqa: PTH207
+        return functools.partial(sources.from_path, target)
     if ":" in target and "://" not in target:
         return None
     raise DsourceError(

@@ -1,6 +1,9 @@
-"""Ready-made sources, one module for each format, all read by index through `indexed`. `detect` picks one for a path.
+"""Ready-made sources, one module for each format, all read by index through `indexed`.
 
-They share `layout` (files, splits and keys), `prepare` (features and labels), `images` and `records`.
+`opening.from_path` takes one `listing` of a path, asks each format what it would read there, and opens the one that
+fits. `names` is the vocabulary of splits and labels that they all use, and `summary` their account of what they read.
+`tables` holds the formats of rows and columns, and `folders` those with a file for each example. The rest share
+`array_files` (NumPy and HDF5), `prepare` (features and labels), `images` and `records`.
 """
 
 from typing import TYPE_CHECKING
@@ -10,22 +13,36 @@ from dsource.lazy import lazy_exports
 if TYPE_CHECKING:
     from dsource.sources.arrays import ArraySource
     from dsource.sources.demo import DemoSource
+    from dsource.sources.folders.pictures import ImageFolderSource
     from dsource.sources.idx import IdxSource
-    from dsource.sources.image_folder import ImageFolderSource
     from dsource.sources.npz import NpzSource
+    from dsource.sources.opening import from_path
+    from dsource.sources.tables.source import TableSource
     from dsource.sources.tfds import TfdsSource
     from dsource.sources.tfrecord import TFRecordSource
 
-__all__ = ["ArraySource", "DemoSource", "IdxSource", "ImageFolderSource", "NpzSource", "TFRecordSource", "TfdsSource"]
+__all__ = [
+    "ArraySource",
+    "DemoSource",
+    "IdxSource",
+    "ImageFolderSource",
+    "NpzSource",
+    "TFRecordSource",
+    "TableSource",
+    "TfdsSource",
+    "from_path",
+]
 __getattr__ = lazy_exports(
     __name__,
     {
         "ArraySource": "arrays",
         "DemoSource": "demo",
         "IdxSource": "idx",
-        "ImageFolderSource": "image_folder",
+        "ImageFolderSource": "folders.pictures",
         "NpzSource": "npz",
         "TFRecordSource": "tfrecord",
+        "TableSource": "tables.source",
         "TfdsSource": "tfds",
+        "from_path": "opening",
     },
 )

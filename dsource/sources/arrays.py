@@ -1,17 +1,67 @@
-"""Arrays in memory."""
+"""Arrays in memory, and those that stay on the disk and are read by slices."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dsource import elements, nest
 from dsource.errors import DsourceError
 from dsource.inputs import arrays
+from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.sources.indexed import IndexedSource
 from dsource.sources.prepare import Preparation, checked_image_size, class_spec
 from dsource.spec import Spec
+
+
+@dataclass(frozen=True)
+class SlicedArray:
+    """Shards that act as one array, of which only the rows that are indexed are read.
+
+    Attributes:
+        parts: Memory maps or HDF5 data sets, alike but for their lengths.
+        rows: The rows of the parts that this array has, if not all.
+        read_as: The dtype, if it is not the first part's.
+    """
+
+    parts: Sequence[Element]
+    name: str
+    rows: np.ndarray | None = None
+    read_as: np.dtype | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        length = sum(map(len, self.parts)) if self.rows is None else len(self.rows)
+        return (length, *self.parts[0].shape[1:])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.parts[0].dtype.newbyteorder("=") if self.read_as is None else self.read_as
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        if self.rows is not None:
+            rows = self.rows[rows]
+        wanted, places = np.unique(rows, return_inverse=True)
+        found = np.empty((len(wanted), *self.shape[1:]), self.dtype)
+        starts = np.cumsum([0, *map(len, self.parts)])
+        owners = np.searchsorted(starts, wanted, "right") - 1
+        # A slice for each run of neighbours, since HDF5 is slow to read a list of rows.
+        breaks = np.flatnonzero((np.diff(wanted) != 1) | (np.diff(owners) != 0)) + 1
+        with reading(self.name):
+            for run in filter(len, np.split(np.arange(len(wanted)), breaks)):
+                first = wanted[run[0]] - starts[owners[run[0]]]
+                found[run[0] : run[-1] + 1] = self.parts[owners[run[0]]][first : first + len(run)]
+        return found[places]
+
+
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DsourceError(f"The array {name} cannot be read ({error}). Save it again, without plug-ins.") from None
 
 
 class ArraySource(IndexedSource):
@@ -26,6 +76,8 @@ class ArraySource(IndexedSource):
     """
 
     _missing_hint = "Pass validation_data for an eval mode."
+    _needs_tensorflow = False
+    _ids: Mapping[str, Sequence[str]] = {}
 
     def __init__(
         self,
@@ -46,7 +98,13 @@ class ArraySource(IndexedSource):
         if validation_data is not None:
             splits["val"] = elements.unpack(validation_data)
         preparation = Preparation(checked_image_size(image_size), rescale, flatten, one_hot)
-        self._hold(splits, class_names, preparation, shuffle=shuffle, seed=seed)
+        self._hold(
+            {name: arrays.as_arrays(parts) for name, parts in splits.items()},
+            class_names,
+            preparation,
+            shuffle=shuffle,
+            seed=seed,
+        )
 
     def _hold(
         self,
@@ -57,7 +115,7 @@ class ArraySource(IndexedSource):
         shuffle: bool,
         seed: int | None,
     ) -> None:
-        self._arrays = {name: arrays.as_arrays(parts) for name, parts in splits.items()}
+        self._arrays = dict(splits)
         lengths = {name: arrays.count_rows(name, parts) for name, parts in self._arrays.items()}
         super().__init__(lengths, shuffle=shuffle, seed=seed)
         class_names = self._number_text_labels(class_names)
@@ -84,6 +142,9 @@ class ArraySource(IndexedSource):
         )
         self.example_spec = elements.pack(*self._specs, weights)
 
+    def get_example_ids(self, mode: Mode | str) -> Sequence[str]:
+        return self._ids.get(self._split(mode)) or super().get_example_ids(mode)
+
     def feature_vis(self, features: Element) -> Element:
         stored = self._stored[0]
         if self._preparation.flatten and isinstance(stored, Spec) and np.shape(features) == self._specs[0].shape:
@@ -98,6 +159,8 @@ class ArraySource(IndexedSource):
         return self._prepare(nest.map_structure(lambda array: array[rows], self._arrays[split]))
 
     def _pipeline(self, split: str, rows: Element, batch_size: int | None) -> Element:
+        if any(isinstance(array, SlicedArray) for array in nest.flatten(self._arrays[split])):
+            return super()._pipeline(split, rows, batch_size)
         return self._gatherers[split](rows, batch_size, self._prepare)
 
     def _prepare(self, parts: Element) -> Element:

@@ -13,9 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from dsource.errors import DsourceError
+from dsource.inputs.arrays import as_arrays
 from dsource.sources.arrays import ArraySource
-from dsource.sources.layout import children, existing, split_in, train_first
+from dsource.sources.listing import LABELED, Claim, Format, Listing, is_litter, list_files, set_folders
+from dsource.sources.names import listed, split_in, split_of_path, train_first
 from dsource.sources.prepare import Preparation, check_array_size, checked_image_size
+from dsource.sources.summary import Summary
 
 _NAME = re.compile(r"(?P<part>.*?)(?P<kind>images?|labels?)[-._]idx\d.*?(\.gz)?", re.IGNORECASE)
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -50,15 +53,17 @@ class IdxSource(ArraySource):
         seed: int | None = None,
     ) -> None:
         preparation = Preparation(checked_image_size(image_size), rescale, flatten, one_hot)
-        splits = {split: _read_pair(files, labeled) for split, files in _find_splits(existing(path)).items()}
+        self._summary = Summary("IDX files")
+        found = _find_splits(list_files(path), self._summary)
+        splits = {split: as_arrays(_read_pair(files, labeled)) for split, files in found.items()}
         for _, labels, _ in splits.values():
             if class_names is None and labels is not None and _is_fashion_mnist(labels):
                 class_names = _FASHION
         self._hold(splits, class_names, preparation, shuffle=shuffle, seed=seed)
 
 
-def is_idx(path: Path) -> bool:
-    return _NAME.fullmatch(path.name) is not None and path.is_file()
+def _idx_files(listing: Listing) -> list[str]:
+    return [file for file in listing.files if "idx" in file.lower() and _NAME.fullmatch(file.rpartition("/")[2])]
 
 
 def _is_fashion_mnist(labels: np.ndarray) -> bool:
@@ -114,37 +119,45 @@ def _sizes(shape: tuple[int, ...]) -> str:
     return "×".join(map(str, shape))
 
 
-def _find_splits(path: Path) -> dict[str, dict[str, Path]]:
-    """Return each split's `image` and `label` files. A part is what their names share, such as `emnist-train-`."""
-    folder = path if path.is_dir() else path.parent
-    parts: dict[str, dict[str, Path]] = {}
-    # In sorted order a plain file comes before its gzipped twin, and so is the one that is read.
-    for file in filter(is_idx, children(folder)):
-        part, kind = _part_and_kind(file)
-        parts.setdefault(part, {}).setdefault(kind, file)
-    if is_idx(path):
-        chosen, kind = _part_and_kind(path)
-        parts = {part: files for part, files in parts.items() if _set_name(part) == _set_name(chosen)}
-        parts.setdefault(chosen, {})[kind] = path
-    if not parts:
+def _find_splits(listing: Listing, summary: Summary) -> dict[str, dict[str, Path]]:
+    """Return each split's `image` and `label` files. A file that is named brings the others of its set."""
+    named, files = _idx_files(listing), _idx_files(listing)
+    if len(listing.files) == 1 and listing.is_chosen:
+        beside = sorted(path.name for path in listing.root.iterdir() if _NAME.fullmatch(path.name) and path.is_file())
+        files = named + [
+            file for file in beside if not is_litter(file) and (not named or _set_of(file) == _set_of(named[0]))
+        ]
+    if not files:
         raise DsourceError(
-            f"{folder} has no IDX files. They are named like train-images-idx3-ubyte, with or without .gz."
+            f"{listing} has no IDX files. They are named like train-images-idx3-ubyte, with or without .gz."
         )
-    splits = {split_in(part) or "train": files for part, files in parts.items()}
-    if len(splits) < len(parts):
-        first, *_ = next(iter(parts.values())).values()
-        raise DsourceError(f"{folder} holds several IDX data sets. Choose one by naming a file of it, such as {first}.")
+    sets = {_set_of(file): file for file in reversed(files)}
+    splits: dict[str, dict[str, Path]] = {}
+    parts: dict[str, str] = {}
+    # In sorted order a plain file comes before its gzipped twin, and so is the one that is read.
+    for file in files:
+        part, kind = _part_and_kind(file)
+        split = split_in(part) or split_of_path(file) or "train"
+        if parts.setdefault(split, part) != part or len({folders for folders, _ in sets}) > 1:
+            raise DsourceError(
+                f"{listing} holds several IDX data sets: {listed(sorted(sets.values()), 3)}. Choose one by giving a "
+                "file of it as the path."
+            )
+        splits.setdefault(split, {}).setdefault(kind, listing.root / file)
+    summary.files.update(files)
     return train_first(splits)
 
 
-def _part_and_kind(file: Path) -> tuple[str, str]:
-    match = _NAME.fullmatch(file.name)
+def _part_and_kind(file: str) -> tuple[str, str]:
+    """Return what a name has before its kind, such as `emnist-train-`, and `image` or `label`."""
+    match = _NAME.fullmatch(file.rpartition("/")[2])
     assert match is not None
     return match["part"], match["kind"].lower().rstrip("s")
 
 
-def _set_name(part: str) -> list[str]:
-    return [word for word in re.split(r"[-._]", part) if not split_in(word)]
+def _set_of(file: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    words = [word for word in re.split(r"[-._]", _part_and_kind(file)[0]) if not split_in(word)]
+    return tuple(folder for folder in set_folders(file) if not _NAME.fullmatch(folder)), tuple(words)
 
 
 def _read_pair(files: dict[str, Path], labeled: bool) -> tuple[np.ndarray, np.ndarray | None, None]:
@@ -168,3 +181,6 @@ def _read_pair(files: dict[str, Path], labeled: bool) -> tuple[np.ndarray, np.nd
             "They do not match: get both from the same data set."
         )
     return images, labels.astype(np.int64 if labels.dtype.kind in "iu" else np.float32), None
+
+
+FORMAT = Format("idx", lambda listing: Claim(_idx_files(listing), LABELED), IdxSource)

@@ -1,8 +1,9 @@
 """Image files as people really have them, read with Pillow."""
 
 import contextlib
+import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from dsource.errors import DsourceError
 from dsource.sources.prepare import MAX_PIXELS, check_pixels
+from dsource.spec import Spec
 
 # The content decides the format, whatever the name. Pillow's other formats include some that run programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
@@ -44,6 +46,19 @@ def opened(file: str | os.PathLike[str] | IO[bytes], name: str) -> Iterator[Imag
     # Pillow's decoders raise many kinds.
     except Exception as error:
         raise BrokenImageError(f"{name} is broken: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def common_spec(images: Sequence[bytes], image_size: tuple[int, int] | None) -> Spec:
+    """Return the spec to decode these files to: grey if all are, and their own size if they share one."""
+    sizes, grey = set(), True
+    for data in images:
+        # Reading a broken image will name its place.
+        with contextlib.suppress(DsourceError), opened(io.BytesIO(data), "") as image:
+            sizes.add(image.size[::-1])
+            grey = grey and (image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I"))
+    if len(sizes) == 1 and not image_size:
+        image_size = sizes.pop()
+    return Spec((*(image_size or DEFAULT_SIZE), 1 if grey else 3), "uint8")
 
 
 def is_upright(image: Image.Image) -> bool:

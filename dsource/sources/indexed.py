@@ -15,20 +15,12 @@ from dsource.nest import Element
 from dsource.pipeline.construction import record_construction
 from dsource.pipeline.python.batches import RegeneratedBatches
 from dsource.source import DataSource
+from dsource.sources.lazy_tf import is_tensorflow_wanted
+from dsource.sources.summary import Summary
 from dsource.spec import Spec
 
 # Each mode reads the first of its splits that exists. A test split that lacks labels is `unlabeled`.
 _SPLITS = {Mode.TRAIN: ("train",), Mode.EVAL: ("val", "test"), Mode.INFER: ("unlabeled", "test", "val", "train")}
-_ALIASES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "eval", "dev"),
-    "test": ("test", "testing", "t10k"),
-}
-
-
-def split_named(word: str) -> str | None:
-    """Return `train`, `val` or `test`, for a word that people use for one."""
-    return next((split for split, words in _ALIASES.items() if word.lower() in words), None)
 
 
 def split_for(mode: Mode | str, available: Mapping[str, object], hint: str) -> str:
@@ -56,12 +48,25 @@ class IndexedSource(DataSource):
 
     _missing_hint = "Add that split."
     _follows_batch_size = True
+    _needs_tensorflow = True  # to read its files
 
     def __init__(self, lengths: Mapping[str, int], *, shuffle: bool, seed: int | None) -> None:
         self._lengths = dict(lengths)
         self._shuffle = shuffle
         self._seeds = ShuffleSeeds(seed)
         record_construction(self)  # That is the user's only line in this source's pipeline.
+
+    def describe(self) -> str:
+        """Return what was read: the format, each split's size, the features, the label and what was left out."""
+        return self._summary.text(self._lengths, self.example_spec)
+
+    def __str__(self) -> str:
+        return self.describe()
+
+    @functools.cached_property
+    def _summary(self) -> Summary:
+        """A source that opens files sets its own."""
+        return Summary(type(self).__name__)
 
     @abc.abstractmethod
     def _read(self, split: str, rows: np.ndarray) -> Element:
@@ -94,12 +99,12 @@ class IndexedSource(DataSource):
         mode, batch_size = Mode(mode), checked_batch_size(batch_size)
         split = self._split(mode)
         length, shuffle = self._lengths[split], self._shuffle and mode is Mode.TRAIN
-        try:
-            import tensorflow as tf
-        except ImportError:
+        if not is_tensorflow_wanted(even_on_other_backends=self._needs_tensorflow):
             rng = np.random.default_rng(self._seeds.next()) if shuffle else None
             read = functools.partial(self.get_examples, mode)
             return RegeneratedBatches(functools.partial(numpy_epoch, read, length, batch_size, rng))
+        import tensorflow as tf
+
         rows = tf.data.Dataset.range(length)
         if shuffle:
             rows = rows.shuffle(length, seed=self._seeds.next())

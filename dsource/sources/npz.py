@@ -1,148 +1,140 @@
-"""NumPy's .npz archives."""
+"""NumPy's .npz archives and .npy files. Nothing is ever unpickled."""
 
 import contextlib
+import functools
 import math
-import os
+import struct
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
-from dsource import nest
 from dsource.errors import DsourceError
+from dsource.inputs.arrays import as_arrays
 from dsource.nest import Element
-from dsource.sources.arrays import ArraySource
-from dsource.sources.layout import Keys, children, choose_keys, existing, split_in, train_first, words_in
-from dsource.sources.prepare import Preparation, check_array_size, checked_image_size
+from dsource.sources import names
+from dsource.sources.array_files import SLICED_BYTES, ArrayFileSource, Member, claim_of, data_files
+from dsource.sources.folders.classes import weight_of
+from dsource.sources.folders.label_tables import Labeling, find_examples
+from dsource.sources.listing import LABELED, Claim, Format, Listing, set_folders, stem_of, suffix_of
+from dsource.sources.prepare import check_array_size
 
-_CLASS_NAMES = ("class_names", "classes", "label_names", "target_names")
-_WEIGHTS = ("sample_weight", "sample_weights")
-
-_Member = tuple[Path, str]  # an array's file, and its name in there
+_SUFFIXES = ("npz", "npy")
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip file's member: the lengths of its name and of its extras
 
 
-class NpzSource(ArraySource):
-    """An .npz file, or a folder with one per split. Nothing is ever unpickled.
+class NpzSource(ArrayFileSource):
+    """An .npz or .npy file, or a folder of them. Nothing is ever unpickled.
 
-    Splits come from the arrays' names (`x_train`, `test_labels`) or the files' (`train.npz`). `feature_key` and
-    `label_key` are names without the split, and `feature_key` may be a list. The other options are ArraySource's.
+    Splits come from the arrays' names (`x_train`, `test_labels`) or the files' (`train.npz`, `y_test.npy`).
+    `feature_key` and `label_key` are names without the split, and `feature_key` may be a list. Class folders may also
+    hold one .npy file for each example. The other options are ArraySource's.
     """
 
-    _missing_hint = "The modes read arrays or files with train, val or test in their names, such as x_test."
+    _format = "NumPy arrays"
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        feature_key: str | Sequence[str] | None = None,
-        label_key: str | None = None,
-        class_names: Sequence[str] | None = None,
-        image_size: int | tuple[int, int] | None = None,
-        rescale: bool = True,
-        flatten: bool = False,
-        one_hot: bool = False,
-        shuffle: bool = True,
-        seed: int | None = None,
-    ) -> None:
-        preparation = Preparation(checked_image_size(image_size), rescale, flatten, one_hot)
-        members, names = _find_members(existing(path), reserved=[key for key in _CLASS_NAMES if key != label_key])
-        if class_names is None and names is not None:
-            class_names = _class_names(names)
-        first = [key for key in next(iter(members.values())) if key not in _WEIGHTS]
-        if sorted(first) == ["arr_0", "arr_1"] and feature_key is None and label_key is None:
-            feature_key, label_key = "arr_0", "arr_1"
-        feature_key, label_key = nest.map_structure(_without_split, (feature_key, label_key))
-        keys = choose_keys(first, feature_key, label_key, str(path))
-        splits = {split: _load_split(split, found, keys) for split, found in members.items()}
-        if keys.label and "test" in splits and splits["test"][1] is None:
-            splits["unlabeled"] = splits.pop("test")
-        self._hold(splits, class_names, preparation, shuffle=shuffle, seed=seed)
+    def _members(self, listing: Listing) -> list[Member]:
+        return [member for file in data_files(listing, _SUFFIXES) for member in _members_of(listing, file)]
+
+    def _read_splits(
+        self, listing: Listing, feature_key: Element, label_key: str | None, class_names: Sequence[str] | None
+    ) -> tuple[dict[str, Element], Sequence[str] | None]:
+        if not _has_file_for_each_example(listing):
+            return super()._read_splits(listing, feature_key, label_key, class_names)
+        labeling = Labeling(class_names, label_key=label_key)
+        examples, splits = find_examples(listing, listing.ending_in(["npy"]), self._summary, labeling), {}
+        for split, files in examples.files.items():
+            members = [_members_of(listing, file)[0] for file in files]
+            shape = members[0].shape
+            for member in (member for member in members if member.shape != shape):
+                raise DsourceError(f"{members[0]} has the shape {shape}, and {member} has {member.shape}. Pad them.")
+            check_array_size(
+                (len(files), *shape), len(files) * math.prod(shape) * members[0].dtype.itemsize, str(listing)
+            )
+            splits[split] = as_arrays(np.stack([member.open() for member in members])), examples.labels.get(split), None
+        self._ids = examples.files
+        if examples.label_spec is None:
+            return splits, None
+        return splits, examples.label_spec.class_names
 
 
-def is_npz(path: Path) -> bool:
-    return path.suffix.lower() == ".npz" and path.is_file()
+def _has_file_for_each_example(listing: Listing) -> bool:
+    files = listing.ending_in(["npy"])
+    stems = sorted({stem_of(file) for file in files[:100]})
+    has_roles = names.label_keys([word for stem in stems for word in names.own_words(stem)])
+    return weight_of(files) == LABELED and not has_roles and len({tuple(set_folders(file)) for file in files}) > 1
 
 
-def _find_members(path: Path, reserved: list[str]) -> tuple[dict[str, dict[str, _Member]], _Member | None]:
-    """Return each split's arrays by their keys without the split, and the array with a `reserved` name."""
-    splits: dict[str, dict[str, _Member]] = {}
-    names = None
-    files = filter(is_npz, children(path)) if path.is_dir() else [path]
-    for file in files:
-        with _archive(file) as archive:
-            keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        for key in keys:
-            if key in reserved:
-                names = file, key
-                continue
-            split = split_in(key)
-            if split is None and path.is_dir():
-                split = split_in(file.stem)
-            other, _ = splits.setdefault(split or "", {}).setdefault(_without_split(key), (file, key))
-            if other != file:
-                raise DsourceError(f"Both {other} and {file.name} hold {key!r} for one split. Name one file to read.")
-    # Beside arrays that name the train split, those that name none are notes, such as a mean.
-    unnamed = splits.pop("", None)
-    if unnamed and "train" not in splits:
-        splits["train"] = unnamed
-    if not splits:
-        raise DsourceError(f"{path} holds no arrays. Save them with numpy.savez(file, x=features, y=labels).")
-    return train_first(splits), names
+def _members_of(listing: Listing, file: str) -> list[Member]:
+    path = listing.root / file
+    with _blaming(path):
+        if suffix_of(file) == "npy":
+            with path.open("rb") as stream:
+                return [_member(path, file, "", stream, path.stat().st_size, 0)]
+        members = []
+        with zipfile.ZipFile(path) as archive, path.open("rb") as raw:
+            for entry in (entry for entry in archive.infolist() if entry.filename.endswith(".npy")):
+                start = None
+                if entry.compress_type == zipfile.ZIP_STORED:
+                    raw.seek(entry.header_offset)
+                    start = sum(_LOCAL_HEADER.unpack(raw.read(_LOCAL_HEADER.size))) + raw.tell()
+                with archive.open(entry) as stream:
+                    members.append(_member(path, file, entry.filename[:-4], stream, entry.file_size, start))
+        return members
 
 
-def _without_split(key: str) -> str:
-    if not split_in(key):
-        return key
-    return "_".join(word for word in words_in(key) if not split_in(word)) or "x"
+def _member(path: Path, file: str, name: str, stream: IO[bytes], stored: int, start: int | None) -> Member:
+    """Return the array whose header is next in `stream`. `start` is its place in the file, unless it is compressed."""
+    if np.lib.format.read_magic(stream) == (1, 0):
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+    else:
+        shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(stream)
+    size = math.prod(shape) * dtype.itemsize
+    if size > stored - stream.tell() and not dtype.hasobject:
+        raise DsourceError(f"{path} is truncated: a header promises {size:,} bytes, and its array has {stored:,}.")
+    if start is None or size <= SLICED_BYTES or dtype.hasobject:
+        return Member(file, name, shape, dtype, functools.partial(_load, path, name, dtype), can_be_sliced=False)
+    offset = start + stream.tell()
+
+    def mapped() -> np.ndarray:
+        return np.memmap(path, dtype, "r", offset, shape, "F" if is_fortran else "C")
+
+    return Member(file, name, shape, dtype, mapped, can_be_sliced=True)
 
 
-def _class_names(member: _Member) -> list[str]:
-    try:
-        return [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in _load(member).flat]
-    except DsourceError as error:
-        raise DsourceError(f"{error} Or pass class_names, and it is not read.") from None
-
-
-def _load_split(split: str, members: dict[str, _Member], keys: Keys) -> tuple[Element, Element, Element]:
-    wanted = nest.flatten(keys.features)
-    for key in wanted:
-        if key not in members:
-            raise DsourceError(f"The {split} split has no array {key!r}. It has: {', '.join(members)}.")
-    arrays = {key: _load(member) for key, member in members.items() if key in (*wanted, keys.label, *_WEIGHTS)}
-    weights = next((arrays[key] for key in _WEIGHTS if key in arrays), None)
-    return keys.select_features(arrays), arrays.get(keys.label or ""), weights
+def _load(path: Path, name: str, dtype: np.dtype) -> np.ndarray:
+    if dtype.hasobject:
+        raise DsourceError(
+            f"The array {name or path.stem!r} in {path} holds pickled Python objects, which could run code and are "
+            "never loaded. Save it as numbers or text of one shape."
+        )
+    with _blaming(path):
+        if not name:
+            return np.load(path, allow_pickle=False)
+        with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as stream:
+            return np.lib.format.read_array(stream, allow_pickle=False)
 
 
 @contextlib.contextmanager
-def _archive(file: Path) -> Iterator[zipfile.ZipFile]:
+def _blaming(path: Path) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(file) as archive:
-            yield archive
+        yield
     except DsourceError:
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, tokenize.TokenError) as error:
-        raise DsourceError(f"{file} is truncated, corrupt or no .npz file ({error}). Save it again.") from None
+    except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, tokenize.TokenError) as error:
+        raise DsourceError(f"{path} is truncated, corrupt or no NumPy file ({error}). Save it again.") from None
 
 
-def _load(member: _Member) -> np.ndarray:
-    file, key = member
-    where = f"The array {key!r} in {file}"
-    with _archive(file) as archive, archive.open(f"{key}.npy") as stream:
-        if np.lib.format.read_magic(stream) == (1, 0):
-            shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
-        else:
-            shape, _, dtype = np.lib.format.read_array_header_2_0(stream)
-        if dtype.hasobject:
-            raise DsourceError(
-                f"{where} holds pickled Python objects, which could run code and are never loaded. Save it as numbers "
-                "or text of one shape."
-            )
-        size, stored = math.prod(shape) * dtype.itemsize, archive.getinfo(f"{key}.npy").file_size
-        if size > stored:
-            raise DsourceError(f"{where} is truncated: its header promises {size:,} bytes, and it has {stored:,}.")
-        check_array_size(shape, size, where)
-        stream.seek(0)
-        return np.lib.format.read_array(stream, allow_pickle=False)
+def _claim(listing: Listing) -> Claim:
+    if not listing.ending_in(_SUFFIXES):
+        return Claim([])
+    if _has_file_for_each_example(listing):
+        return Claim(listing.ending_in(["npy"]), LABELED)
+    return claim_of(listing, data_files(listing, _SUFFIXES), _members_of)
+
+
+FORMAT = Format("numpy", _claim, NpzSource)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import psutil
+from PIL import Image
 
 from dsource import elements, nest
 from dsource.errors import DsourceError
 from dsource.infer import IMAGE_CHANNELS
 from dsource.nest import Element
-from dsource.sources.lazy_tf import tf
+from dsource.sources.lazy_tf import is_tensorflow_wanted, tf
 from dsource.spec import Spec
 
 # 8,192 × 8,192, which as RGB takes 200 MB to decode.
@@ -129,6 +130,8 @@ class Preparation:
         size = self.image_size or ()
         if isinstance(value, np.ndarray) and not value.size:
             return np.zeros((0, *size, value.shape[-1]), stored.dtype)
+        if isinstance(value, np.ndarray) and not is_tensorflow_wanted():
+            return _resized_by_pillow(value, size)
         shrinks = any(old is None or old > new for old, new in zip(stored.shape, size, strict=False))
         resized = tf.image.resize(value, size, antialias=shrinks)
         resized = tf.saturate_cast(tf.round(resized), tf.uint8) if is_image(stored) else tf.cast(resized, stored.dtype)
@@ -137,9 +140,22 @@ class Preparation:
         return resized
 
 
+def _resized_by_pillow(images: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Resize a batch with the filter that TensorFlow uses too: bilinear, and smoothed where it shrinks."""
+    resized = np.empty((len(images), *size, images.shape[3]), np.float32)
+    for place, channel in np.ndindex(len(images), images.shape[3]):
+        plane = Image.fromarray(images[place, ..., channel].astype(np.float32))
+        resized[place, ..., channel] = np.asarray(plane.resize((size[1], size[0]), Image.Resampling.BILINEAR))
+    if images.dtype == np.uint8:
+        resized = np.rint(resized)
+    return resized.astype(images.dtype)
+
+
 def class_spec(spec: Spec, labels: Sequence[np.ndarray], class_names: Sequence[str] | None) -> Spec:
     """Return the spec of stored labels, with class names if they are given or the labels are class numbers."""
-    numeric = [values for values in labels if values.size and values.dtype.kind in "biuf"]
+    numeric = [
+        values for values in labels if isinstance(values, np.ndarray) and values.size and values.dtype.kind in "biuf"
+    ]
     if not numeric:
         return spec
     low, high = min(values.min() for values in numeric), max(values.max() for values in numeric)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import io
 import math
@@ -13,7 +12,7 @@ import numpy as np
 
 from dsource.errors import DsourceError
 from dsource.nest import Element
-from dsource.sources.images import DEFAULT_SIZE, opened, resized, starts_like_image, to_pixels
+from dsource.sources.images import DEFAULT_SIZE, common_spec, opened, resized, starts_like_image, to_pixels
 from dsource.sources.lazy_tf import tf
 from dsource.spec import Spec, as_specs
 
@@ -62,7 +61,7 @@ def infer_field(key: str, sample: Sequence[Example], image_size: tuple[int, int]
         blobs = [values[0] for values in lists]
         images = list(filter(starts_like_image, blobs))
         if images:
-            return Field(_image_spec(images, image_size), parser, "image")
+            return Field(common_spec(images, image_size), parser, "image")
         if len(set(map(len, blobs))) == 1 and not all(map(_is_text, blobs)):
             return Field(Spec(_raw_shape(key, len(blobs[0]), sample[0]), "uint8"), parser, "raw")
     return Field(Spec((), dtype), parser)
@@ -107,18 +106,6 @@ def _stored(key: str, sample: Sequence[Example]) -> tuple[str, list[Element]]:
     kinds = [features[key].WhichOneof("kind") for features in sample if key in features]
     kind = next(filter(None, kinds), "float_list")
     return kind, [getattr(features[key], kind).value if key in features else [] for features in sample]
-
-
-def _image_spec(images: list[bytes], image_size: tuple[int, int] | None) -> Spec:
-    sizes, grey = set(), True
-    for data in images:
-        # Reading a broken image will name its record.
-        with contextlib.suppress(DsourceError), opened(io.BytesIO(data), "") as image:
-            sizes.add(image.size[::-1])
-            grey = grey and (image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I"))
-    if len(sizes) == 1 and not image_size:
-        image_size = sizes.pop()
-    return Spec((*(image_size or DEFAULT_SIZE), 1 if grey else 3), "uint8")
 
 
 def _is_text(data: bytes) -> bool:

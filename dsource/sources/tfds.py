@@ -19,11 +19,13 @@ from dsource.explain import summary
 from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.sources.images import DEFAULT_SIZE
-from dsource.sources.indexed import IndexedSource, split_named
-from dsource.sources.layout import choose_keys
+from dsource.sources.indexed import IndexedSource
 from dsource.sources.lazy_tf import tf
+from dsource.sources.listing import LABELED, Claim, Format, Listing, folder_of
+from dsource.sources.names import choose_keys, listed, split_named
 from dsource.sources.prepare import Preparation, checked_image_size, is_image
 from dsource.sources.records import RecordFiles
+from dsource.sources.summary import Summary
 from dsource.spec import Spec
 
 if TYPE_CHECKING:
@@ -64,9 +66,15 @@ class TfdsSource(IndexedSource):
         seed: int | None = None,
     ) -> None:
         size = checked_image_size(image_size)
+        self._summary = Summary("a tensorflow-datasets data set")
+        if isinstance(name, Listing):
+            name = self._only_prepared_folder(name)
         builder = _prepared_builder(name, data_dir, download)
         self._features = builder.info.features
         splits = _choose_splits(list(builder.info.splits), train_split, eval_split)
+        unread = [split for split in builder.info.splits if not any(split in chosen for chosen in splits.values())]
+        if unread:
+            self._summary.leave_out(f"the split {listed(unread)}", warn=False)
         self._records = {split: _SplitRecords(builder, slices) for split, slices in splits.items()}
         super().__init__({split: len(records) for split, records in self._records.items()}, shuffle=shuffle, seed=seed)
 
@@ -77,6 +85,13 @@ class TfdsSource(IndexedSource):
             size = DEFAULT_SIZE
         self._preparation = Preparation(size, rescale, one_hot=one_hot)
         self.example_spec = self._preparation.example_spec(*self._stored)
+
+    def _only_prepared_folder(self, listing: Listing) -> Path:
+        folders = _prepared_folders(listing)
+        if len(folders) != 1:
+            raise DsourceError(f"{listing} holds {len(folders)} prepared data sets ({listed(folders, 5)}). Give one.")
+        self._summary.files.update(file for file in listing.files if folder_of(file) == folders[0])
+        return listing.root / folders[0]
 
     def _pipeline(self, split: str, rows: tf.data.Dataset, batch_size: int | None) -> tf.data.Dataset:
         records = self._records[split]
@@ -144,6 +159,16 @@ class TfdsSource(IndexedSource):
 
 def is_prepared_folder(path: Path) -> bool:
     return (path / "dataset_info.json").is_file() and (path / "features.json").is_file()
+
+
+def _prepared_folders(listing: Listing) -> list[str]:
+    infos = [file for file in listing.ending_in(["json"]) if file.endswith("dataset_info.json")]
+    return [folder_of(file) for file in infos if is_prepared_folder(listing.root / folder_of(file))]
+
+
+def _claim(listing: Listing) -> Claim:
+    folders = set(_prepared_folders(listing))
+    return Claim([file for file in listing.files if folders and folder_of(file) in folders], LABELED)
 
 
 def _prepared_builder(
@@ -304,3 +329,6 @@ def _padded_batch(spec: Spec, *examples: np.ndarray) -> np.ndarray:
         filled: Element = (place, *map(slice, example.shape))
         batch[filled] = example[()]
     return batch
+
+
+FORMAT = Format("tfds", _claim, TfdsSource)

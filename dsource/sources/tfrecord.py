@@ -1,8 +1,7 @@
 """TFRecord shards of `tf.train.Example`s."""
 
-import glob
+import collections
 import itertools
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,12 +14,24 @@ from dsource.errors import DsourceError
 from dsource.explain import summary
 from dsource.modes import Mode
 from dsource.nest import Element
-from dsource.sources.indexed import IndexedSource, split_named
-from dsource.sources.layout import children, choose_keys, existing, split_in
+from dsource.sources.indexed import IndexedSource
 from dsource.sources.lazy_tf import tf
+from dsource.sources.listing import (
+    LABELED,
+    Claim,
+    Format,
+    Listing,
+    Paths,
+    files_by_split,
+    list_files,
+    set_folders,
+    suffix_of,
+)
+from dsource.sources.names import choose_keys, listed
 from dsource.sources.prepare import Preparation, checked_image_size, class_spec, is_image
 from dsource.sources.record_fields import Example, Field, declared_field, infer_field
 from dsource.sources.records import RecordFiles, starts_like_records
+from dsource.sources.summary import Summary
 from dsource.spec import Spec
 
 _NAME = re.compile(r".*(\.(tf_?records?|tfrec|records?)(-\d+-of-\d+)?|-\d{4,}-of-\d{4,})(\.(gz|gzip|zlib|z+))?", re.I)
@@ -28,7 +39,8 @@ _SAMPLE, _SAMPLE_BYTES = 512, 2**26
 # Classes are found by reading every label, which past this size would take too long.
 _MAX_BYTES_FOR_CLASSES = 2**31
 
-_Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+# Enough to tell what a folder holds without opening all of its files.
+_LOOKED_AT = 50
 
 
 class TFRecordSource(IndexedSource):
@@ -46,7 +58,7 @@ class TFRecordSource(IndexedSource):
 
     def __init__(
         self,
-        path: _Paths,
+        path: Paths,
         *,
         features: Mapping[str, object] | None = None,
         feature_key: str | Sequence[str] | None = None,
@@ -59,7 +71,8 @@ class TFRecordSource(IndexedSource):
         seed: int | None = None,
     ) -> None:
         size = checked_image_size(image_size)
-        indexed = {split: RecordFiles(files) for split, files in _find_splits(path).items()}
+        self._summary, listing = Summary("TFRecord files"), list_files(path)
+        indexed = {split: RecordFiles(files) for split, files in _find_splits(listing, self._summary).items()}
         self._records = {split: records for split, records in indexed.items() if len(records)}
         if not self._records:
             raise DsourceError(f"The data set is empty: {path} holds no records. Was the writer closed?")
@@ -75,7 +88,13 @@ class TFRecordSource(IndexedSource):
         else:
             fields = {key: declared_field(key, declared, sample, size) for key, declared in features.items()}
         images = [key for key, field in fields.items() if is_image(field.spec)]
-        self._keys = keys = choose_keys(list(fields), feature_key, label_key, str(path), images)
+        self._keys = keys = choose_keys(
+            list(fields), feature_key, label_key, str(path), images, strict=listing.is_strict
+        )
+        unread = [key for key in stored if key not in nest.flatten((keys.features, keys.label))]
+        if unread:
+            self._summary.leave_out(f"the feature {listed(unread, 5)}", warn=False)
+        self._summary.label = keys.label or ""
         tested = samples.get("test")
         if keys.label and tested and len(samples) > 1 and not any(keys.label in example for example in tested):
             self._records["unlabeled"] = self._records.pop("test")
@@ -138,38 +157,44 @@ class TFRecordSource(IndexedSource):
         return Spec(spec.shape, dtype, value_range=spec.value_range, class_names=class_names, layout=spec.layout)
 
 
-def is_record_file(path: Path) -> bool:
-    return path.is_file() and (_NAME.fullmatch(path.name) is not None or starts_like_records(path))
+def _record_files(listing: Listing) -> list[str]:
+    """Return the files that are named as records are, and those of a kind whose first files begin like records."""
+    kinds = collections.defaultdict(list)
+    for file in listing.files:
+        kinds[suffix_of(file).strip("0123456789")].append(file)
+    found = []
+    for files in kinds.values():
+        named = {file for file in files if _NAME.fullmatch(file)}
+        if any(_begins_like_records(listing.root / file) for file in files[:_LOOKED_AT]):
+            found += [file for file in files if file in named or _begins_like_records(listing.root / file)]
+        else:
+            found += named
+    return sorted(found)
 
 
-def _list_files(path: _Paths) -> list[tuple[str | None, Path]]:
-    """Return each file after the split that its name or its folder's name gives it."""
-    if not isinstance(path, str | os.PathLike):
-        return [(split_in(file.name), file) for file in map(existing, path)]
-    matches = sorted(glob.glob(os.fspath(path)))  # noqa: PTH207
-    if matches and not Path(path).expanduser().exists():
-        return _list_files(matches)
-    root = existing(path)
-    if not root.is_dir():
-        return [(None, root)]
-    found = [(split_in(file.name), file) for file in children(root) if is_record_file(file)]
-    for folder in children(root):
-        if folder.is_dir() and split_named(folder.name):
-            found += [(split_named(folder.name), file) for file in children(folder) if is_record_file(file)]
-    return found
+def _begins_like_records(path: Path) -> bool:
+    # TensorBoard's logs are records too.
+    return path.is_file() and "tfevents" not in path.name and starts_like_records(path)
 
 
-def _find_splits(path: _Paths) -> dict[str, list[Path]]:
-    found = _list_files(path)
-    if not found:
-        raise DsourceError(f"Found no TFRecord files in {path}. Check the path.")
-    splits: dict[str, list[Path]] = {}
-    for split, file in found:
-        splits.setdefault(split or "train", []).append(file)
-    if len(splits) == 1:
-        # These files were chosen to be read, whatever their names.
-        return {"train": [file for _, file in found]}
-    return splits
+def _find_splits(listing: Listing, summary: Summary) -> dict[str, list[Path]]:
+    files = _record_files(listing)
+    if listing.is_chosen:
+        files = files or listing.files
+    elif any(not set_folders(file) for file in files):
+        summary.leave_out_files([file for file in files if set_folders(file)], "in a folder of their own")
+        files = [file for file in files if not set_folders(file)]
+    if not files:
+        raise DsourceError(f"Found no TFRecord files in {listing}. Check the path.")
+    sets = sorted({"/".join(set_folders(file)) for file in files})
+    if len(sets) > 1 and not listing.is_chosen:
+        raise DsourceError(
+            f"{listing} has records in several folders: {listed(sets, 5)}. They could be separate data sets, or parts "
+            f"of one. For one of them, give it as the path. For all as one, give the pattern '{listing.root / '*'}'."
+        )
+    splits = files_by_split(listing, files, summary)
+    summary.files.update(files)
+    return {split: [listing.root / file for file in found] for split, found in splits.items()}
 
 
 def _distinct_values(splits: Sequence[RecordFiles], key: str, field: Field) -> np.ndarray:
@@ -208,3 +233,6 @@ def _decode(records: RecordFiles, rows: np.ndarray, fields: Mapping[str, Field])
         for row in rows[:, None]:  # one by one, to name the record
             _decode(records, row, fields)
         raise
+
+
+FORMAT = Format("tfrecord", lambda listing: Claim(_record_files(listing), LABELED), TFRecordSource)

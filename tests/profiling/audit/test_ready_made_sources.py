@@ -1,5 +1,6 @@
 import struct
 
+import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -66,6 +67,20 @@ def tfds(folder):
     return sources.TfdsSource("tiny", data_dir=folder, download=False)
 
 
+def table(folder):
+    for name, (images, labels) in SPLITS.items():
+        rows = [f"{x[0, 0] or ''},{x[0, 1] / 7},{'abc'[x[0, 2] % 3]},{y}" for x, y in zip(images, labels, strict=True)]
+        (folder / f"{name}.csv").write_text("\n".join(["count,size,kind,label", ",1,a,0", *rows]))
+    return sources.TableSource(folder)
+
+
+def hdf5(folder):
+    with h5py.File(folder / "data.h5", "w") as file:
+        for name, (images, labels) in SPLITS.items():
+            file[f"{name}/images"], file[f"{name}/labels"] = images, labels
+    return sources.from_path(folder)
+
+
 BUILDERS = {
     "ArraySource": arrays,
     "DemoSource": lambda folder: sources.DemoSource(),
@@ -73,7 +88,9 @@ BUILDERS = {
     "ImageFolderSource": image_folder,
     "NpzSource": npz,
     "TFRecordSource": tfrecord,
+    "TableSource": table,
     "TfdsSource": tfds,
+    "from_path": hdf5,
 }
 
 

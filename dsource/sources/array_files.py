@@ -1,0 +1,355 @@
+"""What NumPy's and HDF5's files share: named arrays, whose names say the split and which is the label."""
+
+import abc
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from dsource import nest
+from dsource.errors import DsourceError
+from dsource.inputs.arrays import as_arrays, label_text
+from dsource.nest import Element
+from dsource.sources import names
+from dsource.sources.arrays import ArraySource, SlicedArray, reading
+from dsource.sources.listing import (
+    LABELED,
+    POSSIBLE,
+    STRAY,
+    Claim,
+    Listing,
+    Paths,
+    folder_of,
+    is_aside_file,
+    list_files,
+    name_missing_shards,
+    natural_order,
+    series_of,
+    stem_of,
+)
+from dsource.sources.prepare import Preparation, check_array_size, check_pixels, checked_image_size
+from dsource.sources.summary import Summary, spec_text
+from dsource.spec import Spec
+
+# Larger arrays stay on the disk, if their file lets a part be read.
+SLICED_BYTES = 2**25
+_WEIGHTS = ("sample_weight", "sample_weights")
+_ROW_CHOICES = ("idx", "index", "indices", "indexes", "ids", "mask")
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    """An array in a file. `open` returns all of it, or if it `can_be_sliced`, something that reads what is indexed."""
+
+    file: str
+    name: str  # inside the file, with its groups
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    open: Callable[[], Element]
+    can_be_sliced: bool
+
+    def __str__(self) -> str:
+        if self.name:
+            return f"{self.name} in {self.file}"
+        return self.file
+
+
+_Arrays = dict[str, list[Member]]  # the shards of each key in one split
+
+
+class ArrayFileSource(ArraySource):
+    """Files of named arrays. A subclass lists them in `_members`."""
+
+    _missing_hint = "The modes read arrays or files with train, val or test in their names, such as x_test."
+    _format = ""
+
+    def __init__(
+        self,
+        path: Paths,
+        *,
+        feature_key: str | Sequence[str] | None = None,
+        label_key: str | None = None,
+        class_names: Sequence[str] | None = None,
+        image_size: int | tuple[int, int] | None = None,
+        rescale: bool = True,
+        flatten: bool = False,
+        one_hot: bool = False,
+        shuffle: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        preparation = Preparation(checked_image_size(image_size), rescale, flatten, one_hot)
+        self._summary = Summary(self._format)
+        splits, class_names = self._read_splits(list_files(path), feature_key, label_key, class_names)
+        self._hold(_with_common_dtypes(splits), class_names, preparation, shuffle=shuffle, seed=seed)
+
+    @abc.abstractmethod
+    def _members(self, listing: Listing) -> list[Member]: ...
+
+    def _read_splits(
+        self, listing: Listing, feature_key: Element, label_key: str | None, class_names: Sequence[str] | None
+    ) -> tuple[dict[str, Element], Sequence[str] | None]:
+        """Return each split's features, labels and weights, and the names of the classes."""
+        summary, members = self._summary, self._members(listing)
+        summary.files.update(member.file for member in members)
+        name_missing_shards(sorted({member.file for member in members}), summary)
+        splits = _by_split_and_key(listing, members)
+        class_list = _take_class_list(splits, label_key)
+        chosen_rows = _take_row_choices(splits)
+        unnamed = splits.pop("", {})
+        if unnamed and "train" not in splits:
+            splits["train"], unnamed = unnamed, {}
+        if not splits:
+            raise DsourceError(f"{listing} holds no arrays. Save the features as x, and the labels as y.")
+        splits = names.train_first(splits)
+        keys = _choose_keys(next(iter(splits.values())), feature_key, label_key, listing)
+        used = {*nest.flatten((keys.features, keys.label)), *_WEIGHTS}
+        unused = [shards[0] for found in splits.values() for key, shards in found.items() if key not in used]
+        unused += [shards[0] for shards in unnamed.values()]
+        if unused:
+            summary.leave_out(names.listed(unused, 5), warn=bool(used.intersection(unnamed)))
+        loaded = {split: _load_split(split, found, keys) for split, found in splits.items()}
+        if chosen_rows:
+            loaded = _chosen_rows(loaded["train"], chosen_rows, summary)
+        if keys.label and "test" in loaded and loaded["test"][1] is None:
+            loaded["unlabeled"] = loaded.pop("test")
+        if isinstance(keys.features, str):
+            stored = next(iter(loaded.values()))[0]
+            summary.features = f"{keys.features} ({spec_text(Spec(stored.shape[1:], stored.dtype))})"
+        summary.label = keys.label or ""
+        if class_names is None and class_list:
+            class_names = _class_names(class_list)
+        return loaded, class_names
+
+
+def data_files(listing: Listing, suffixes: Sequence[str]) -> list[str]:
+    """Return the files of these kinds, without those that only accompany the others."""
+    files = sorted(listing.ending_in(suffixes), key=natural_order)
+    if listing.is_chosen:
+        return files or listing.files
+    return [file for file in files if not is_aside_file(file) or names.is_class_list(stem_of(file))] or files
+
+
+def claim_of(listing: Listing, files: Sequence[str], members_of: Callable[[Listing, str], list[Member]]) -> Claim:
+    """Return a claim whose weight depends on whether the first files have features and a label."""
+    files_with_data = [file for file in files if not is_aside_file(file)]
+    if not files_with_data:
+        return Claim(files, STRAY)
+    try:
+        members = [member for file in files_with_data[:20] for member in members_of(listing, file)]
+    except DsourceError:
+        return Claim(files, POSSIBLE)
+    keys = sorted({_key_of(member, is_alone=len(members) <= len(files)) for member in members})
+    if len(keys) > 1 and names.label_keys(keys):
+        return Claim(files, LABELED)
+    return Claim(files, POSSIBLE)
+
+
+def _key_of(member: Member, *, is_alone: bool) -> str:
+    """Return an array's name without its split. One that is alone in its file may go by the file's name."""
+    stem = "_".join(word for word in names.words_in(stem_of(member.file)) if not word.isdigit() and word != "of")
+    stem = names.without_split(stem) or "x"
+    if not member.name or (
+        is_alone and (member.name == "arr_0" or names.label_keys([stem]) or names.feature_keys([stem]))
+    ):
+        folder = names.without_split(folder_of(member.file).rpartition("/")[2])
+        if stem == "x" and names.label_keys([folder]):  # such as labels/train.npy
+            return folder
+        return stem
+    *groups, name = member.name.split("/")
+    groups = [group for group in groups if not names.is_generic(group) and not names.split_in(group)]
+    if names.split_in(name) and not names.own_words(name) and groups:  # such as labels/train
+        return "/".join(groups)
+    return "/".join([*groups, names.without_split(name)])
+
+
+def _by_split_and_key(listing: Listing, members: Sequence[Member]) -> dict[str, _Arrays]:
+    in_file = collections.Counter(member.file for member in members)
+    has_several_splits = len({names.split_of_path(file) for file in in_file}) > 1
+    splits: dict[str, _Arrays] = collections.defaultdict(lambda: collections.defaultdict(list))
+    spellings: dict[str, str] = {}
+    for member in members:
+        split = names.split_of_path(member.name)
+        if split is None and has_several_splits:
+            split = names.split_of_path(member.file)
+        key = _key_of(member, is_alone=in_file[member.file] == 1 and len(in_file) > 1)
+        if split:  # `X_train` goes with `x_test`.
+            key = spellings.setdefault(key.lower(), key)
+        shards = splits[split or ""][key]
+        is_shard = not shards or (
+            shards[0].file != member.file and (listing.is_chosen or series_of(shards[0].file) == series_of(member.file))
+        )
+        if not is_shard:
+            raise DsourceError(
+                f"{shards[0]} and {member} could each be the {key!r} of one split. Give one file as the path, leave "
+                "one out with --set exclude=FILE, or give a pattern such as '*.npz' to read all as one."
+            )
+        shards.append(member)
+    return {split: dict(found) for split, found in splits.items()}
+
+
+def _take_class_list(splits: dict[str, _Arrays], label_key: str | None) -> Member | None:
+    """Take the array that names the classes out of `splits`. `classes` with a row for each example is the label."""
+    found = None
+    for arrays in splits.values():
+        for key in [key for key in arrays if names.is_class_list(key) and key != label_key]:
+            others = [other for other in arrays if other != key]
+            is_as_long = any(arrays[other][0].shape[:1] == arrays[key][0].shape[:1] for other in others)
+            if names.plain(key) != "classes" or names.label_keys(others) or not is_as_long:
+                found = arrays.pop(key)[0]
+    for split in [split for split in splits if not splits[split]]:
+        del splits[split]
+    return found
+
+
+def _take_row_choices(splits: dict[str, _Arrays]) -> dict[str, Member]:
+    """Take arrays such as `train_idx` out of `splits`, if they are all that divides the other arrays."""
+    named = {split: arrays for split, arrays in splits.items() if split}
+    if "" not in splits or not all(
+        len(arrays) == 1 and min(arrays).lower() in _ROW_CHOICES for arrays in named.values()
+    ):
+        return {}
+    return {split: splits.pop(split).popitem()[1][0] for split in named}
+
+
+def _chosen_rows(whole: Element, choices: dict[str, Member], summary: Summary) -> dict[str, Element]:
+    everything = np.arange(nest.flatten(whole)[0].shape[0])
+    try:
+        rows = {split: everything[_loaded([member])] for split, member in choices.items()}
+    except IndexError as error:
+        raise DsourceError(f"{names.listed(list(choices.values()))} must choose rows of the data: {error}") from None
+    rest = np.setdiff1d(everything, np.concatenate(list(rows.values())))
+    if "train" not in rows:
+        rows["train"] = rest
+    elif len(rest):
+        summary.leave_out(f"row {names.listed(rest.tolist(), 5)} (in no split's indices)")
+
+    def part(array: Element, places: np.ndarray) -> Element:
+        if isinstance(array, SlicedArray):
+            return dataclasses.replace(array, rows=places)
+        return array[places]
+
+    return {
+        split: nest.map_structure(functools.partial(part, places=rows[split]), whole)
+        for split in names.train_first(rows)
+    }
+
+
+def _choose_keys(arrays: _Arrays, feature_key: Element, label_key: str | None, listing: Listing) -> names.Keys:
+    available = [key for key in arrays if key not in _WEIGHTS and arrays[key][0].shape]
+    if sorted(available) == ["arr_0", "arr_1"] and feature_key is None and label_key is None:
+        return names.Keys("arr_0", "arr_1")
+
+    def stored_key(asked: str) -> str:
+        spellings = asked, names.without_split(str(asked)), names.without_split(f"train_{asked}")
+        return next((key for key in spellings if key in arrays and asked), asked)
+
+    feature_key, label_key = nest.map_structure(stored_key, (feature_key, label_key))
+    masks = [key for key in available if names.own_words(key) in (("mask",), ("masks",))]
+    if (
+        label_key is None
+        and len(masks) == 1
+        and len(available) == 2
+        and listing.is_strict
+        and not names.label_keys(available)
+    ):
+        label_key = masks[0]
+    keys = names.choose_keys(available, feature_key, label_key, str(listing), strict=listing.is_strict)
+    length = arrays[nest.flatten(keys.features)[0]][0].shape[0]
+    is_several = isinstance(keys.features, list) or sum(arrays[key][0].shape[0] == length for key in available) > 1
+    if listing.is_strict and is_several and keys.label is None and label_key is None and feature_key is None:
+        raise DsourceError(
+            f"No array of {listing} is clearly the label. It has: {names.listed(available)}. Choose one with "
+            "--set label_key=NAME, or pass --set label_key='' to read no label."
+        )
+    if feature_key is None and keys.label and isinstance(keys.features, list):  # Arrays of other lengths are notes.
+        fitting = [key for key in keys.features if arrays[key][0].shape[0] == arrays[keys.label][0].shape[0]]
+        if fitting and len(fitting) < len(keys.features):
+            return names.choose_keys([*fitting, keys.label], None, keys.label, str(listing))
+    return keys
+
+
+def _class_names(member: Member) -> list[str]:
+    try:
+        return list(map(label_text, _loaded([member]).ravel().tolist()))
+    except DsourceError as error:
+        raise DsourceError(f"{error} Or pass class_names, and it is not read.") from None
+
+
+def _load_split(split: str, arrays: _Arrays, keys: names.Keys) -> Element:
+    wanted = nest.flatten(keys.features)
+    for key in wanted:
+        if key not in arrays:
+            raise DsourceError(f"The {split} split has no array {key!r}. It has: {names.listed(list(arrays))}.")
+    features = keys.select_features({key: _opened(arrays[key]) for key in wanted})
+    weights = next((_loaded(arrays[key]) for key in _WEIGHTS if key in arrays), None)
+    if keys.label not in arrays:
+        rivals = names.label_keys(list(arrays))
+        if keys.label and rivals:
+            raise DsourceError(f"The {split} split has {rivals[0]!r} where train has {keys.label!r}. Name them alike.")
+        return features, None, weights
+    shards, length = arrays[str(keys.label)], nest.flatten(features)[0].shape[0]
+    if [member.shape[0] for member in shards] != [member.shape[0] for member in arrays[wanted[0]]] and len(shards) > 1:
+        raise DsourceError(f"The shards of {keys.label!r} and {wanted[0]!r} in the {split} split differ in length.")
+    if math.prod(shards[0].shape[1:]) > 1 and shards[0].shape != (1, length):
+        return features, _opened(shards), weights
+    labels = _loaded(shards)
+    # MATLAB writes a row, and some write a 1×1×1 picture for each example.
+    if labels.size == length and (labels.ndim > 2 or len(labels) != length or labels.dtype.kind == "O"):
+        labels = labels.ravel()
+    return features, labels, weights
+
+
+def _opened(shards: Sequence[Member]) -> Element:
+    first = shards[0]
+    size = sum(math.prod(member.shape) * member.dtype.itemsize for member in shards)
+    if size <= SLICED_BYTES or first.dtype.kind not in "biuf" or not all(member.can_be_sliced for member in shards):
+        return _loaded(shards)
+    _check_alike(shards)
+    check_pixels(first.shape[1:3], str(first))
+    return SlicedArray([member.open() for member in shards], str(first))
+
+
+def _loaded(shards: Sequence[Member]) -> np.ndarray:
+    _check_alike(shards)
+    size = sum(math.prod(member.shape) * member.dtype.itemsize for member in shards)
+    check_array_size(shards[0].shape, size, f"The array {shards[0]}")
+    parts = []
+    for member in shards:
+        with reading(str(member)):
+            array = member.open()
+            parts.append(as_arrays(np.array(array[()]) if member.can_be_sliced else array))
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate(parts)
+
+
+def _check_alike(shards: Sequence[Member]) -> None:
+    for one, other in itertools.pairwise(shards):
+        if one.shape[1:] != other.shape[1:]:
+            raise DsourceError(f"{one} has the shape {one.shape}, and {other} has {other.shape}. Save shards alike.")
+
+
+def _with_common_dtypes(splits: dict[str, Element]) -> dict[str, Element]:
+    """Return the splits with train's dtypes where another differs only in width. Bytes and floats mean other things."""
+
+    def cast(array: Element, model: Element, kinds: Sequence[str]) -> Element:
+        pair = array.dtype.kind + model.dtype.kind
+        if array.dtype == model.dtype or not any(set(pair) <= set(group) for group in kinds):
+            return array
+        if isinstance(array, SlicedArray):
+            return dataclasses.replace(array, read_as=model.dtype)
+        converted = array.astype(model.dtype)
+        if pair == "ff" or np.array_equal(converted, array):
+            return converted
+        return array
+
+    (features, labels, _), cast_splits = next(iter(splits.values())), {}
+    for split, (x, y, weights) in splits.items():
+        if y is not None and labels is not None:
+            y = cast(y, labels, ["biuf"])
+        cast_splits[split] = nest.map_structure(functools.partial(cast, kinds=["f", "i"]), x, features), y, weights
+    return cast_splits

@@ -1,0 +1,210 @@
+"""What the first rows of a text table show: its separator, its header, where its data starts and its decimal mark."""
+
+import collections
+import contextlib
+import csv
+import dataclasses
+import io
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from dsource.errors import DsourceError
+from dsource.sources import names
+from dsource.sources.tables import values
+
+MAX_COLUMNS = 20_000
+MAX_ROW_BYTES = 2**20
+HEAD_ROWS = 200
+_HEAD_CELLS = 20_000
+_SEPARATORS = "\t;|,"  # A tie goes to the first, since commas are also common inside cells.
+
+Row: TypeAlias = tuple[int, list[str]]  # its number from 1, as in a spreadsheet, and its cells
+
+
+@dataclasses.dataclass(frozen=True)
+class Dialect:
+    """How a text table is written. What is None is worked out from its first rows."""
+
+    encoding: str = "utf-8"
+    separator: str | None = None
+    decimal: str | None = None
+    header_row: int | None = None
+    quoting: bool | None = None
+    day_first: bool | None = None
+
+    def __post_init__(self) -> None:
+        separator = self.separator
+        if separator is not None and not (isinstance(separator, str) and len(separator) == 1 and separator.isascii()):
+            raise DsourceError(f"separator must be one character, such as ';' or '\\t', not {separator!r}.")
+        if self.decimal not in (None, ".", ","):
+            raise DsourceError(f"decimal must be '.' or ',', not {self.decimal!r}.")
+        if self.header_row is not None and not (isinstance(self.header_row, int) and 0 <= self.header_row < HEAD_ROWS):
+            raise DsourceError(f"header_row must be from 1 to {HEAD_ROWS - 1}, or 0 for none, not {self.header_row!r}.")
+
+
+class Head:
+    """The start of a text table, which `text` holds.
+
+    Attributes:
+        header: The columns' names, or nothing if the table has none.
+        first_row: The number of the row at which the data starts.
+        titles: The numbers of the rows before that which hold something else than the header.
+        decimal: None if no cell shows whether 1,234 is about one or about a thousand.
+    """
+
+    def __init__(self, path: Path, text: str, dialect: Dialect) -> None:
+        self.separator = dialect.separator or max(_SEPARATORS, key=lambda mark: _regularity(text, mark))
+        self.quoting = bool(dialect.quoting)
+        if dialect.quoting is None:
+            self.quoting = _uses_quotes(path, text, self.separator)
+        self.rows = first_rows(text, self.separator, quoting=self.quoting)
+        if not self.rows:
+            raise DsourceError(f"{path} is empty. Export it again.")
+        self.width = _usual_width(self.rows)
+        if self.width > MAX_COLUMNS:
+            raise DsourceError(f"{path} has {self.width:,} columns, past the limit of {MAX_COLUMNS:,}. Save arrays.")
+        self._find_header(dialect.header_row)
+        self.decimal = dialect.decimal or self._decimal_mark()
+
+    def _find_header(self, header_row: int | None) -> None:
+        place = self._header_place()
+        if header_row is not None:
+            place = next((place for place, row in enumerate(self.rows) if row[0] >= header_row), len(self.rows) - 1)
+        (number, cells), below = self.rows[place], [cells for _, cells in self.rows[place + 1 :]]
+        sample = below[: max(8, _HEAD_CELLS // self.width)]
+        numeric = np.flatnonzero(2 * number_cells(sample).sum(axis=0) > len(sample)).tolist()
+        self.titles = [number for number, _ in self.rows[:place]]
+        self.header: list[str] = []
+        self.first_row = number
+        if header_row == 0 or (header_row is None and _is_data(cells, sample, numeric)):
+            return
+        self.header, self.first_row = [cells[0].lstrip("# "), *cells[1:]], number + 1
+        if len(cells) == self.width - 1 and any(row[-1] for row in below if len(row) == self.width):
+            self.header.insert(0, "")  # R names no column for the rows' names.
+        self.width = max(self.width, len(without_empty_end(self.header)))
+        self.header = (self.header + [""] * self.width)[: self.width]
+        if len(numeric) > 1:
+            units = [cell for column, cell in enumerate(below[0]) if column in numeric]
+            if not number_cells([units]).any() and any(cell.lower() not in values.NO_VALUE for cell in units):
+                self.titles.append(self.rows[place + 1][0])  # A second header, of units or explanations.
+                self.first_row = self.titles[-1] + 1
+
+    def _header_place(self) -> int:
+        """Return the place of the first row that spans the table, unless it only groups the names below it."""
+        used = max(filled(cells) for _, cells in self.rows)
+        for place, (number, cells) in enumerate(self.rows):
+            is_index_and_one = used == 2 and not cells[0]
+            if (2 * filled(cells) <= used and not is_index_and_one) or (cells[0].endswith(":") and filled(cells) <= 2):
+                continue
+            if place + 1 == len(self.rows):
+                return place
+            next_number, following = self.rows[place + 1]
+            has_holes = filled(cells) + (not cells[0] or len(cells) == self.width - 1) < used
+            is_set_apart = next_number > number + 1 or cells[0].startswith("#")
+            precedes_names = filled(following) + (not following[0]) >= used and not number_cells([following]).any()
+            has_numbers = number_cells([cells for _, cells in self.rows[place + 2 : place + 6]]).any()
+            is_title = (has_holes and is_set_apart) or (has_numbers and (has_holes or is_set_apart))
+            if not (is_title and precedes_names):
+                return place
+        return 0
+
+    def _decimal_mark(self) -> str | None:
+        cells = [cell for _, row in self.rows for cell in row if "," in cell or "." in cell][:_HEAD_CELLS]
+        fits = values.are_numbers(pa.array(cells, pa.string()))
+        points, commas = (fits["."] & ~fits[","]).sum(), (fits[","] & ~fits["."]).sum()
+        if commas > points:
+            return ","
+        has_commas = any("," in cell for cell in itertools.compress(cells, fits[","]))
+        if points > commas or (self.separator != ";" and not has_commas):
+            return "."
+        return None
+
+
+def first_rows(text: str, separator: str, *, quoting: bool = True) -> list[Row]:
+    """Return the first rows that hold anything. The last is left off if `text` may end inside it."""
+    rows = []
+    reader = csv.reader(io.StringIO(text, ""), delimiter=separator, skipinitialspace=separator != " ")
+    if not quoting:
+        reader = csv.reader(io.StringIO(text, ""), delimiter=separator, quoting=csv.QUOTE_NONE)
+    with contextlib.suppress(csv.Error):  # A cell is longer than Python reads.
+        for number, cells in enumerate(itertools.islice(reader, HEAD_ROWS), 1):
+            if any(map(str.strip, cells)):
+                rows.append((number, [cell.strip() for cell in cells]))
+    if _may_be_cut(text) and len(rows) > 2:
+        rows.pop()
+    return rows
+
+
+def filled(cells: Sequence[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def without_empty_end(cells: Sequence[str]) -> list[str]:
+    return list(itertools.dropwhile(lambda cell: not cell, reversed(cells)))[::-1]
+
+
+def number_cells(rows: Sequence[Sequence[str]]) -> np.ndarray:
+    """Return which cells are numbers, as an array of rows and columns."""
+    lengths = np.array([len(cells) for cells in rows], int)
+    fits = values.are_numbers(pa.array(itertools.chain.from_iterable(rows), pa.string()))
+    found = np.zeros((len(rows), lengths.max(initial=0)), bool)
+    found[np.arange(found.shape[1]) < lengths[:, None]] = fits["."] | fits[","]
+    return found
+
+
+def _may_be_cut(text: str) -> bool:
+    return len(text) >= MAX_ROW_BYTES - 1
+
+
+def _usual_width(rows: Sequence[Row]) -> int:
+    """Return the commonest number of cells. Wide rows count more, since a short table may have many titles."""
+    counts = collections.Counter(len(cells) for _, cells in rows)
+    return max(counts, key=lambda width: (counts[width] * min(width, 4), width), default=1)
+
+
+def _regularity(text: str, separator: str) -> float:
+    """Return the share of rows that this separator cuts into about the same number of cells, if more than one."""
+    rows = first_rows(text, separator)
+    if separator == "\t":
+        rows = max(rows, first_rows(text, separator, quoting=False), key=len)
+    width = _usual_width(rows)
+    if width == 1:
+        return 0.001 * (separator == ",")
+    return sum(max(2, width - 1) <= len(cells) <= width + 1 for _, cells in rows) / len(rows)
+
+
+def _uses_quotes(path: Path, text: str, separator: str) -> bool:
+    """Return False for a TSV file whose quotes are part of its text. A stray quote would swallow the rows after it."""
+    reader = csv.reader(io.StringIO(text, ""), delimiter=separator, skipinitialspace=separator != " ", strict=True)
+    number, line = 1, 0
+    try:
+        for _ in itertools.islice(reader, HEAD_ROWS):
+            number, line = number + 1, reader.line_num
+    except csv.Error as error:
+        if "limit" in str(error) or (_may_be_cut(text) and "end of data" in str(error)):
+            return True
+        if separator == "\t":
+            return False
+        if reader.line_num > line + 1:
+            raise DsourceError(
+                f"{path} row {number} opens a quote that it does not close. Correct it, or pass --set quoting=false."
+            ) from None
+    return True
+
+
+def _is_data(cells: list[str], below: list[list[str]], numeric: list[int]) -> bool:
+    """Return whether a table's first row is like the others, so that it has no header."""
+    counting = [cell for cell in cells if cell.isdigit()]
+    is_counting = len(counting) > 1 and counting == list(map(str, range(len(counting))))  # pandas' default names
+    if is_counting or names.label_keys([cell for cell in cells if len(cell) > 1 and not any(map(str.isdigit, cell))]):
+        return False
+    if numeric:
+        known = [cell for column, cell in enumerate(cells) if column in numeric and cell.lower() not in values.NO_VALUE]
+        return bool(known) and bool(number_cells([known]).all())
+    others = [row for row in below if row != cells]
+    return all(cells) and any(one == other for row in others for one, other in zip(cells, row, strict=False))
