@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import multiprocessing
 import os
@@ -129,8 +130,8 @@ def serve() -> NoReturn:
         guard = guards.enter_context(guarding())
         guard.may_prepare = False
         pin_sources(guard.patches, texts)
-        seeded = _seed_everything()
-        answer_for_proof(*load(order), connection, seeded)
+        seeding = _seed_everything()
+        answer_for_proof(*load(order), connection, functools.partial(_reseed, seeding))
     except BaseException as error:
         with contextlib.suppress(OSError):
             connection.send(explain(error))
@@ -156,3 +157,12 @@ def _seed_everything() -> Patches:
     patches.when_imported("torch", seed_torch)
     patches.when_imported("tensorflow", seed_tensorflow)
     return patches
+
+
+def _reseed(seeding: Patches) -> None:
+    """Put the global generators in one state, and let new ones be random again."""
+    seeding.close()
+    random.seed(0)
+    np.random.seed(0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(0)

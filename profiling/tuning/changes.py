@@ -25,7 +25,7 @@ class Results:
     rejected: tuple[Rejection, ...] = ()
     verification: str | None = None
     notes: tuple[str, ...] = ()
-    operations: tuple[Operation, ...] = ()  # that make the changes
+    operations: tuple[tuple[Operation, ...], ...] = ()  # that make each change
     reorders: bool = False
 
 

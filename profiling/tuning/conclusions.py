@@ -1,6 +1,8 @@
 """Completing the search's report with what the proof of its patch, and a profile of the original, have shown."""
 
 import dataclasses
+import itertools
+import math
 from pathlib import Path
 
 from dsource.cells import is_cell, place
@@ -10,12 +12,12 @@ from dsource.profiling.reports.profile import Choke, Waste
 from dsource.profiling.reports.tuning import Change, Edit, Paste
 from dsource.profiling.results import Profile, Tuning
 from dsource.profiling.tuning.changes import Results, rejection_of
-from dsource.profiling.tuning.patcher import Script
-from dsource.profiling.tuning.proof import NotProved, Proof, WrongData, prove
+from dsource.profiling.tuning.patcher import Patcher
+from dsource.profiling.tuning.proof import NotProved, Proof, WrongPatch, prove
 from dsource.profiling.tuning.reader import OUT_OF_TIME
 from dsource.profiling.tuning.request import Request
 from dsource.profiling.tuning.source.patch import Patch
-from dsource.profiling.tuning.speeds import Trainer
+from dsource.profiling.tuning.speeds import LEAST_GAIN, Trainer
 
 # Well above the search's own bar, so that a second run does not patch a gain which the first took for noise.
 _LEAST_PATCH_GAIN = 1.15
@@ -37,39 +39,55 @@ _WASTES = {
 
 
 def with_patch(
-    tuning: Tuning, patch: Patch, results: Results, script: Script, request: Request, trainer: Trainer | None
+    tuning: Tuning, results: Results, patcher: Patcher, request: Request, trainer: Trainer | None
 ) -> tuple[Tuning, Patch | None]:
     """Return the report with the patch's own diff and gain, and the patch. If it is not proved, the report says why."""
-    if patch.has_cells:
-        pastes = [Paste(file=each.file, code=each.after.decode()) for each in patch.changes if is_cell(each.file)]
-        return dataclasses.replace(tuning, why_no_diff=_NOTEBOOK, paste=tuple(pastes)), None
-    try:
-        proof = prove(
-            patch,
-            script,
-            request.mode,
-            trainer=trainer,
-            seconds=min(_LONGEST_PROOF, _PROOF_SHARE * request.duration),
-            timeout=request.timeout,
-            reorder=results.reorders,
-            only_caches=all(change.rewrite.startswith("cache") for change in tuning.changes),
-        )
-    except WrongData as error:
-        offers = [dataclasses.replace(change, obstacle=str(error)) for change in tuning.changes]
-        return dataclasses.replace(_unchanged(tuning), offers=(*offers, *tuning.offers)), None
-    except NotProved as error:
-        return dataclasses.replace(tuning, why_no_diff=str(error)), None
+    while len(tuning.changes) > 1 and _best_gain(tuning.changes[-1]) < LEAST_GAIN:
+        tuning = _without_last(tuning, f"Timed afresh, it gains nothing ({tuning.changes[-1].gain:.2f}×).")
+    script, may_retry = patcher.script, True
+    while True:
+        patch = patcher.patch(itertools.chain(*results.operations[: len(tuning.changes)]))
+        if patch.has_cells:
+            pastes = [Paste(file=each.file, code=each.after.decode(each.encoding)) for each in patch.changes]
+            return dataclasses.replace(tuning, why_no_diff=_NOTEBOOK, paste=tuple(pastes)), None
+        try:
+            proof = prove(
+                patch,
+                script,
+                request.mode,
+                trainer=trainer,
+                seconds=min(_LONGEST_PROOF, _PROOF_SHARE * request.duration),
+                timeout=request.timeout,
+                reorder=results.reorders,
+                only_caches=all(change.rewrite.startswith("cache") for change in tuning.changes),
+            )
+            return _proved(tuning, patch, proof, script.folder, reorders=results.reorders)
+        except WrongPatch as error:
+            # A small change that fails must not cost the largest, so that is tried once more without those after it.
+            largest = max(tuning.changes, key=_best_gain)
+            kept = largest if may_retry and largest is not tuning.changes[-1] else None
+            while tuning.changes and tuning.changes[-1] is not kept:
+                tuning = _without_last(tuning, str(error), is_offered=True)
+            if kept is None:
+                return tuning, None
+            may_retry = False
+        except NotProved as error:
+            return dataclasses.replace(tuning, why_no_diff=str(error)), None
+
+
+def _proved(tuning: Tuning, patch: Patch, proof: Proof, folder: Path, *, reorders: bool) -> tuple[Tuning, Patch | None]:
     gain, whole = proof.after.gains_over(proof.before)
     deciding = whole if whole and not 1 / _LEAST_PATCH_GAIN < whole < _LEAST_PATCH_GAIN else gain
     if deciding < _LEAST_PATCH_GAIN:
         reason = f"As a patch it gains too little to be worth the edit ({deciding:.2f}×)."
-        rejected = [rejection_of(each.rewrite, each.title, reason, each.edits[0]) for each in tuning.changes]
-        return dataclasses.replace(_unchanged(tuning), rejected=(*rejected, *tuning.rejected)), None
+        while tuning.changes:
+            tuning = _without_last(tuning, reason)
+        return tuning, None
     changes, notes = tuning.changes, tuning.notes
     if len(changes) == 1:
         changes = (dataclasses.replace(changes[0], gain=gain, end_to_end_gain=whole),)
-    if patch.folder(script.folder) != script.folder.resolve():
-        notes += (f"The diff's paths start at {patch.folder(script.folder)}, so run `git apply` there.",)
+    if patch.folder(folder) != folder.resolve():
+        notes += (f"The diff's paths start at {patch.folder(folder)}, so run `git apply` there.",)
     proved = dataclasses.replace(
         tuning,
         before_ms=proof.before.input_ms,
@@ -77,18 +95,33 @@ def with_patch(
         gain=gain,
         end_to_end_gain=whole,
         changes=changes,
-        verification=_verification(proof, reorders=results.reorders),
-        diff=patch.diff_text(script.folder),
+        verification=_verification(proof, reorders=reorders),
+        diff=patch.diff_text(folder),
         notes=notes,
     )
     return proved, patch
 
 
-def _unchanged(tuning: Tuning) -> Tuning:
-    whole = tuning.end_to_end_gain and 1.0
-    return dataclasses.replace(
-        tuning, changes=(), after_ms=tuning.before_ms, gain=1.0, end_to_end_gain=whole, verification=None
+def _best_gain(change: Change) -> float:
+    return max(change.gain, change.end_to_end_gain or 0)
+
+
+def _without_last(tuning: Tuning, reason: str, *, is_offered: bool = False) -> Tuning:
+    """Return the report with its last change dropped, or left to the user, and with that one's gain taken out."""
+    *changes, last = tuning.changes
+    gain = math.prod(change.gain for change in changes)
+    tuning = dataclasses.replace(
+        tuning,
+        changes=tuple(changes),
+        gain=gain,
+        after_ms=tuning.before_ms and tuning.before_ms / gain,
+        end_to_end_gain=tuning.end_to_end_gain and math.prod(change.end_to_end_gain or 1.0 for change in changes),
+        verification=tuning.verification if changes else None,
     )
+    if is_offered:
+        return dataclasses.replace(tuning, offers=(dataclasses.replace(last, obstacle=reason), *tuning.offers))
+    rejection = rejection_of(last.rewrite, last.title, reason, last.edits[0])
+    return dataclasses.replace(tuning, rejected=(rejection, *tuning.rejected))
 
 
 def _verification(proof: Proof, *, reorders: bool) -> str:

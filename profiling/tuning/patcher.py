@@ -1,7 +1,7 @@
 """Deciding whether a fix can be written into the user's code, and making the patch of those that were kept."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -30,7 +30,7 @@ class Script:
 
 class Patcher:
     def __init__(self, script: Script, reader: Reader) -> None:
-        self.made = script.made
+        self.script, self.made = script, script.made
         self._sources = Sources(script.texts)
         self._callers = Callers(self._sources, list(script.texts), script.made, reader.run)
         self._drafts: dict[tuple[Operation, ...], Draft] = {}
@@ -50,7 +50,7 @@ class Patcher:
             return str(error)
         return harm_to_others()
 
-    def patch(self, operations: Sequence[Operation]) -> Patch:
+    def patch(self, operations: Iterable[Operation]) -> Patch:
         return self._draft(tuple(operations)).patch()
 
     def _draft(self, operations: tuple[Operation, ...]) -> Draft:

@@ -26,8 +26,8 @@ class NotProved(Exception):
     """The message says why, in a sentence."""
 
 
-class WrongData(NotProved):
-    """The patched code ran, and gave other data."""
+class WrongPatch(NotProved):
+    """The original code ran, but the patched code failed or gave other data."""
 
 
 class Subject(Protocol):
@@ -45,7 +45,10 @@ class Proof:
 
 
 def serve(
-    connection: Connection, subject_of: Callable[[Mode], Subject | None], make_trainer: Callable[[], Trainer | None]
+    connection: Connection,
+    subject_of: Callable[[Mode], Subject | None],
+    make_trainer: Callable[[], Trainer | None],
+    reseed: Callable[[], None],
 ) -> None:
     """Answer until the other side hangs up. `subject_of` returns None for a mode that has no loader to tune."""
     subject_of, make_trainer = functools.cache(subject_of), functools.cache(make_trainer)
@@ -56,6 +59,7 @@ def serve(
             if subject is None:
                 connection.send(None)
             elif question == "observe":
+                reseed()  # Workers take over draws that the original makes here, so the two have drifted apart.
                 connection.send(subject.observe(argument))
             elif question == "time":
                 connection.send(subject.time(argument, None))
@@ -68,18 +72,19 @@ class _Process:
     name: str
     connection: Connection
     patience: float
+    failure: type[NotProved]
 
     def ask(self, question: str, mode: Mode, argument: float | None) -> object:
         try:
             with contextlib.suppress(BrokenPipeError):  # It may have left a message.
                 self.connection.send((question, mode, argument))
             if not self.connection.poll(self.patience):
-                raise NotProved(f"The {self.name} code gave no answer for {self.patience:.0f} s in a fresh process.")
+                raise self.failure(f"The {self.name} code gave no answer for {self.patience:.0f} s in a fresh process.")
             answer = self.connection.recv()
         except (EOFError, OSError):
-            raise NotProved(f"The process that ran the {self.name} code ended early.") from None
+            raise self.failure(f"The process that ran the {self.name} code ended early.") from None
         if isinstance(answer, str):
-            raise NotProved(f"The {self.name} code failed in a fresh process. {answer}")
+            raise self.failure(f"The {self.name} code failed in a fresh process. {answer}")
         return answer
 
     def observe(self, mode: Mode, count: int | None) -> Observation | None:
@@ -106,7 +111,7 @@ def prove(
     """Return the speeds without and with the patch, timed in turns for about `seconds`, or raise NotProved."""
     patched = {**script.texts, **{change.file: change.after for change in patch.changes}}
     patience = max(_LEAST_PATIENCE, timeout) + 4 * script.load_seconds
-    with _started(script, {"original": script.texts, "patched": patched}, patience) as (old, new):
+    with _started(script, patched, patience) as (old, new):
         compared = {}
         for each in dict.fromkeys([mode, Mode.TRAIN, Mode.EVAL]):
             expected = old.observe(each, None)
@@ -117,7 +122,7 @@ def prove(
                 raise NotProved("The code does not build the same loader in a fresh process.")
             fault = difference(expected, found, reorder=reorder)
             if fault:
-                raise WrongData(
+                raise WrongPatch(
                     f"In a fresh process the patch {fault} in the {each} mode, unless your code makes other data on "
                     "each run, as from the clock."
                 )
@@ -128,11 +133,11 @@ def prove(
 
 
 @contextlib.contextmanager
-def _started(script: Script, texts: Mapping[str, Mapping[str, bytes]], patience: float) -> Iterator[list[_Process]]:
+def _started(script: Script, patched: Mapping[str, bytes], patience: float) -> Iterator[list[_Process]]:
     if script.start is None:
         raise NotProved("A running notebook cannot be loaded again in a fresh process.")
     free = min(psutil.virtual_memory().available, memory_limit()[0] - memory_in_use())
-    if len(texts) * script.load_bytes > free:
+    if 2 * script.load_bytes > free:
         raise NotProved("There is too little free memory to load your code twice more.")
-    with contextlib.ExitStack() as stack:
-        yield [_Process(name, stack.enter_context(script.start(each)), patience) for name, each in texts.items()]
+    with script.start(script.texts) as old, script.start(patched) as new:
+        yield [_Process("original", old, patience, NotProved), _Process("patched", new, patience, WrongPatch)]

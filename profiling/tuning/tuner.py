@@ -178,9 +178,9 @@ def _tune(
         announce("Profiling the original")
         profile = _profile(inputs, trainer, request)
     patch = None
-    if results.changes and script and patcher:
+    if results.changes and patcher:
         announce("Running the patch in a fresh process")
-        tuning, patch = with_patch(tuning, patcher.patch(results.operations), results, script, request, trainer)
+        tuning, patch = with_patch(tuning, results, patcher, request, trainer)
     elif results.changes:
         reason = "These stages are not built by calls in your own code. dsource.profiling.optimize applies the changes."
         if batched is not inputs:
@@ -203,15 +203,15 @@ def _search(
     knobs = knobs_for(inputs.loader, reader, settings, patcher.made if patcher else ())
     if not (_is_own_dataset(inputs) or (knobs and settings.parallel_python)):
         return _without_rewrites(reader, trainer, has_workers=knobs is not None)
-    reader.deadline = time.monotonic() + _SEARCH_SHARE * request.duration
     if knobs:
         loader_search = LoaderSearch(knobs, trainer, patcher, announce)
-        loader_search.run()
+        loader_search.run(_SEARCH_SHARE * request.duration)
         finish = loader_search.results
     else:
         from dsource.profiling.tuning.tfdata.results import results_of
         from dsource.profiling.tuning.tfdata.search import Search
 
+        reader.deadline = time.monotonic() + _SEARCH_SHARE * request.duration
         search = Search(reader, settings, trainer, patcher, announce)
         search.run(offers=True)
         finish = functools.partial(results_of, search)
@@ -249,8 +249,8 @@ def _profile(inputs: Inputs, trainer: Trainer | None, request: Request) -> Profi
     return profiler.run_profile(inputs, None if model is None else lambda _: model, settings)
 
 
-def answer_for_proof(data: object, request: Request, connection: Connection, seeded: contextlib.ExitStack) -> None:
-    """Serve the process that proves a patch. `seeded` is closed once the pipelines have been built."""
+def answer_for_proof(data: object, request: Request, connection: Connection, reseed: Callable[[], None]) -> None:
+    """Serve the process that proves a patch. `reseed` is called once the pipelines are built, before each sample."""
     with contextlib.ExitStack() as stack:
         inputs = stack.enter_context(
             open_inputs(data, request.mode, request.batch_size, batched=True, timeout=request.timeout)
@@ -258,7 +258,6 @@ def answer_for_proof(data: object, request: Request, connection: Connection, see
         stack.enter_context(inputs.explaining_errors())
         modes = {mode: _open_mode(data, mode, request) for mode in (Mode.TRAIN, Mode.EVAL) if mode is not request.mode}
         modes[request.mode] = inputs
-        seeded.close()
 
         def subject_of(mode: Mode) -> proof.Subject | None:
             opened = modes[mode]
@@ -270,4 +269,4 @@ def answer_for_proof(data: object, request: Request, connection: Connection, see
 
             return DatasetSubject(Reader(opened), request.settings.epochs)
 
-        proof.serve(connection, subject_of, lambda: stack.enter_context(training(inputs, request)))
+        proof.serve(connection, subject_of, lambda: stack.enter_context(training(inputs, request)), reseed)

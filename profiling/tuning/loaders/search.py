@@ -1,6 +1,8 @@
 """Climbing each ladder of a loader's settings for as long as that gains speed and keeps the data."""
 
 import functools
+import math
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -64,8 +66,11 @@ class LoaderSearch:
         self._offers: list[_Win] = []
         self._rejected: list[Rejection] = []
         self._originals: dict[Knobs, Observation] = {}
+        self._stop_at = math.inf
 
-    def run(self) -> None:
+    def run(self, seconds: float = math.inf) -> None:
+        """Search for about that long. A read is not cut short, since its workers would be left half started."""
+        self._stop_at = time.monotonic() + seconds
         try:
             for ladder in self.knobs.ladders(self.chosen):
                 self._climb(ladder)
@@ -94,7 +99,7 @@ class LoaderSearch:
             rejected=tuple(self._rejected),
             verification=checked if self.wins else None,
             notes=tuple(self.knobs.notes),
-            operations=self._operations(),
+            operations=tuple(win.step.operations for win in self.wins),
             reorders=reorders,
         )
 
@@ -129,10 +134,7 @@ class LoaderSearch:
             harm = knobs.hazard(values, self._original(knobs))
             if harm:
                 return f"It {harm}."
-            wins, gain = contest(
-                lambda: knobs.time(_WINDOW_SECONDS, trainer, holder).ms,
-                lambda: knobs.time(_WINDOW_SECONDS, trainer, values).ms,
-            )
+            wins, gain = contest(lambda: self._time(holder, trainer), lambda: self._time(values, trainer))
             if not wins:
                 return NO_GAIN.format(gain)
             harm = self._difference(knobs, step, values)
@@ -143,6 +145,11 @@ class LoaderSearch:
             return "No batch arrived with it."
         except Exception as error:
             return f"It failed: {summary(error)}"
+
+    def _time(self, values: Values, trainer: Trainer | None) -> float:
+        if time.monotonic() > self._stop_at:
+            raise OutOfTimeError
+        return self.knobs.time(_WINDOW_SECONDS, trainer, values).ms
 
     def _original(self, knobs: Knobs) -> Observation:
         if knobs not in self._originals:

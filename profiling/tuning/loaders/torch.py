@@ -1,10 +1,12 @@
 """The workers of PyTorch's DataLoader: how many there are, whether they persist, and how far they read ahead."""
 
+import ast
 import copy
 import dis
 import functools
 import inspect
 import itertools
+import linecache
 from collections.abc import Iterator
 from types import FunctionType
 
@@ -75,7 +77,9 @@ class TorchKnobs(Knobs):
             if original.random:
                 return "could repeat the stream's random draws in each worker"
         if not self._is_stream and (count or "persistent_workers" in values):
-            shared = self.reader.run(lambda: draws_of_data_loader(self.build(values)))
+            # Two workers show as much as any number, and start sooner.
+            few = {**values, "num_workers": min(2, count or self.data.num_workers)}
+            shared = self.reader.run(lambda: draws_of_data_loader(self.build(few)))
             if shared and (shared.workers or shared.epochs):
                 return "would repeat random draws, as each worker starts with a copy of the same generator"
         return None
@@ -101,7 +105,7 @@ class TorchKnobs(Knobs):
         return [each for each in functions if is_users_file(each.__code__.co_filename)]
 
     def _setter(self) -> str | None:
-        """Return a method such as `set_epoch`, by which the script may change a data set between epochs."""
+        """Return a method or an assignment by which the script may change a data set between epochs."""
         methods = self._methods()
         used_inside = {name for each in methods if each.__name__ in _READING[1:] for name in each.__code__.co_names}
         for method in methods:
@@ -109,6 +113,11 @@ class TorchKnobs(Knobs):
             changes = assigns or "shuffle" in method.__code__.co_names
             if changes and method.__name__ not in (*_READING, *used_inside):
                 return method.__name__
+        attributes = {name for data in self._data_sets for name in getattr(data, "__dict__", ())}
+        for file in {caller.frame.f_code.co_filename for caller in self.callers_of(self.data)}:
+            for assignment in _assignments_in_loops(file):
+                if assignment.rpartition(".")[2] in attributes:
+                    return assignment
         return next(("set_epoch" for data in self._data_sets if hasattr(data, "set_epoch")), None)
 
     def _persistence(self) -> Values:
@@ -151,3 +160,19 @@ class TorchKnobs(Knobs):
             reorders=self._is_stream and count > 1,
             needs_step=count == 1 or rewrite == "prefetch",
         )
+
+
+def _assignments_in_loops(file: str) -> Iterator[str]:
+    """Yield the attributes of other objects that the file's loops assign to, such as `data.epoch`."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:
+        return
+    for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
+        for node in ast.walk(loop):
+            if (
+                isinstance(node, ast.Attribute)
+                and isinstance(node.ctx, ast.Store)
+                and ast.unparse(node.value) != "self"
+            ):
+                yield ast.unparse(node)

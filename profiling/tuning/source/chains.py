@@ -137,7 +137,8 @@ def insert(document: Document, operation: Insert) -> None:
         variable = _variable_for(document, chain)
     if variable:
         last_use = _last_use_as_it_was(document, document.statement(call), variable)
-        is_too_long = _width_of(document, call) + len(code) > document.width
+        # In a statement of its own, the variable would no longer have the length that is meant.
+        is_too_long = _width_of(document, call) + len(code) > document.width and not operation.length_before
         if last_use is None and is_too_long and not any(link.starts_line for link in chain.links):
             last_use = document.statement(call)
     if variable and last_use:

@@ -49,7 +49,7 @@ def results_of(search: Search, seconds: float) -> Results | None:
         rejected=tuple(rejected),
         verification=_verification(search),
         notes=tuple(search.situation.notes.values()),
-        operations=search.operations,
+        operations=tuple(win.proposal.operations for win in search.wins),
         reorders=any("reorder" in win.proposal.needs for win in search.wins),
     )
 

@@ -57,7 +57,9 @@ def tuned(tmp_path, monkeypatch):
                 search = LoaderSearch(knobs_for(inputs.loader, reader, settings, made), None, patcher)
                 search.run()
                 results = search.results(1)
-                return results, "".join(each.after.decode() for each in patcher.patch(results.operations).changes)
+                return results, "".join(
+                    each.after.decode() for each in patcher.patch(sum(results.operations, ())).changes
+                )
 
     return run
 
@@ -116,15 +118,17 @@ def test_no_workers_on_a_line_whose_other_loader_they_would_harm(tuned):
     assert "another loader too, and there it would repeat random draws" in results.offers[0].obstacle
 
 
-def test_workers_do_not_persist_where_epochs_are_set(tuned):
+@pytest.mark.parametrize(
+    "change",
+    [
+        "Staged = type('Staged', (Rows,), {'set_epoch': print})",
+        "class Staged(Rows):\n    def harden(self):\n        self.noise = 0",
+        "Staged = Rows\ndef train(loader):\n    for epoch in range(3):\n        loader.dataset.noise = epoch",
+    ],
+)
+def test_workers_do_not_persist_where_the_data_set_is_changed(tuned, change):
     pytest.importorskip("torch")
-    text = """
-        class Staged(Rows):
-            def set_stage(self, stage):
-                self.stage = stage
-        def build():
-            return td.DataLoader(Staged(), 2)
-    """
+    text = f"{change}\ndef build():\n    return td.DataLoader(Staged(), 2)\n"
     assert "td.DataLoader(Staged(), 2, num_workers=2)\n" in tuned(TORCH, text)[1]
 
 

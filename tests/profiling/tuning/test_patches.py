@@ -240,8 +240,9 @@ def test_a_parser_with_other_users_is_wrapped_and_not_edited(bench, folder):
         assert_same_data(bench, folder, old, new)
 
 
-def test_a_length_is_written_as_an_expression(bench, folder):
-    old = HEAD + as_reassignments([".map(scale)", ".map(scale)"])
+@pytest.mark.parametrize("stages", [[".map(scale)", ".map(scale)"], [f".map(scale, name='{'long' * 15}')"]])
+def test_a_length_is_written_as_an_expression(bench, folder, stages):
+    old = HEAD + as_reassignments(stages)
     new, _ = patched(folder, old, "batch-first")
     assert "13" not in new.removeprefix(HEAD)
     assert len(load(folder, new.encode())["build"]()) == 13

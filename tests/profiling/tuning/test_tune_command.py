@@ -12,7 +12,7 @@ from dsource.profiling import load_report
 from dsource.profiling.render.tuning import render_tuning
 from dsource.profiling.reports.profile import Waste
 from dsource.profiling.tuning import conclusions, tuner
-from dsource.profiling.tuning.proof import NotProved, Proof, WrongData
+from dsource.profiling.tuning.proof import NotProved, Proof, WrongPatch
 from dsource.profiling.tuning.speeds import Speed
 
 SCRIPT = """\
@@ -74,7 +74,7 @@ def caching_wins(plan):
 
 @pytest.mark.parametrize(
     ("outcome", "listed_under"),
-    [(NotProved("No."), "changes"), (WrongData("No."), "offers"), (Proof(Speed(1.0), Speed(0.99), {}), "rejected")],
+    [(NotProved("No."), "changes"), (WrongPatch("No."), "offers"), (Proof(Speed(1.0), Speed(0.99), {}), "rejected")],
 )
 def test_only_a_proved_gain_is_applied(tune, fake_times, monkeypatch, outcome, listed_under):
     def prove(*_, **__):
@@ -88,6 +88,23 @@ def test_only_a_proved_gain_is_applied(tune, fake_times, monkeypatch, outcome, l
     assert (found["diff"], found["applied"]) == (None, False)
     assert found[listed_under][0]["rewrite"] == "cache"
     assert bool(found["changes"]) == (found["gain"] > 1) == (listed_under == "changes")
+
+
+def test_a_change_that_fails_its_proof_does_not_cost_a_larger_one(tune, fake_times, monkeypatch):
+    def cost(plan):
+        return caching_wins(plan) / (1 + any("num_parallel_calls" in stage.arguments for stage in plan.stages()))
+
+    def prove(patch, script, mode, **_):
+        if b"num_parallel_calls" in patch.changes[0].after:
+            raise WrongPatch("No.")
+        return Proof(Speed(4.0), Speed(1.0), {mode: 3})
+
+    fake_times(cost)
+    monkeypatch.setattr(conclusions, "prove", prove)
+    found = tune(SCRIPT.format("data"), "--step-time", "1ms")
+    assert [change["rewrite"] for change in found["changes"]] == ["cache"]
+    assert (found["offers"][0]["rewrite"], found["offers"][0]["obstacle"]) == ("parallel-map", "No.")
+    assert ".cache()" in found["diff"] and "num_parallel_calls" not in found["diff"]
 
 
 def test_a_notebook_gets_code_to_paste(tmp_path, tune, fake_times):
