@@ -166,7 +166,8 @@ def _exhausts_memory(at_start: int) -> bool:
 
 def _where(thread: threading.Thread, diagnose: Callable[[], str]) -> str:
     """Return the diagnosis, and the user's line on which `thread` waits if the diagnosis does not have it."""
-    diagnosis = diagnose()
+    with working():  # It takes a while, in which a supervisor further out gets no pulse.
+        diagnosis = diagnose()
     line = user_line(other_frames().get(thread.ident or 0))
     if line is None or place(*line) in diagnosis:
         return diagnosis

@@ -1,7 +1,14 @@
+import gc
 import importlib.util
 import os
+import random
+import sys
+import threading
+import time
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -35,6 +42,59 @@ settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Start each test with the same seeds, and with the garbage collector blind to all that came before it.
+
+    A full collection of the frameworks' millions of objects stops every thread for seconds, and so can deleting an
+    earlier test's iterator. The product's searches of the heap get quicker too.
+    """
+    if gc.collect():
+        gc.collect()  # Finalizers let go of more.
+    gc.freeze()
+    random.seed(0)  # Keras seeds its initializers from it.
+    np.random.seed(0)
+    if sys.modules.get("torch"):
+        sys.modules["torch"].default_generator.manual_seed(0)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Python's shutdown relies on collecting the modules.
+
+
+@pytest.fixture
+def hold_timeouts(monkeypatch):
+    """Return a function that lets the reader's timeouts run only while `is_due()` is true.
+
+    A short timeout would otherwise also end the healthy reading before a planted stall, on a busy machine.
+    """
+    from dsource import reading
+
+    def hold(is_due, wait=reading.wait):
+        patience_ends = time.monotonic() + 120  # If the stall never comes, the test still ends.
+
+        def tick(futures, seconds):
+            while True:
+                was_due = is_due()
+                outcome = wait(futures, seconds)
+                if outcome.done or was_due or time.monotonic() > patience_ends:
+                    return outcome
+
+        monkeypatch.setattr(reading, "wait", tick)
+
+    return hold
+
+
+@pytest.fixture
+def release(hold_timeouts):
+    """An event that is set after the test. Timeouts start to run once something waits for it."""
+    event = mock.Mock(wraps=threading.Event())
+    wait = event.wait
+    hold_timeouts(lambda: wait.called)
+    yield event
+    event.set()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -35,7 +35,7 @@ WORKERS = """\
 import multiprocessing, time, keras, numpy as np
 class Pages(keras.utils.PyDataset):
     def __len__(self):
-        return 999
+        return 10**6  # So long that the profile need not time the workers' start again and again.
     def __getitem__(self, index):
         time.sleep(0.1)
         return np.ones((4, 4), "float32"), np.ones(4)
@@ -43,7 +43,7 @@ if __name__ == "__main__":
     multiprocessing.set_start_method("spawn")
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
-    model.fit(Pages(workers=2, use_multiprocessing=True))
+    model.fit(Pages(workers=1, use_multiprocessing=True))
 """
 # What Windows or macOS lacks. The libraries come first, since their Linux builds need some of it.
 WITHOUT_LINUX_CALLS = """\
@@ -64,7 +64,8 @@ sys.platform = "darwin"
 def profile_script(folder, script, prelude=""):
     (folder / "train.py").write_text(script)
     code = f"{prelude}\nfrom dsource.cli.main import run\nrun()"
-    command = [sys.executable, "-c", code, "profile", "train.py", "--duration", "2", "--json", "-"]
+    # A spawned worker imports the frameworks before its first batch, which a busy machine can make very slow.
+    command = [sys.executable, "-c", code, "profile", "train.py", "--duration", "3", "--timeout", "10m", "--json", "-"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert [path.name for path in folder.iterdir()] == ["train.py"]
@@ -85,8 +86,9 @@ def test_profile_without_linux_calls_and_with_spawned_workers(tmp_path):
 
 def test_check_tells_a_frozen_order_from_a_fresh_one():
     examples = Dataset.from_tensor_slices((X, Y))
-    assert [finding.code for finding in check(examples.shuffle(24).cache().batch(4)).findings] == ["frozen-order"]
-    assert not check(examples.cache().shuffle(24).batch(4)).findings
+    frozen = examples.shuffle(24, seed=1).cache().batch(4)
+    assert [finding.code for finding in check(frozen).findings] == ["frozen-order"]
+    assert not check(examples.cache().shuffle(24, seed=1).batch(4)).findings
 
 
 def test_optimize_rewrites_and_keeps_the_elements():

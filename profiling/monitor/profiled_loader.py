@@ -32,6 +32,8 @@ from dsource.units import to_seconds
 from dsource.usercode import Line, user_line
 
 _FEWEST_ROUNDS = 2
+# On fewer batches than this, the loader's slow line can go unseen.
+_FEWEST_WATCHED = 8
 # Undecided runs go on for this much longer.
 _EXTENSION = 1.6
 _CACHE_SECONDS = 1.0
@@ -72,6 +74,7 @@ class ProfiledLoader:
         self._batches: HeldBatches | None = None  # of the latest pass
         self._only_pass: Iterator[Element] | None = None
         self._outcome: Profile | DsourceError | None = None
+        self._early_outcome: Profile | DsourceError | None = None  # serves if no further pass comes
 
     @property
     def is_ready(self) -> bool:
@@ -81,6 +84,7 @@ class ProfiledLoader:
     @property
     def result(self) -> Profile:
         """The report. Asking for it before `is_ready` ends the measuring, and fails if too few steps were timed."""
+        self._outcome = self._outcome or self._early_outcome
         if self._outcome is None and len(self._rounds.lanes["real"]) >= _FEWEST_ROUNDS:
             self._finish()
         if self._outcome is None:
@@ -122,7 +126,11 @@ class ProfiledLoader:
         while not batches.has_ended and not self.is_ready:
             # Here, and not after a round, so that the pass still has batches on which to watch the loader work.
             if self._has_enough():
+                served = batches.count
                 self._finish()
+                was_cut_short = batches.has_ended and batches.count - served < min(served, _FEWEST_WATCHED)
+                if was_cut_short and not isinstance(self._loader, Iterator):
+                    self._early_outcome, self._outcome = self._outcome, None  # The next pass has more to watch.
                 break
             length = self._length or _stated_length(self._loader) or math.inf
             yield from self._rounds.run(batches, length - batches.count)

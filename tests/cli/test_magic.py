@@ -76,7 +76,8 @@ class Kernel:
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
     folder, own = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("kernel")
-    manager = KernelManager(connection_file=str(own / "connection.json"))
+    # Over TCP, another process could take a port between its choice and the kernel's start.
+    manager = KernelManager(connection_file=str(own / "connection.json"), transport="ipc", ip=str(own / "s"))
     manager.kernel_spec.argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     # As a user's kernel: TensorFlow logs, and ipykernel shows what native code prints, which it skips under pytest.
     hidden = ("TF_CPP_MIN_LOG_LEVEL", "PYTEST_CURRENT_TEST")
@@ -166,7 +167,7 @@ model.fit(tf.data.Dataset.from_tensor_slices((x, y)).batch(8))
 """)
     assert "profiler_session" not in cell.printed
     assert "dsource tune" in cell.value["text/html"]
-    assert "native" in kernel.succeed("os.write(2, b'native'); time.sleep(0.3)").printed
+    assert "native" in kernel.run("os.write(2, b'native'); time.sleep(60)", interrupt_at="native").printed
     assert json.loads((kernel.folder / "tune.json").read_text()) == kernel.result()
 
 

@@ -1,4 +1,5 @@
 import itertools
+import types
 
 import keras
 import numpy as np
@@ -121,7 +122,7 @@ def test_a_short_read_of_sorted_labels_leaves_room_for_more():
 
 
 def test_reading_endless_data_is_bounded_and_loses_nothing_of_a_generator(monkeypatch):
-    monkeypatch.setattr(data_sample.time, "monotonic", itertools.count(step=0.25).__next__)
+    monkeypatch.setattr(data_sample, "time", types.SimpleNamespace(monotonic=itertools.count(step=0.25).__next__))
     source = as_source((VECTORS + index, IDS) for index in itertools.count())
     with open_inputs(source) as inputs:
         sample = data_sample.read_sample(inputs, seconds=1)

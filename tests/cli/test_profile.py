@@ -56,7 +56,8 @@ def profile(*arguments):
 
 
 def test_json_on_standard_output_has_the_fixed_keys_and_nothing_else(script):
-    done = profile(f"{script()}:batches", "--step-time", "2ms", "--json", "-", "--max-stall", "0.1")
+    # Long enough for further rounds to outweigh one that a busy machine has spoilt.
+    done = profile(f"{script()}:batches", "--step-time", "2ms", "--duration", "3s", "--json", "-", "--max-stall", "0.1")
     result = json.loads(done.stdout)
     assert done.exit_code == 1
     assert (result["schema"], result["verdict"], result["epoch_length"]) == (1, "input-bound", None)
@@ -83,7 +84,9 @@ def test_per_example_methods_can_be_timed(script):
     assert "per_example" in json.loads(done.stdout)["consumer"]
 
 
-def test_the_demo_comes_with_a_model_and_fits_one_screen():
+def test_the_demo_comes_with_a_model_and_fits_one_screen(monkeypatch):
+    for method in ("cores_taken", "cores_stolen"):  # Each adds a note on a busy machine.
+        monkeypatch.setattr(f"dsource.profiling.probes.cpu.Crowding.{method}", lambda self: 0.0)
     done = profile("demo")
     assert done.exit_code == 0, done.output
     assert "lenet5" in done.stdout

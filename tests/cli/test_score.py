@@ -166,12 +166,12 @@ def test_no_cache_or_snapshot_is_filled_or_deleted(user, mode):
 
 @pytest.mark.parametrize("kind", ["dataset", "generator"])
 @pytest.mark.parametrize("stuck_at", [2, 5, 8], ids=["sample", "training", "scoring"])
-def test_a_stall_anywhere_names_the_users_line(user, kind, stuck_at):
-    released, calls = threading.Event(), itertools.count(1)
+def test_a_stall_anywhere_names_the_users_line(user, release, kind, stuck_at):
+    calls = itertools.count(1)
 
     def fetch(start):
         if next(calls) == stuck_at:
-            released.wait()
+            release.wait()
         return user.points.x[start : start + 100], user.points.y[start : start + 100]
 
     def batch(start):
@@ -183,33 +183,33 @@ def test_a_stall_anywhere_names_the_users_line(user, kind, stuck_at):
     if kind == "generator" and stuck_at > 2:
         stuck_at += 4  # Its shapes are read first.
     before = user.model.get_weights()
-    try:
-        result = run(f"score user:{kind} --model user:model --epochs 1 --timeout 1s", status=2)
-    finally:
-        released.set()
+    result = run(f"score user:{kind} --model user:model --epochs 1 --timeout 0.5s", status=2)
     assert "No batch arrived" in result.stderr
-    assert "released.wait()" in result.stderr
+    assert "release.wait()" in result.stderr
     assert not list(Path().iterdir())
     np.testing.assert_equal(user.model.get_weights(), before)
 
 
-def test_a_stuck_get_examples_names_its_line(user):
-    released = threading.Event()
-    user.points.get_examples = lambda mode, indices: released.wait()
+def test_a_stuck_get_examples_names_its_line(user, release):
+    user.points.get_examples = lambda mode, indices: release.wait()
     result = run("score user:points --timeout 0.3s", status=2)
-    released.set()
-    assert "released.wait()" in result.stderr
+    assert "release.wait()" in result.stderr
 
 
-def test_a_slow_step_is_no_stall(user):
+def test_a_slow_step_is_no_stall(user, hold_timeouts):
+    is_slow = threading.Event()
+    hold_timeouts(is_slow.is_set)
+
     def slow_to_trace(labels, logits):
         if tf.inside_function():
-            time.sleep(1.3)
+            is_slow.set()
+            time.sleep(0.9)
+            is_slow.clear()
         return keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
 
     user.model.compile("sgd", slow_to_trace)
     user.stream = user.points.get_inputs("train", 300)
-    run("score user:stream --model user:model --epochs 1 --timeout 1s -n 1")
+    run("score user:stream --model user:model --epochs 1 --timeout 0.6s -n 1")
     assert len(read()) == 300
 
 

@@ -4,7 +4,6 @@ import csv
 import json
 import shutil
 import sys
-import threading
 import types
 from pathlib import Path
 
@@ -113,20 +112,17 @@ def test_a_stream_that_can_be_read_once_is_scored_and_its_pictures_shrink_as_the
     assert "16×16" in result["held_out_model"]
 
 
-def test_a_stall_names_the_users_line(user):
-    released = threading.Event()
-
+def test_a_stall_names_the_users_line(user, release):
     def batches():
         for number in range(200):
             if number == 150:
-                released.wait()
+                release.wait()
             yield np.zeros((1000, 1)), np.arange(1000) % 2
 
     user.batches = batches
-    result = CliRunner().invoke(main, ["score", "user:batches", "--timeout", "1s"])
-    released.set()
+    result = CliRunner().invoke(main, ["score", "user:batches", "--timeout", "0.5s"])
     assert (result.exit_code, list(Path().iterdir())) == (2, [])
-    assert "released.wait()" in result.stderr
+    assert "release.wait()" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def own_model():
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     return model
 
-built = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3)])
+built = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, kernel_initializer="zeros")])
 no_value = PythonLoss(lambda scores, labels: scores - np.eye(3)[labels])
 broken = PythonLoss(lambda scores, labels: scores[labels + 100])
 """

@@ -153,18 +153,36 @@ def test_modes_that_split_one_shuffle_still_share_it():
         assert sorted(train.peek(50) + held_out.peek(50)) == list(range(50))
 
 
-def test_a_stuck_pipeline_names_the_users_line():
-    release = threading.Event()
-
+@pytest.mark.parametrize("in_dataset", [False, True])
+def test_a_stuck_pipeline_names_the_users_line(release, in_dataset):
     def stuck():
         yield from range(2)
         release.wait()
 
-    for data in stuck, lambda: Dataset.from_generator(stuck, output_signature=tf.TensorSpec((), tf.int64)):
-        with pytest.raises(DsourceError, match=r"(?s)No batch.*test_inputs.py:\d+\s+release.wait"):  # noqa: SIM117
-            with open_inputs(data, timeout=0.5) as inputs:
-                inputs.peek(5)
-    release.set()
+    def dataset():
+        return Dataset.from_generator(stuck, output_signature=tf.TensorSpec((), tf.int64))
+
+    with (
+        pytest.raises(DsourceError, match=r"(?s)No batch.*test_inputs.py:\d+\s+release.wait"),
+        open_inputs(dataset if in_dataset else stuck, timeout=0.5) as inputs,
+    ):
+        inputs.peek(5)
+
+
+def test_a_slow_diagnosis_is_not_cut_off_by_a_supervisor_further_out(release, hold_timeouts):
+    is_diagnosing = threading.Event()
+    # The outer supervisor is this thread, whose timeout is to run only during the diagnosis.
+    outer = threading.current_thread()
+    hold_timeouts(lambda: threading.current_thread() is not outer or is_diagnosing.is_set())
+
+    def diagnose():
+        is_diagnosing.set()
+        time.sleep(0.6)
+        is_diagnosing.clear()
+        return "The diagnosis."
+
+    with pytest.raises(DsourceError, match="The diagnosis"):
+        reading.supervised(lambda: reading.supervised(release.wait, timeout=0.1, diagnose=diagnose), timeout=0.3)
 
 
 def test_reading_stops_at_a_deadline_and_before_the_memory_is_gone(monkeypatch):

@@ -135,13 +135,15 @@ class PythonProbe(Probe):
         if by_process.keys() == {recording.reader[0]}:  # Then this is known without the sampler's disturbance.
             cores = alone.cores_busy
         has_threads = weight(busiest, by_cpu=False) > 1.5 * seconds
-        # Threads that wake often also queue often, so their crowding is believed only as far as the load explains it.
-        most_crowding = max(3.0, psutil.getloadavg()[0] / usable_cores())
-        by_cpu = has_threads and cores * min(self._crowding(busiest), most_crowding) >= _BUSY_CORES
+        by_cpu = has_threads and cores * self._crowding_of_process(busiest) >= _BUSY_CORES
         return _Times(by_stage, alone.ms / seconds, seconds, by_cpu)
 
     def _crowding(self, samples: list[Sample]) -> float:
         return self._recording.crowding(sample.thread[1] for sample in samples)
+
+    def _crowding_of_process(self, samples: list[Sample]) -> float:
+        """Return the threads' crowding as far as the load explains it, since threads that wake often queue often."""
+        return min(self._crowding(samples), max(3.0, psutil.getloadavg()[0] / usable_cores()))
 
     def _report(self, stage: PythonStage, stages: list[PythonStage], times: _Times) -> StageReport:
         samples, later = times.samples[stage], self.root.downstream(stage)
@@ -173,10 +175,11 @@ class PythonProbe(Probe):
     def _cause(self, report: StageReport, samples: list[Sample], times: _Times, alone: InputTime) -> Cause | None:
         """Return the cause, or None if the stage computes."""
         if samples and not times.by_cpu and samples[0].stage.traits.holds is not Holds.BUFFER:
-            on_a_core = weight(samples, by_cpu=True) / (weight(samples, by_cpu=False) or 1)
+            wants_a_core = self._crowding(samples) * weight(samples, by_cpu=True) / (weight(samples, by_cpu=False) or 1)
             if report.parallelism == 1:  # A library may compute on threads of its own, while this one waits.
-                on_a_core = max(on_a_core, alone.cores_busy * (report.own_ms or 0) / alone.ms)
-            if on_a_core * self._crowding(samples) < WAITS_BELOW:
+                cores_wanted = alone.cores_busy * self._crowding_of_process(samples)
+                wants_a_core = max(wants_a_core, cores_wanted * (report.own_ms or 0) / alone.ms)
+            if wants_a_core < WAITS_BELOW:
                 return "io"
         elements = report.elements or 1
         if elements >= 4 and (report.own_ms or 0) / elements < _TINY_MS:

@@ -18,6 +18,7 @@ from dsource.profiling.probes.sampling import SAMPLE_EVERY, ready_for_sampling, 
 from dsource.reading import BackgroundPass
 
 # Samples are this far apart, as a share of the time so far, so that a long wait takes little memory.
+# That time counts anew from the first batch, or a slow start would leave few samples of what follows.
 _THINNING = 0.002
 
 
@@ -74,7 +75,7 @@ class Recorder:
         In between it leaves the pipeline alone for `settle` seconds, in which its buffers fill.
         """
         recording, start, deadline = self._recording, time.monotonic(), math.inf
-        usual_interval = sys.getswitchinterval()
+        usual_interval, thinning_since = sys.getswitchinterval(), start
         with ready_for_sampling():
             while reading.is_running and not self._loader.is_closed:
                 self._add(self._loader.stacks())
@@ -84,10 +85,11 @@ class Recorder:
                         with switch_interval(usual_interval):
                             reading.wait(settle)
                         recording.gap = (now, time.monotonic())
-                    deadline = time.monotonic() + self._seconds
+                    thinning_since = time.monotonic()
+                    deadline = thinning_since + self._seconds
                 if now >= deadline and reading.count >= batches:
                     break
-                time.sleep(max(SAMPLE_EVERY, _THINNING * (now - start)))
+                time.sleep(max(SAMPLE_EVERY, _THINNING * (now - thinning_since)))
         self._end_start()
         self._is_sampling = False
         recording.seconds = time.monotonic() - start - (recording.gap[1] - recording.gap[0])

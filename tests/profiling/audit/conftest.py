@@ -1,5 +1,3 @@
-import gc
-
 import numpy as np
 import pytest
 
@@ -91,8 +89,5 @@ def kit(monkeypatch):
     # AutoGraph would parse each lambda's whole file, which takes longer than the checks do.
     monkeypatch.setattr(api, "tf_convert", lambda function, *_, **__: function)
     tf.random.set_seed(None)
-    # Spares each search of the heap the million objects that importing TensorFlow made.
-    gc.freeze()
     yield Kit()
-    gc.unfreeze()
     tf.random.set_seed(None)

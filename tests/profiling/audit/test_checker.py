@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -75,9 +74,7 @@ def test_bad_input(kit):
         check(kit.train().window(4))
 
 
-def test_a_stalled_source_hits_the_timeout(kit):
-    release = threading.Event()
-
+def test_a_stalled_source_hits_the_timeout(kit, release):
     class Stuck:
         def __iter__(self):
             release.wait()
@@ -85,13 +82,10 @@ def test_a_stalled_source_hits_the_timeout(kit):
 
     with pytest.raises(DsourceError, match="No batch arrived"):
         kit.check(Stuck(), timeout=0.3)
-    release.set()
 
 
 @pytest.mark.parametrize("stuck_mode", ["eval", "infer"])
-def test_a_stuck_mode_names_its_own_line(kit, stuck_mode):
-    release = threading.Event()
-
+def test_a_stuck_mode_names_its_own_line(kit, release, stuck_mode):
     def wait(x):
         release.wait()
         return x
@@ -102,11 +96,8 @@ def test_a_stuck_mode_names_its_own_line(kit, stuck_mode):
                 return [(kit.x, kit.y)]
             return kit.held_out().map(lambda x, y: tf.numpy_function(wait, [x], tf.float32)).batch(20)
 
-    try:
-        with pytest.raises(DsourceError, match=r"(?s)`map` stage is stuck.*numpy_function.*release\.wait"):
-            check(Stuck, timeout=2)
-    finally:
-        release.set()
+    with pytest.raises(DsourceError, match=r"(?s)`map` stage is stuck.*numpy_function.*release\.wait"):
+        check(Stuck, timeout=0.5)
 
 
 def test_a_one_shot_generator_is_not_used_up_silently(kit):

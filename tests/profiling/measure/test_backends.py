@@ -119,12 +119,12 @@ def test_a_short_generator_is_spent_slowly():
     assert result.epoch_length is None
 
 
-def test_a_stuck_generator_times_out_at_its_line():
+def test_a_stuck_generator_times_out_at_its_line(release):
     def stuck():
         yield BATCH
-        time.sleep(5)
+        release.wait()
 
-    with pytest.raises(DsourceError, match=r"(?s)No batch arrived for 1 s.*time\.sleep\(5\)"):
+    with pytest.raises(DsourceError, match=r"(?s)No batch arrived for 1 s.*release\.wait\(\)"):
         profile(stuck, timeout=1)
 
 

@@ -3,7 +3,6 @@
 import gc
 import itertools
 import json
-import threading
 import time
 
 import keras
@@ -209,21 +208,16 @@ def test_the_trace_has_pipeline_and_op_events(tmp_path):
     assert any("MatMul" in name for name in names)
 
 
-def test_a_stuck_callback_names_its_stage_and_line():
-    release = threading.Event()
-
+def test_a_stuck_callback_names_its_stage_and_line(release):
     def block(value):
-        release.wait(60)
+        release.wait()
         return value
 
     def build():
         return Dataset.range(9).map(quick).map(lambda x: tf.numpy_function(block, [x], tf.int64))
 
-    try:
-        with pytest.raises(DsourceError, match=r"(?s)`map` stage is stuck.*numpy_function\(block.*release\.wait"):
-            profile(build, timeout=1)
-    finally:
-        release.set()
+    with pytest.raises(DsourceError, match=r"(?s)`map` stage is stuck.*numpy_function\(block.*release\.wait"):
+        profile(build, timeout=0.5)
 
 
 def test_a_filter_that_passes_nothing_is_named():
@@ -256,23 +250,20 @@ def test_a_failing_pipeline_shows_the_users_line(build, message):
     assert len(str(failure.value)) < 700
 
 
-def test_a_stall_while_a_cache_fills_times_out():
-    release, passes = threading.Event(), []
+def test_a_stall_while_a_cache_fills_times_out(release):
+    passes = []
 
     def block_on_second_pass(value):
         passes.extend([value] if value == 0 else [])
         if len(passes) > 1:
-            release.wait(60)
+            release.wait()
         return value
 
     def build():
         return Dataset.range(3).map(lambda x: tf.numpy_function(block_on_second_pass, [x], tf.int64)).cache()
 
-    try:
-        with pytest.raises(DsourceError, match=r"(?s)`map` stage is stuck.*release\.wait"):
-            profile(build, timeout=1)
-    finally:
-        release.set()
+    with pytest.raises(DsourceError, match=r"(?s)`map` stage is stuck.*release\.wait"):
+        profile(build, timeout=0.5)
 
 
 def test_a_late_label_beyond_the_classes_is_not_the_pipelines_failure():

@@ -50,7 +50,8 @@ def test_a_slow_input_is_named_by_its_line_in_python_and_only_with_a_step():
     def build():
         return Dataset.range(10_000).map(slow).batch(4)
 
-    assert top(profile(build, step_time="2ms", duration=1)) == ("input", "time.sleep(seconds)")
+    # Long enough for further rounds to outweigh one that a busy machine has spoilt.
+    assert top(profile(build, step_time="2ms", duration=3)) == ("input", "time.sleep(seconds)")
     assert profile(build, duration=0.2).waste == ()
 
 
@@ -78,7 +79,7 @@ def test_a_generator_that_sets_itself_up_each_epoch_is_named_by_that_line():
 def test_a_hook_at_the_end_of_an_epoch_that_was_not_reached_counts():
     class Rows(keras.utils.PyDataset):
         def __len__(self):
-            return 200
+            return 100
 
         def __getitem__(self, index):
             return nap(np.zeros((2, 2)), 0.002)

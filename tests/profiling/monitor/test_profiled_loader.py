@@ -53,6 +53,23 @@ def test_the_report_names_the_slow_line_and_every_epoch_is_whole():
     assert loader.result.waste[0].line == inspect.getsourcelines(numbered)[1] + 2
 
 
+@pytest.mark.parametrize("trains_on", [True, False])
+def test_a_pass_with_no_batches_left_to_watch_leaves_the_report_to_the_next(monkeypatch, trains_on):
+    def has_enough(loader):
+        has_a_round = bool(loader._rounds.lanes["real"])
+        while has_a_round and len(loader._epoch_starts) == 1 and loader._batches.count < 40:
+            loader._batches.read()
+        return has_a_round
+
+    monkeypatch.setattr(ProfiledLoader, "_has_enough", has_enough)
+    loader = ProfiledLoader(lambda: numbered(40, 0.005), duration=0.5)
+    assert (train(loader, 1), loader.is_ready) == ([list(range(40))], False)
+    if trains_on:
+        assert (train(loader, 1), loader.is_ready) == ([list(range(40))], True)
+        assert loader.result.choke.source == "time.sleep(delay)"
+    assert loader.result.step_ms.real >= 5
+
+
 def test_an_iterator_loses_nothing_to_a_break_an_error_or_a_reused_buffer():
     def failing():
         buffer = np.zeros((4, 2))

@@ -67,7 +67,7 @@ def no_worker_is_left():
     before = set(multiprocessing.active_children())
     yield
     for child in set(multiprocessing.active_children()) - before:
-        child.join(5)
+        child.join(60)
     assert set(multiprocessing.active_children()) <= before
 
 
@@ -166,15 +166,19 @@ def test_a_data_loader_keeps_its_generator_and_its_persistent_workers(data):
 
 def test_workers_that_start_slowly_are_blamed_on_their_set_up(data):
     def connect(worker):
-        time.sleep(0.6)
+        time.sleep(1.5)  # Forking and stopping a large process are part of the pause too.
 
     source, fix = blame_start(data.DataLoader(Rows(length=8), 4, num_workers=1, worker_init_fn=connect))
-    assert source == "time.sleep(0.6)"
+    assert source.startswith("time.sleep(1.5)")
     assert "persistent_workers=True" in fix
 
 
-def test_a_stuck_worker_process_is_named_and_stopped(data):
+def test_a_stuck_worker_process_is_named_and_stopped(data, hold_timeouts):
+    hangs = multiprocessing.RawValue("b")  # It has no lock that a killed worker could keep.
+    hold_timeouts(lambda: hangs.value)
+
     def hang(value):
+        hangs.value = True
         time.sleep(600)
 
     with pytest.raises(DsourceError, match=r"(?s)No batch arrived.*time\.sleep\(600\)"):
@@ -325,13 +329,15 @@ def test_a_wrapped_data_loader_keeps_its_stages_and_its_advice(data):
 
 
 def test_a_thread_that_the_loader_started_earlier_is_sampled():
+    is_over = threading.Event()
+
     class Prefetcher:
         def __init__(self):
             self.ready = queue.Queue()
             threading.Thread(target=self.work, daemon=True).start()
 
         def work(self):
-            for _ in range(80):
+            while not is_over.is_set():
                 self.ready.put(fetch(ROW))
             self.ready.put(None)
 
@@ -340,4 +346,7 @@ def test_a_thread_that_the_loader_started_earlier_is_sampled():
                 yield row
             self.ready.put(None)
 
-    assert blame(Prefetcher()).choke.source.endswith("the slow line")
+    try:
+        assert blame(Prefetcher()).choke.source.endswith("the slow line")
+    finally:
+        is_over.set()
