@@ -77,8 +77,8 @@ class Knobs(abc.ABC):
 
     def others(self, call: Anchor) -> list[object]:
         """Return what else that call has made."""
-        alike = [made for made in self.made if call in map(call_of, made.callers) and made.value is not self.product]
-        return [made.value for made in alike if self.is_like_product(made.value)]
+        values = [made.value for made in self.made if any(call_of(caller) == call for caller in made.callers)]
+        return [value for value in values if value is not self.product and self.is_like_product(value)]
 
     def is_like_product(self, value: object) -> bool:
         return frontend_for(value) is type(self.loader)
