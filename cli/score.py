@@ -18,7 +18,7 @@ from dsource.cli.options import (
 from dsource.cli.output import claim_outputs, deliver_text, say
 from dsource.cli.running import guarded
 from dsource.cli.target import load_target
-from dsource.models.methods import require_tensorflow
+from dsource.models.methods import require_backend
 from dsource.models.networks import REFERENCE_NETWORKS
 from dsource.models.scoring.table import RANKINGS
 from dsource.models.training.checkpoints import data_of_run
@@ -88,7 +88,7 @@ def command(
     runs = [Path(folder, "run.json") for folder in (model, checkpoints) if folder]
     claim_outputs([output, json_path], inputs=[target, *runs])
     claim_outputs([picture or Path(output).with_suffix(".png"), json_path], inputs=[target])
-    require_tensorflow("dsource score")
+    require_backend("dsource score")
     from dsource.models.scoring.launch import Options, run
 
     options = Options(

@@ -16,7 +16,7 @@ from dsource.cli.scripts.loading import load_object
 from dsource.cli.service_option import service_options, serving
 from dsource.cli.target import load_target
 from dsource.errors import DsourceError
-from dsource.models.methods import METHODS, require_tensorflow
+from dsource.models.methods import METHODS, require_backend
 from dsource.models.training.checkpoints import RunFolder
 from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, NOT_PRIVATE, RunData, Settings
 
@@ -123,7 +123,7 @@ def command(
         return load_model_object(reference)
 
     with serving(service, workers) as serve:
-        require_tensorflow("dsource train")
+        require_backend("dsource train")
         from dsource.models.training.launch import run
 
         load = functools.partial(load_target, target, data.settings, data.script_args)

@@ -236,6 +236,12 @@ def stored_value(variable: keras.Variable) -> Element:
 
 
 @_private_parts()
+def store_value(variable: keras.Variable, value: Element) -> None:
+    """Assign a tensor that is known to have the variable's shape and type, without the cost of checking that."""
+    variable._direct_assign(value)
+
+
+@_private_parts()
 def tracker_class() -> type:
     """Return the class of the object in which a layer lists its variables, layers and metrics."""
     from keras.src.utils.tracking import Tracker
@@ -297,12 +303,17 @@ def require_compiled(model: keras.Model, method_name: str) -> None:
 
 
 @_private_parts()
-def track_losses(model: keras.Model, total: Element, of_outputs: Sequence[Element]) -> None:
+def track_losses(model: keras.Model, total: Element, of_outputs: Sequence[Element], weights: Element = None) -> None:
     """Add to the logged `loss`, and to each output's own loss if there are several."""
-    model._loss_tracker.update_state(total)
+    model._loss_tracker.update_state(total, weights)
     if of_outputs:
         for metric, values in zip(model._compile_loss.metrics, of_outputs, strict=True):
-            metric.update_state(values)
+            metric.update_state(values, weights)
+
+
+@_private_parts()
+def has_compiled_metrics(model: keras.Model) -> bool:
+    return model._compile_metrics is not None
 
 
 @_private_parts()
@@ -565,6 +576,19 @@ def python_batches_as_dataset(
 
 
 @_private_parts()
+def for_every_epoch(batches: Iterable[Element], count: int | None) -> object:
+    """Return data that `fit` reads anew in each epoch, of `count` batches if known. A generator would last for one."""
+    from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDataAdapter
+
+    class Repeatable(GeneratorDataAdapter):
+        num_batches = count
+
+    adapter = Repeatable(iter([(None,)]))  # It insists on a tuple to start with.
+    adapter.generator = lambda: batches
+    return adapter
+
+
+@_private_parts()
 def scipy_to_tf_sparse(matrix: Element) -> tf.SparseTensor:
     from keras.src.trainers.data_adapters import data_adapter_utils
 
@@ -650,6 +674,46 @@ def trace_as_fit_would(model: keras.Model, element_spec: Element) -> None:
 
 
 # The JAX backend
+
+# What a step function returns in place of the state if it has assigned the variables. Keras then assigns none.
+NO_JAX_STATE: tuple[list[Element], ...] = ([], [], [], [])
+
+
+class JaxTrainerHooks:
+    """A mixin, to list before `keras.Model`, for a `train_step` that takes a batch, compiles itself and assigns."""
+
+    _jit_compile: bool
+    train_function: object
+
+    def make_train_function(self: keras.Model, force: bool = False) -> None:
+        if self.train_function is not None and not force:
+            return
+        as_compiled, self._jit_compile = self._jit_compile, False
+        try:
+            self.train_function = self._make_function(lambda state, data: (self.train_step(data), NO_JAX_STATE))
+        finally:
+            self._jit_compile = as_compiled
+
+    def _purge_model_variables(self, *args: bool, **kwargs: bool) -> None:
+        """Do nothing. Keras would empty the variables for the length of an epoch, and for good after an error."""
+
+    def _get_jax_state(self: keras.Model, **options: bool) -> Element:
+        """Give `evaluate` and `predict` copies. Their steps use up the arrays, so Ctrl-C would leave no weights."""
+        import keras
+
+        state = keras.Model._get_jax_state(self, **options)
+        if options.get("purge_model_variables") and not options.get("optimizer_variables"):
+            return keras.tree.map_structure(keras.ops.copy, state)
+        return state
+
+
+@contextmanager
+def forgetting_jax_state(model: keras.Model) -> Iterator[None]:
+    """After an interruption, keep Keras from assigning the used-up arrays of its last step to the variables."""
+    try:
+        yield
+    finally:
+        model._jax_state = None
 
 
 @_private_parts()

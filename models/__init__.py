@@ -1,7 +1,8 @@
 """Per-example gradients, private training and losses written in Python.
 
 `step` says what a train step on per-example gradients is, and `privacy` adds sampling, noise and a ledger. Neither
-names a backend: `backend` hands out the parts in `tensorflow`. `training` and `scoring` do the commands' work.
+names a backend: `backend` hands out the parts in `tensorflow` or `jax`. `training` and `scoring` do the commands'
+work.
 """
 
 from typing import TYPE_CHECKING

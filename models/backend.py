@@ -1,7 +1,52 @@
-"""All that `PerExampleModel` and `privacy` take from a backend. Another backend supplies the same names."""
+"""All that the rest of `models` takes from a backend. `tensorflow` and `jax` each supply the same names."""
 
-from dsource.models.tensorflow.batches import densify
-from dsource.models.tensorflow.sampled_step import CheckpointText, SampledStep, check_private_devices, epoch_for_keras
-from dsource.models.tensorflow.trainer import Trainer
+import contextlib
+from typing import TYPE_CHECKING
 
-__all__ = ["CheckpointText", "SampledStep", "Trainer", "check_private_devices", "densify", "epoch_for_keras"]
+import keras
+
+if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
+    from dsource.models.tensorflow.batches import densify
+    from dsource.models.tensorflow.measuring import Measurer, build_network
+    from dsource.models.tensorflow.python_calls import losses_from_python, own_errors_unwrapped
+    from dsource.models.tensorflow.sampled_step import (
+        CheckpointText,
+        SampledStep,
+        as_train_function,
+        check_private_devices,
+        epoch_for_keras,
+    )
+    from dsource.models.tensorflow.trainer import Trainer
+elif keras.backend.backend() == "jax":
+    from dsource.models.jax.batches import densify
+    from dsource.models.jax.measuring import Measurer, build_network
+    from dsource.models.jax.python_calls import losses_from_python, own_errors_unwrapped
+    from dsource.models.jax.trainer import (
+        CheckpointText,
+        SampledStep,
+        Trainer,
+        as_train_function,
+        check_private_devices,
+        epoch_for_keras,
+    )
+else:
+    # The public classes can still be imported. They call `require_backend` before they use any of these.
+    from dsource.models.step.wrapper import Wrapper as Trainer
+
+    CheckpointText = Measurer = SampledStep = as_train_function = build_network = check_private_devices = None
+    densify = epoch_for_keras = losses_from_python = None
+    own_errors_unwrapped = contextlib.nullcontext
+
+__all__ = [
+    "CheckpointText",
+    "Measurer",
+    "SampledStep",
+    "Trainer",
+    "as_train_function",
+    "build_network",
+    "check_private_devices",
+    "densify",
+    "epoch_for_keras",
+    "losses_from_python",
+    "own_errors_unwrapped",
+]

@@ -38,11 +38,11 @@ def warn_of_fallback(choices: Sequence[Choice], method: str, *, stacklevel: int)
     warnings.warn(message, stacklevel=stacklevel + 1)
 
 
-def require_tensorflow(name: str) -> None:
+def require_backend(name: str) -> None:
     import keras
 
-    if keras.backend.backend() != "tensorflow":
+    if keras.backend.backend() not in ("tensorflow", "jax"):
         raise DsourceError(
-            f"{name} needs Keras' TensorFlow backend, but the backend is {keras.backend.backend()!r}. "
-            "Set KERAS_BACKEND=tensorflow before importing Keras."
+            f"{name} needs Keras' TensorFlow or JAX backend, but the backend is {keras.backend.backend()!r}. "
+            "Set KERAS_BACKEND=tensorflow or KERAS_BACKEND=jax before importing Keras."
         )

@@ -8,7 +8,7 @@ import keras
 from dsource.errors import DsourceError
 from dsource.keras_compat import Config, Logs
 from dsource.models.backend import Trainer
-from dsource.models.methods import MEMORY_LIMIT, Choice, check_options, require_tensorflow
+from dsource.models.methods import MEMORY_LIMIT, Choice, check_options, require_backend
 from dsource.models.step.recipe import Recipe
 from dsource.models.step.seen_weights import SeenWeights
 from dsource.nest import Element
@@ -35,7 +35,7 @@ class PerExampleModel(Trainer):
         memory_limit: int = MEMORY_LIMIT,
         **kwargs: object,
     ) -> None:
-        require_tensorflow(type(self).__name__)
+        require_backend(type(self).__name__)
         check_options(method, memory_limit)
         if clip_norm is not None and not (isinstance(clip_norm, numbers.Real) and 0 < clip_norm < math.inf):
             raise DsourceError(f"clip_norm is a positive number, or None for no clipping, not {clip_norm!r}.")

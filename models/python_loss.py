@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 import keras
 import numpy as np
-import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from dsource.errors import DsourceError
 from dsource.explain import explain
 from dsource.keras_compat import Config, get_mask, set_mask
+from dsource.models.backend import losses_from_python
+from dsource.models.methods import require_backend
 from dsource.models.step.independence import with_attributes
 from dsource.nest import Element
 
@@ -32,6 +33,7 @@ class PythonLoss(keras.losses.Loss):
     """
 
     runs_in_python = True
+    _takes_mapped_examples = False  # Whether examples that are differentiated apart may still share a call.
 
     def __init__(
         self,
@@ -43,8 +45,7 @@ class PythonLoss(keras.losses.Loss):
         name: str | None = None,
         dtype: str | keras.DTypePolicy | None = None,
     ) -> None:
-        if keras.config.backend() != "tensorflow":
-            raise DsourceError("PythonLoss needs Keras' TensorFlow backend. Set KERAS_BACKEND=tensorflow.")
+        require_backend("PythonLoss")
         if not callable(gradient) or not (value is None or callable(value)):
             raise DsourceError(
                 "PythonLoss takes functions of (scores, labels): the gradient, and optionally the value."
@@ -54,43 +55,24 @@ class PythonLoss(keras.losses.Loss):
         self.value = value
         self.per_position = per_position
 
-    def __call__(self, y_true: Element, y_pred: Element, sample_weight: Element = None) -> tf.Tensor:
+    def __call__(self, y_true: Element, y_pred: Element, sample_weight: Element = None) -> Element:
         # Keras would cast the labels to float, and NumPy code indexes with them.
         values = self.call(y_true, y_pred)
         set_mask(values, get_mask(y_pred))
         return _Reduction(self.name, self.reduction, self.dtype)(values, values, sample_weight)
 
-    def call(self, y_true: Element, y_pred: Element) -> tf.Tensor:
+    def call(self, y_true: Element, y_pred: Element) -> Element:
         if keras.tree.is_nested(y_pred) or isinstance(y_true, dict):
             raise DsourceError("PythonLoss takes one array of scores and one of labels. Give each output its own loss.")
-        if tf.__internal__.get_enclosing_xla_context() is not None:
-            raise DsourceError(
-                "XLA cannot compile a loss that runs in Python. Compile with jit_compile=False, "
-                "or wrap the network in PerExampleModel or ForwardBackward, which compile around the loss."
-            )
         mask = get_mask(y_pred)
         if mask is not None and len(mask.shape) > 1 and not self.per_position:
             raise DsourceError("The scores have a mask for each position. Give the loss per_position=True.")
-        labels = tf.convert_to_tensor(y_true)
-
-        @tf.custom_gradient
-        def losses(scores: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-            axes = slice(-1) if self.per_position else slice(1)
-            if self.value is None:
-                values = tf.zeros(tf.shape(scores)[axes], scores.dtype)
-            else:
-                values = tf.numpy_function(self.checked_value, [scores, labels], scores.dtype)
-
-            def backward(upstream: tf.Tensor) -> tf.Tensor:
-                rows = tf.numpy_function(self.checked_gradient, [scores, labels], scores.dtype)
-                upstream = tf.convert_to_tensor(upstream)
-                padding = tf.ones(tf.rank(scores) - tf.rank(upstream), tf.int32)
-                scaled = rows * tf.reshape(upstream, tf.concat([tf.shape(upstream), padding], 0))
-                return tf.ensure_shape(scaled, scores.shape)
-
-            return tf.ensure_shape(values, scores.shape[axes]), backward
-
-        return losses(tf.cast(y_pred, self.dtype))
+        value = self.value and self.checked_value
+        axes = slice(-1) if self.per_position else slice(1)
+        scores = keras.ops.cast(y_pred, self.dtype)
+        return losses_from_python(
+            value, self.checked_gradient, scores, y_true, axes=axes, joins_mapped=self._takes_mapped_examples
+        )
 
     def checked_value(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
         assert self.value is not None

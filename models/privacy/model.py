@@ -100,11 +100,17 @@ class PrivateModel(PerExampleModel):
         return total_epsilon(self.ledger, delta, accountant)
 
     def compile(self, *args: object, jit_compile: bool | str = "auto", **kwargs: object) -> None:
-        """Compile as Keras does, but without XLA and without dynamic loss scaling."""
-        if jit_compile is True:
-            warnings.warn("PrivateModel runs without XLA, which would compile anew for each batch size.", stacklevel=2)
-        super().compile(*args, **{**kwargs, "jit_compile": False, "auto_scale_loss": False})
+        """Compile as Keras does, but without dynamic loss scaling and, on TensorFlow, without XLA."""
+        if not self._private_steps_use_xla:
+            if jit_compile is True:
+                message = "PrivateModel runs without XLA, which would compile anew for each batch size."
+                warnings.warn(message, stacklevel=2)
+            jit_compile = False
+        super().compile(*args, **{**kwargs, "jit_compile": jit_compile, "auto_scale_loss": False})
         _check_optimizer(self.optimizer)
+
+    def compile_from_config(self, config: Config) -> None:
+        super().compile_from_config({**config, "jit_compile": "auto"})  # The file may come from the other backend.
 
     def fit(
         self,

@@ -9,7 +9,7 @@ import keras
 
 from dsource.errors import DsourceError
 from dsource.keras_compat import Logs
-from dsource.models.backend import SampledStep
+from dsource.models.backend import SampledStep, as_train_function
 from dsource.models.privacy import callbacks
 from dsource.models.privacy.accounting import Budget, LedgerEntry
 from dsource.models.privacy.ledger import Ledger, Record
@@ -37,6 +37,7 @@ class SampledFit(keras.callbacks.Callback):
             steps_per_epoch = checked_count("steps_per_epoch", steps_per_epoch, least=1)
         self._private, self._sampler, self._current_step = private, sampler, current_step
         self._epochs, self._steps_per_epoch = epochs, steps_per_epoch
+        self._own_function = as_train_function(self._take_steps)
         self._clean_up = contextlib.ExitStack()
         self._planned_for: tuple[object, ...] | None = None
         self._left_in_epoch = self._left_in_fit = self._left_in_budget = 0
@@ -48,7 +49,7 @@ class SampledFit(keras.callbacks.Callback):
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._private.train_function == self._take_steps:
+        if self._private.train_function is self._own_function:
             self._private.train_function = self._keras_function
         self._clean_up.close()
         self._ledger.check_weights()
@@ -78,7 +79,7 @@ class SampledFit(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._keras_function = self._private.train_function
-        self._private.train_function = self._take_steps
+        self._private.train_function = self._own_function
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._check_weights()

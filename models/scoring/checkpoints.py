@@ -12,17 +12,17 @@ from typing import TypeVar
 
 import keras
 import numpy as np
-import tensorflow as tf
 from tqdm import tqdm
 
 from dsource import DsourceError, elements, keras_compat
 from dsource.explain import summary
 from dsource.inputs import Inputs
+from dsource.models.backend import own_errors_unwrapped
 from dsource.models.saving import load_saved
 from dsource.models.scoring.reading import epochs_of
 from dsource.models.training.checkpoints import list_checkpoints
 from dsource.models.training.compiling import bare_network, has_diverged
-from dsource.models.training.feeding import Feed, own_errors_unwrapped
+from dsource.models.training.feeding import Feed, with_class_weights
 from dsource.models.training.reporting import no_batches_error
 from dsource.nest import Element
 from dsource.reading import working
@@ -37,7 +37,7 @@ T = TypeVar("T")
 def restored_afterwards(network: keras.Model) -> Iterator[None]:
     """Put the weights and the optimizer back after the block. The model may be an object that the user holds."""
     if not network.optimizer.built:
-        with network.distribute_strategy.scope():
+        with _own_scope(network):
             network.optimizer.build(network.trainable_variables)
     variables = [*network.variables, *network.optimizer.variables]
     values = [variable.numpy() for variable in variables]
@@ -83,7 +83,7 @@ def trained_weights(
             steps = 0
             for batch in batches:
                 with working(), own_errors_unwrapped():
-                    _take_step(network, batch, class_weight)
+                    _take_step(network, with_class_weights(batch, class_weight))
                 steps += 1
                 bar.update()
             if not steps:
@@ -98,12 +98,16 @@ def trained_weights(
     return found
 
 
-def _take_step(network: keras.Model, batch: Element, class_weight: Mapping[int, float] | None) -> None:
-    if class_weight:
-        x, y, weights = elements.unpack(batch)
-        if weights is not None:
-            raise DsourceError("The script passes fit class_weight for data that has sample weights. Give one of them.")
-        batch = x, y, tf.constant(keras_compat.class_to_sample_weights(y, class_weight))
+def _own_scope(network: keras.Model) -> contextlib.AbstractContextManager[object]:
+    if keras.backend.backend() == "tensorflow":
+        return network.distribute_strategy.scope()
+    return contextlib.nullcontext()
+
+
+def _take_step(network: keras.Model, batch: Element) -> None:
+    if keras.backend.backend() != "tensorflow":
+        network.train_on_batch(*elements.unpack(batch))
+        return
     strategy = keras_compat.own_strategy(network)
     if strategy and network.train_function is None:  # Its replicas cannot make the metrics' variables.
         with strategy.scope():

@@ -4,9 +4,10 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
+import keras
 import numpy as np
-import tensorflow as tf
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy import sparse
 
 from dsource.models.networks import unflattened
 
@@ -34,6 +35,18 @@ def describe_all(describe: Describe, examples: Sequence[np.ndarray]) -> np.ndarr
     for start in range(0, len(examples), _BATCH_SIZE):
         rows.append(describe(np.stack(examples[start : start + _BATCH_SIZE]).astype(np.float32)))
     return np.concatenate(rows)
+
+
+def resized_by_area(pictures: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Return float32 pictures, of shape (count, height, width, channels), whose pixels average what they cover."""
+    for axis, size in ((1, height), (2, width)):
+        length = pictures.shape[axis]
+        edges = np.arange(size + 1)[:, None] * length / size
+        covered = np.diff(np.clip(edges - np.arange(length), 0, 1), axis=0) * size / length
+        lines = np.moveaxis(pictures, axis, 0)
+        means = sparse.csr_array(covered.astype(np.float32)) @ lines.reshape(length, -1).astype(np.float32, copy=False)
+        pictures = np.moveaxis(means.reshape(size, *lines.shape[1:]), 0, axis)
+    return np.ascontiguousarray(pictures)
 
 
 def descriptions(sample: np.ndarray, rng: np.random.Generator) -> list[Description]:
@@ -67,7 +80,7 @@ def _picture_descriptions(sample: np.ndarray, shape: tuple[int, ...], rng: np.ra
         if is_grey:
             batch = batch[..., :1]
         if shape[0] > side:
-            batch = tf.image.resize(batch, (side, side), "area").numpy()
+            batch = resized_by_area(batch, side, side)
         return batch
 
     shape_filters = _patch_filters(pictures(sample, _SHAPE_SIDE), rng)
@@ -85,7 +98,7 @@ def _picture_descriptions(sample: np.ndarray, shape: tuple[int, ...], rng: np.ra
     def colours(batch: np.ndarray) -> np.ndarray:
         levels = np.clip(pictures(batch, _SHAPE_SIDE)[..., :3] * 5, 0, 4).astype(np.int32)
         bins = levels @ 5 ** np.arange(levels.shape[3])
-        return _pooled(tf.one_hot(bins, 5 ** levels.shape[3]), 2)
+        return _pooled(np.eye(5 ** levels.shape[3], dtype=np.float32)[bins], 2)
 
     fine = _compact("patches", patches, sample, damp=True), _compact("edges", edges, sample, damp=True)
     coarse = _compact("textures", textures, sample, damp=True), _compact("colours", colours, sample)
@@ -139,14 +152,16 @@ def _patch_filters(pictures: np.ndarray, rng: np.random.Generator) -> np.ndarray
     return filters.reshape(_PATCH_SIDE, _PATCH_SIDE, -1, _FILTERS).astype(np.float32)
 
 
-def _responses(pictures: np.ndarray, filters: np.ndarray) -> tf.Tensor:
+def _responses(pictures: np.ndarray, filters: np.ndarray) -> np.ndarray:
     """Return how much each place looks like each filter, or like its negative, whatever the contrast there."""
     stride, margin = math.ceil(pictures.shape[1] / _SHAPE_SIDE), (_PATCH_SIDE // 2,) * 2
     pictures = np.pad(pictures, [(0, 0), margin, margin, (0, 0)], "edge")
     box = np.full((*filters.shape[:3], 1), 1 / filters[..., 0].size, np.float32)
-    variance = tf.nn.conv2d(pictures**2, box, stride, "VALID") - tf.nn.conv2d(pictures, box, stride, "VALID") ** 2
-    matches = tf.nn.conv2d(pictures, np.concatenate([filters, -filters], axis=3), stride, "VALID")
-    return tf.nn.relu(matches * tf.math.rsqrt(tf.abs(variance) + 1e-3) - 0.5)
+    ops = keras.ops
+    variance = ops.conv(pictures**2, box, stride, data_format="channels_last")
+    variance -= ops.conv(pictures, box, stride, data_format="channels_last") ** 2
+    matches = ops.conv(pictures, np.concatenate([filters, -filters], axis=3), stride, data_format="channels_last")
+    return np.asarray(ops.relu(matches * ops.rsqrt(ops.abs(variance) + 1e-3) - 0.5))
 
 
 def _edge_directions(pictures: np.ndarray) -> np.ndarray:
@@ -158,10 +173,10 @@ def _edge_directions(pictures: np.ndarray) -> np.ndarray:
     return np.maximum(along - 0.8 * strength, 0) / np.sqrt(strength)
 
 
-def _pooled(maps: np.ndarray | tf.Tensor, cells: int) -> np.ndarray:
+def _pooled(maps: np.ndarray, cells: int) -> np.ndarray:
     """Return the root of each channel's mean in a grid of cells. They overlap, so a small shift changes little."""
     count, side = maps.shape[:2]
     places = (np.arange(side, dtype=np.float32) + 0.5) * cells / side - 0.5
     weights = np.maximum(1 - np.abs(places - np.arange(cells, dtype=np.float32)[:, None]), 0)
-    rows = weights @ np.asarray(maps).reshape(count, side, -1)
+    rows = weights @ maps.reshape(count, side, -1)
     return np.sqrt(weights @ rows.reshape(count, cells, side, -1)).reshape(count, -1)

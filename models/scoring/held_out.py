@@ -5,13 +5,13 @@ import hashlib
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import tensorflow as tf
 from tqdm import tqdm
 
 from dsource import DsourceError, elements, nest
 from dsource.models import networks
 from dsource.models.data_sample import DataSample
 from dsource.models.scoring.classifier import predict_held_out
+from dsource.models.scoring.features import resized_by_area
 from dsource.models.scoring.table import Scores
 from dsource.models.task import infer_task
 from dsource.nest import Element
@@ -196,7 +196,7 @@ def _channels_last(pictures: np.ndarray) -> np.ndarray:
 def _resized(pictures: np.ndarray, height: int, width: int) -> np.ndarray:
     if pictures.shape[1:3] == (height, width):
         return pictures
-    resized = tf.image.resize(pictures.astype(np.float32, copy=False), (height, width), "area").numpy()
+    resized = resized_by_area(pictures, height, width)
     if pictures.dtype.kind != "f":
         resized = np.rint(resized)
     return resized.astype(pictures.dtype, copy=False)

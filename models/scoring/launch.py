@@ -25,8 +25,6 @@ from dsource.models.training.feeding import Feed, make_feed
 from dsource.models.training.launch import SAMPLE_SECONDS, LoadObject, Say, Target
 from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS
 from dsource.nest import Element
-from dsource.pipeline.tfdata.loader import TfLoader
-from dsource.pipeline.tfdata.stage import read_pipeline
 from dsource.reading import pulsing, supervised
 from dsource.vis.examples import add_example
 from dsource.vis.gallery import Gallery
@@ -261,8 +259,12 @@ def _feed(options: Options, target: Target, inputs: Inputs, network: keras.Model
         feed = feed.for_network(network)
     if feed.is_endless:
         raise DsourceError(f"The {inputs.mode} data is endless. Give --steps-per-epoch, or leave out its repeat().")
-    if isinstance(inputs.loader, TfLoader):
-        inputs.loader.running = read_pipeline(feed.dataset)
+    if elements.is_tf_dataset(feed.dataset):
+        from dsource.pipeline.tfdata.loader import TfLoader
+        from dsource.pipeline.tfdata.stage import read_pipeline
+
+        if isinstance(inputs.loader, TfLoader):
+            inputs.loader.running = read_pipeline(feed.dataset)
     return feed
 
 

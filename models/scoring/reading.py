@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-import tensorflow as tf
 
 from dsource import DsourceError, elements, nest
 from dsource.inputs import Inputs
-from dsource.models.training.feeding import Feed, own_errors_unwrapped
+from dsource.models.backend import own_errors_unwrapped
+from dsource.models.training.feeding import Feed
 from dsource.models.training.launch import has_random_access
 from dsource.nest import Element
 from dsource.reading import pulse, pulsing
@@ -59,9 +59,20 @@ def epochs_of(inputs: Inputs, feed: Feed) -> Iterator[Iterator[Element]]:
 
 def is_repeatable(feed: Feed) -> bool:
     """Return whether two passes begin alike."""
-    one, other = (tf.nest.flatten(elements.peek(feed.dataset), expand_composites=True) for _ in range(2))
-    pairs = zip(map(np.asarray, one), map(np.asarray, other), strict=True)
-    return all(np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in pairs)
+    one, other = (_arrays_in(elements.peek(feed.dataset)) for _ in range(2))
+    return all(np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in zip(one, other, strict=True))
+
+
+def _arrays_in(batch: Element) -> Iterator[np.ndarray]:
+    for leaf in nest.flatten(batch):
+        if elements.is_ragged(leaf):
+            yield from _arrays_in((leaf.flat_values, leaf.nested_row_splits))
+        elif elements.is_sparse(leaf):
+            yield from _arrays_in((leaf.indices, leaf.values, leaf.dense_shape))
+        elif elements.is_scipy_sparse(leaf):
+            yield leaf.toarray()
+        else:
+            yield np.asarray(leaf)
 
 
 def in_chunks(batches: Iterable[Element]) -> Iterator[list[Element]]:

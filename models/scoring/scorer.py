@@ -1,23 +1,19 @@
 """Each example's loss and squared gradient norm, averaged over checkpoints in one pass over the data."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import keras
 import numpy as np
-import tensorflow as tf
 from tqdm import tqdm
 
 from dsource import DsourceError, elements
 from dsource.keras_compat import CompiledLoss, compiled_loss
+from dsource.models.backend import Measurer, own_errors_unwrapped
+from dsource.models.methods import MEMORY_LIMIT
 from dsource.models.scoring.checkpoints import Weights
 from dsource.models.scoring.reading import in_chunks
 from dsource.models.scoring.table import RANKINGS, Scores, highest_first
-from dsource.models.step.recipe import Clipping
-from dsource.models.tensorflow.batches import Batch, as_batch, map_leaves, specs_of
-from dsource.models.tensorflow.engine import Engine
-from dsource.models.tensorflow.graphs import trace
-from dsource.models.tensorflow.network import Network
 from dsource.models.training.compiling import loss_has_value
 from dsource.nest import Element
 from dsource.reading import pulse, working
@@ -39,7 +35,8 @@ class Scorer:
         self, network: keras.Model, checkpoints: Sequence[Weights], *, by: str, keep: int, total: int | None
     ) -> None:
         self._network, self._checkpoints, self._by, self._keep, self._total = network, checkpoints, by, keep, total
-        self._spec: Batch | None = None
+        loss, variables = compiled_loss(network) or CompiledLoss(None), network.trainable_variables
+        self._measurer = Measurer(network, loss, variables, training=False, method="auto", memory_limit=MEMORY_LIMIT)
 
     def __call__(self, batches: Iterable[Element]) -> tuple[Scores, dict[int, Element]]:
         """Return the scores, and the `keep` highest examples themselves by index."""
@@ -49,7 +46,7 @@ class Scorer:
         bar = tqdm(total=self._total, desc="Scoring", unit=" examples", unit_scale=True, leave=False, disable=None)
         with bar:
             for chunk in in_chunks(batches):
-                with working():
+                with working(), own_errors_unwrapped():
                     chunk_means, chunk_classes = self._score_chunk(chunk, bar)
                 means += chunk_means
                 classes += chunk_classes
@@ -77,38 +74,18 @@ class Scorer:
         for weights in self._checkpoints:
             self._network.set_weights(weights)
             for batch, total in zip(chunk, totals, strict=True):
-                losses, norms, outputs = self._measure(as_batch(elements.unpack(batch)))
+                losses, norms, outputs = self._measurer.losses_norms_and_outputs(elements.unpack(batch))
                 pulse()  # After Ctrl-C this ends the work, before it changes the weights again.
-                total += losses.numpy(), np.square(norms.numpy(), dtype=np.float64)
+                total += np.asarray(losses), np.square(np.asarray(norms), dtype=np.float64)
                 bar.update(len(losses) / len(self._checkpoints))
                 if weights is self._checkpoints[-1]:
                     classes.append(_classes(elements.unpack(batch)[1], outputs))
         return [total / len(self._checkpoints) for total in totals], classes
 
-    def _measure(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor, Element]:
-        """Return the losses, gradient norms and outputs. A batch of a new shape is traced for all shapes so far."""
-        spec = specs_of(batch)
-        if self._spec is not None:
-            spec = map_leaves(lambda old, new: old.most_specific_common_supertype([new]), self._spec, spec)
-        if spec != self._spec:
-            self._spec, self._function = spec, self._traced(spec, batch)
-        return self._function(batch)
-
-    def _traced(self, spec: Batch, sample: Batch) -> Callable[[Batch], Element]:
-        network = self._network
-        loss = compiled_loss(network) or CompiledLoss(None)
-        engine = Engine(Network(network, network.trainable_variables, training=False), loss, spec, sample)
-
-        def measure(batch: Batch) -> Element:
-            report = engine.clipped_sum(engine.seeded(batch), Clipping(None)).rows
-            return report.losses[0], report.norms, report.prediction.values
-
-        return trace(measure, spec)
-
 
 def _classes(labels: Element, outputs: Element) -> np.ndarray | None:
     """Return rows of (label, prediction), if there is one class per example and one output per class."""
-    if not isinstance(labels, np.ndarray) or not tf.is_tensor(outputs) or outputs.shape.rank != 2:
+    if not isinstance(labels, np.ndarray) or not keras.ops.is_tensor(outputs) or len(outputs.shape) != 2:
         return None
     examples, width = outputs.shape
     if width < 2 or labels.dtype.kind not in "biuf":
@@ -117,7 +94,7 @@ def _classes(labels: Element, outputs: Element) -> np.ndarray | None:
         labels = labels.argmax(axis=1)
     if labels.size != examples or (labels != np.round(labels)).any():
         return None
-    return np.stack([labels.ravel().astype(np.int64), np.argmax(outputs.numpy(), axis=1)], axis=1)
+    return np.stack([labels.ravel().astype(np.int64), np.argmax(np.asarray(outputs), axis=1)], axis=1)
 
 
 def _example(batch: Element, row: int) -> Element:

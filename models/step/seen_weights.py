@@ -108,6 +108,8 @@ def _condensed(variable: keras.Variable) -> bytes:
     values = np.asarray(keras.ops.convert_to_tensor(variable))
     if values.dtype.hasobject:
         return repr(values.tolist()).encode()
+    if values.dtype.kind == "i":  # What TensorFlow holds in 64 bits, JAX loads into 32.
+        values = values.astype(np.int64)
     data = np.ravel(values).view(np.uint8)
     whole = len(data) - len(data) % _RUN_BYTES
     runs = data[:whole].view(np.uint64).reshape(-1, _RUN_BYTES // 8)

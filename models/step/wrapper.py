@@ -29,6 +29,7 @@ class Wrapper(keras.Model):
     """A backend completes this class with `_plan_step` and `_take_step`."""
 
     _is_private = False
+    _private_steps_use_xla = False
 
     def __init__(self, network: keras.Model, *, clips: bool, method: str, memory_limit: int, **kwargs: object) -> None:
         if not isinstance(network, keras.Layer):
@@ -50,10 +51,10 @@ class Wrapper(keras.Model):
         """Update the weights from one batch, and return the logs."""
         raise NotImplementedError
 
-    def _track_norms(self, norms: Element, clip_norm: float | None) -> None:
-        self._untracked.metrics[0].update_state(norms)
+    def _track_norms(self, norms: Element, clip_norm: float | None, weights: Element = None) -> None:
+        self._untracked.metrics[0].update_state(norms, weights)
         if clip_norm is not None:
-            self._untracked.metrics[1].update_state(norms > clip_norm)
+            self._untracked.metrics[1].update_state(norms > clip_norm, weights)
 
     @property
     def output_names(self) -> Sequence[str] | None:

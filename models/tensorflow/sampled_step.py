@@ -90,6 +90,11 @@ def _example_shapes(batch: Element) -> list[object]:
     return [(part.shape[1:], part.dtype) for part in nest.flatten(batch)]
 
 
+def as_train_function(take_steps: Callable[[Iterator[Element]], Logs]) -> Callable[..., Element]:
+    """Return the function itself, which already has the form of a `train_function`."""
+    return take_steps
+
+
 def epoch_for_keras(batches: Callable[[], Iterator[Element]], first_batch: Element, steps: int) -> tf.data.Dataset:
     """Return data from which Keras' `fit` learns an epoch's length and shapes. No step is taken on it."""
     dataset = tf.data.Dataset.from_generator(batches, output_signature=specs_of(first_batch))

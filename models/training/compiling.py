@@ -1,15 +1,12 @@
-"""Applying a run's settings to its network: devices, loss, optimizer, and the wrapper that clips."""
+"""Applying a run's settings to its network: loss, optimizer, and the wrapper that clips."""
 
-import copy
 import dataclasses
 from collections.abc import Callable
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from dsource import DsourceError, elements, keras_compat, models, nest
-from dsource.explain import summary
 from dsource.keras_compat import Config, LossArgument
 from dsource.models.data_sample import DataSample
 from dsource.models.prepare import DEFAULT_LEARNING_RATE, make_ready
@@ -21,19 +18,6 @@ from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_DELTA, 
 _CLIPPED_STEP = 0.3
 # Noise needs shorter steps at small batches. Tramèr and Boneh (ICLR 2021) step 0.4 at a batch of 2,048.
 _NOISY_STEP_PER_EXAMPLE = 0.0002
-
-
-def mirrored(model: keras.Model) -> keras.Model:
-    """Return `model`, or a copy with variables on each device if it was made outside the current strategy."""
-    if not tf.distribute.has_strategy() or keras_compat.own_strategy(model) is tf.distribute.get_strategy():
-        return model
-    try:
-        return copy.deepcopy(model)
-    except Exception as error:
-        raise DsourceError(
-            f"The model cannot be copied to the devices: {summary(error)}\n"
-            "Give a function that makes it, as --model file.py:name."
-        ) from error
 
 
 def is_private(model: keras.Model) -> bool:
@@ -76,7 +60,7 @@ def prepare_model(
     options = keras_compat.compile_arguments(network)
     if settings.momentum is not None:
         options["optimizer"] = _with_momentum(options["optimizer"], settings.momentum)
-    if runs_in_python(network.loss):
+    if runs_in_python(network.loss) and keras.backend.backend() == "tensorflow":
         options["jit_compile"] = False
     network.compile(**options)
 

@@ -1,13 +1,12 @@
-"""One run of `dsource train`, in the order that TensorFlow needs: devices, seed, data, variables, and then `fit`."""
+"""One run of `dsource train`, in the order that a backend needs: devices, seed, data, variables, and then `fit`."""
 
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import keras
-import tensorflow as tf
 
 from dsource import DataSource, DsourceError, MissingModeError, Mode
 from dsource.errors import NoRandomAccessError
@@ -15,11 +14,13 @@ from dsource.inputs import Inputs, Source, open_inputs
 from dsource.inputs.arrays import BareArrays, FitArrays
 from dsource.keras_compat import Config
 from dsource.models import prepare
+from dsource.models.backend import own_errors_unwrapped
 from dsource.models.data_sample import DataSample, read_sample
 from dsource.models.networks import DEFAULT_ACTIVATION, DEFAULT_WIDTHS, REFERENCE_NETWORKS
 from dsource.models.training import compiling, run_data
 from dsource.models.training.checkpoints import Checkpoint, Epoch, RunFolder, State
-from dsource.models.training.feeding import Feed, make_feed, own_errors_unwrapped
+from dsource.models.training.devices import choose_devices, mirrored
+from dsource.models.training.feeding import Feed, make_feed
 from dsource.models.training.reporting import Progress, Result, privacy_of
 from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, NOT_PRIVATE, RunData, Settings
 from dsource.nest import Element
@@ -48,7 +49,7 @@ class Target(Protocol):
 
 
 class Served(Protocol):
-    dataset: tf.data.Dataset
+    dataset: Iterable[Element]
 
 
 def run(
@@ -62,7 +63,7 @@ def run(
     serve: Callable[[Inputs], Served] | None = None,
 ) -> Result:
     """Train up to `settings.epochs`. `serve` has other processes make the inputs' batches."""
-    strategy = _make_strategy(settings.devices or 1, say)
+    devices = choose_devices(settings.devices or 1, say)
     _seed(settings)
     target = load_target()
     settings = _with_defaults(settings, target)
@@ -81,7 +82,7 @@ def run(
 
     # Again, so that the weights do not depend on how many numbers were drawn while the data was loaded.
     _seed(settings)
-    with strategy.scope():
+    with devices.making_variables():
         model = _load_model(settings, target, sample, resumed, load_object, say)
         network, settings = compiling.unwrap(model, settings)
         model = compiling.prepare_model(network, sample, settings, load_object, resumed)
@@ -93,7 +94,8 @@ def run(
         (mean,), (deviation,) = record.scales[LABEL_SCALE]
         say(f"The network predicts (label − {mean:.6g}) / {deviation:.6g}, and its errors are in that unit.")
 
-    options = {"steps_per_epoch": settings.steps_per_epoch, "class_weight": target.fit_options.get("class_weight")}
+    class_weight = target.fit_options.get("class_weight")
+    options: Config = {"steps_per_epoch": settings.steps_per_epoch, "class_weight": class_weight}
     if settings.is_private and has_random_access(inputs):
         source = inputs.source if isinstance(inputs.source, DataSource) else _Arrays(inputs)
         options |= {"x": source, "batch_size": settings.batch_size}
@@ -101,14 +103,16 @@ def run(
     elif feed.is_endless:
         raise DsourceError("The training data is endless, so an epoch would never finish. Give --steps-per-epoch.")
     else:
-        options |= {"x": feed.for_network(network).dataset, "steps_per_epoch": feed.steps, "shuffle": False}
+        options |= feed.for_network(network).fit_arguments(class_weight)
         expected_steps = feed.expected_steps
     validation = _validation(encoded, target, settings.batch_size, say)
     if validation:
-        options |= {"validation_data": validation.for_network(network).dataset, "validation_steps": validation.steps}
+        held_out = validation.for_network(network).fit_arguments(None)["x"]
+        options |= {"validation_data": held_out, "validation_steps": validation.steps}
     if folder:
         folder.begin(settings, record)
-    result = _fit(model, network, settings, folder, options, expected_steps, say)
+    with devices.fitting():
+        result = _fit(model, network, settings, folder, options, expected_steps, say)
     if result.privacy and run_data.uses_statistics(inputs.source):
         privacy = dataclasses.replace(result.privacy, not_covered=_ENCODING_NOT_PRIVATE)
         return dataclasses.replace(result, privacy=privacy)
@@ -138,27 +142,6 @@ class _Arrays(DataSource):
 
     def get_examples(self, mode: Mode | str, indices: Sequence[int]) -> Element:
         return self._inputs.get_examples(indices)
-
-
-def _make_strategy(count: int, say: Say) -> tf.distribute.Strategy:
-    """Return what spreads a step over `count` devices. TensorFlow's set of devices is fixed once it runs anything."""
-    if count == 1:
-        return tf.distribute.get_strategy()
-    kind = "GPU"
-    if not tf.config.get_visible_devices("GPU"):
-        kind = "CPU"
-        with contextlib.suppress(RuntimeError):  # The devices are fixed already; there may be enough.
-            cpu = tf.config.list_physical_devices("CPU")[0]
-            tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
-    devices = tf.config.list_logical_devices(kind)
-    if len(devices) < count:
-        raise DsourceError(f"--devices {count} needs {count} {kind} devices, but there are {len(devices)}.")
-    names = [device.name for device in devices[:count]]
-    if kind == "GPU":
-        return tf.distribute.MirroredStrategy(names)
-    say(f"No GPU found: using {count} logical CPU devices. They share the same cores, so this is no faster.")
-    # The default, collective ops, clash with those of any earlier strategy in the process.
-    return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
 
 
 def _seed(settings: Settings) -> None:
@@ -192,7 +175,7 @@ def _load_model(
 ) -> keras.Model:
     name = settings.model
     if name is None:
-        return compiling.mirrored(target.model)
+        return mirrored(target.model)
     if name not in REFERENCE_NETWORKS:
         model = prepare.own_model(name, load_object)
         if settings.is_private and not resumed and name.endswith(".keras") and not compiling.is_private(model):
@@ -200,7 +183,7 @@ def _load_model(
                 f"The weights in {name} count as public: epsilon covers only this run. "
                 "To continue a private run, use --resume or its model.keras."
             )
-        return compiling.mirrored(model)
+        return mirrored(model)
     if resumed:  # Another sample of the data might give a network of another shape.
         return resumed.load_network(compile=False)
     activation = settings.activation or DEFAULT_ACTIVATION

@@ -5,12 +5,14 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsource import DsourceError
-from dsource.models import ForwardBackward, HingeLoss, PerExampleModel, PythonLoss, check_gradient, hinge
+from dsource import DsourceError, models
+from dsource.keras_compat import set_mask
+from dsource.models import HingeLoss, PerExampleModel, PythonLoss, check_gradient, hinge
+from dsource.models.backend import own_errors_unwrapped
+from dsource.sources.lazy_tf import tf
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(10, 3)).astype("float32")
@@ -33,6 +35,16 @@ def keras_entropy(**options):
 
 
 def value_and_gradient(loss, labels, scores, weights=None, mask=None):
+    if keras.backend.backend() == "jax":
+        import jax
+
+        def masked(scores):
+            set_mask(scores, mask)
+            return loss(labels, scores, weights)
+
+        with own_errors_unwrapped():
+            value, backward = jax.vjp(masked, jax.numpy.asarray(scores))
+            return jax.block_until_ready([value, *backward(np.ones_like(value))])
     scores = tf.constant(scores)
     if mask is not None:
         scores._keras_mask = tf.constant(mask)
@@ -89,6 +101,7 @@ def test_plain_keras_calls_the_gradient_once_per_batch_and_needs_no_value():
 
 
 @pytest.mark.parametrize("in_graph", [False, True])
+@pytest.mark.tensorflow
 def test_it_runs_between_the_compiled_forward_and_backward_graphs(in_graph):
     model = network()
 
@@ -98,10 +111,11 @@ def test_it_runs_between_the_compiled_forward_and_backward_graphs(in_graph):
         return tape.gradient(value, model.trainable_variables)
 
     step = tf.function(gradients, autograph=False) if in_graph else gradients
-    found = step(ForwardBackward(model, jit_compile=True), PythonLoss(entropy_gradient))
+    found = step(models.ForwardBackward(model, jit_compile=True), PythonLoss(entropy_gradient))
     assert_close(found, gradients(model, keras_entropy()))
 
 
+@pytest.mark.tensorflow
 def test_plain_keras_with_xla_is_told_what_to_do():
     with pytest.raises(ValueError, match="Compile with jit_compile=False"):
         trained(network(), PythonLoss(entropy_gradient), jit_compile=True)
@@ -120,8 +134,15 @@ def test_a_faulty_function_is_named_eagerly_and_in_a_graph(gradient, message):
     loss = PythonLoss(gradient)
     with pytest.raises(DsourceError, match=message):
         value_and_gradient(loss, Y, X)
-    with pytest.raises(tf.errors.OpError, match=message):
-        tf.function(lambda: value_and_gradient(loss, Y, X), autograph=False)()
+    model = PerExampleModel(network())
+    before = model.get_weights()
+    model.compile("sgd", loss)
+    with pytest.raises(DsourceError, match=message), own_errors_unwrapped():
+        model.fit(X, Y, shuffle=False, verbose=0)
+    np.testing.assert_equal(model.get_weights(), before)
+    if keras.backend.backend() == "tensorflow":
+        with pytest.raises(tf.errors.OpError, match=message):
+            tf.function(lambda: value_and_gradient(loss, Y, X), autograph=False)()
 
 
 def test_scores_that_overflowed_get_nan_back_and_spare_the_other_rows():
@@ -157,8 +178,8 @@ def test_hinge_matches_automatic_differentiation(seed, batch, classes, form):
     hot = np.eye(classes, dtype="float32")[ids]
 
     def reference(labels, scores, weights):
-        own = tf.reduce_sum(scores * hot, 1, keepdims=True)
-        return tf.reduce_sum(tf.nn.relu(1 + scores - own) * (1 - hot)) / batch
+        own = keras.ops.sum(scores * hot, 1, keepdims=True)
+        return keras.ops.sum(keras.ops.relu(1 + scores - own) * (1 - hot)) / batch
 
     labels = {"ids": ids, "column": ids[:, None].astype("float32"), "one-hot": hot}[form]
     assert_close(value_and_gradient(HingeLoss(), labels, scores), value_and_gradient(reference, labels, scores))
@@ -218,16 +239,20 @@ def test_every_method_calls_the_gradient_once_per_batch(clipped_weights, method,
     sizes = []
     model = PerExampleModel(network(), clip_norm=0.5, method=method)
     assert_close(trained(model, counted(sizes), jit_compile=jit_compile), clipped_weights)
-    assert sizes == [4, 4, 2]
-    assert model.evaluate(X, Y, verbose=0) == pytest.approx(entropy(model(X).numpy(), Y).mean(), rel=1e-4)
+    if method == "loop" and keras.backend.backend() == "jax":  # There it is once for each chunk.
+        assert sizes == [1] * 10
+    else:
+        assert sizes == [4, 4, 2]
+    assert model.evaluate(X, Y, verbose=0) == pytest.approx(entropy(np.asarray(model(X)), Y).mean(), rel=1e-4)
 
 
-def test_two_devices_give_one_devices_weights(clipped_weights):
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()).scope():
+def test_two_devices_give_one_devices_weights(clipped_weights, two_devices):
+    with two_devices():
         assert_close(trained(network(), counted([])), trained(network(), keras_entropy()))
         assert_close(trained(PerExampleModel(network(), clip_norm=0.5), counted([])), clipped_weights)
 
 
+@pytest.mark.tensorflow
 def test_the_manuals_examples_run():
     page = (Path(__file__).parents[2] / "docs" / "python-losses.md").read_text(encoding="utf-8")
     names = {}

@@ -1,23 +1,39 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 
 def _one_at_a_time(model, loss, x, y, weight=None, variables=None, training=True):
-    """The definition: plain eager Keras on a batch of each example alone."""
-    sources = [variable.value for variable in variables or model.trainable_variables]
+    """The definition: the backend's own gradient of plain Keras, on a batch of each example alone."""
+    variables = variables or model.trainable_variables
+
+    def value(x, y, weight):
+        return loss(y, model(x, training=training), *([] if weight is None else [weight]))
+
+    if keras.backend.backend() == "jax":
+        import jax
+
+        def stateless(values, example):
+            with keras.StatelessScope(list(zip(variables, values, strict=True)), collect_losses=True) as scope:
+                return value(*example) + sum(scope.losses)
+
+        def gradients(example, compiled=jax.jit(jax.grad(stateless))):  # noqa: B008
+            return compiled([variable.value for variable in variables], example)
+    else:
+        import tensorflow as tf
+
+        def gradients(example):
+            sources = [variable.value for variable in variables]
+            with tf.GradientTape() as tape:
+                tape.watch(sources)
+                total = value(*keras.tree.map_structure(lambda t: t if t is None else tf.constant(t), example))
+                total += sum(term for layer in model._flatten_layers() for term in layer._losses)
+            return map(tf.convert_to_tensor, tape.gradient(total, sources, unconnected_gradients="zero"))
+
     rows = []
-    for i in range(len(tf.nest.flatten(x)[0])):
-        x_i, y_i, w_i = keras.tree.map_structure(
-            lambda t, i=i: t if t is None else tf.constant(t[i : i + 1]), (x, y, weight)
-        )
-        with tf.GradientTape() as tape:
-            tape.watch(sources)
-            value = loss(y_i, model(x_i, training=training), *([] if w_i is None else [w_i]))
-            value += sum(term for layer in model._flatten_layers() for term in layer._losses)
-        gradients = tape.gradient(value, sources, unconnected_gradients="zero")
-        rows.append([tf.convert_to_tensor(gradient).numpy() for gradient in gradients])
+    for i in range(len(keras.tree.flatten(x)[0])):
+        example = keras.tree.map_structure(lambda t, i=i: t if t is None else t[i : i + 1], (x, y, weight))
+        rows.append(list(map(np.asarray, gradients(example))))
     return [np.stack(column) for column in zip(*rows, strict=True)]
 
 

@@ -3,22 +3,23 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
+from keras import ops
 
 from dsource.models import PerExampleModel, PythonLoss, per_example_gradients
+from dsource.sources.lazy_tf import tf
 
 X = np.random.default_rng(0).normal(size=(4, 3)).astype("float32")
 Y = np.array([[1, 2, 0], [3, 0, 0], [1, 1, 2], [2, 1, 0]], "float32")
 SQUARES = PythonLoss(lambda scores, labels: 2 * (scores - labels))
 
 
-@tf.custom_gradient
+@ops.custom_gradient
 def straight_through(scores):
-    return tf.round(scores), lambda gradient: gradient
+    return ops.round(scores), lambda *gradient, upstream=None: gradient[0] if gradient else upstream
 
 
 def squares(labels, scores):
-    return tf.reduce_mean(tf.square(labels - scores))
+    return ops.mean(ops.square(labels - scores))
 
 
 def rounded(labels, scores):
@@ -45,6 +46,8 @@ def dense():
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_gradients_match_one_example_at_a_time(name, one_at_a_time, assert_close):
+    if name in ("py_function", "boolean mask", "trimmed") and keras.backend.backend() != "tensorflow":
+        pytest.skip("It needs TensorFlow.")
     model = dense()
     assert_close(per_example_gradients(model, LOSSES[name], X, Y), one_at_a_time(model, LOSSES[name], X, Y))
 

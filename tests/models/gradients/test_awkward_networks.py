@@ -3,11 +3,11 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers, ops
 
 from dsource import DsourceError
 from dsource.models import PerExampleModel, per_example_gradients, per_example_norms
+from dsource.sources.lazy_tf import tf
 
 # Five is also the probe's usual batch size.
 BATCH = 5
@@ -53,10 +53,15 @@ def trimmed_to_length(x, table):
     return tf.reduce_sum(tf.gather(table, x[:, :length]) * tf.cast(x[:, :length, None] > 0, tf.float32), 1)
 
 
-@tf.custom_gradient
+@ops.custom_gradient
 def limited_gradient(x):
     """Only gradients that are far larger than the probe's reach the limit."""
-    return tf.identity(x), lambda gradient: tf.clip_by_norm(gradient, 100.0)
+
+    def limited(*arguments, upstream=None):
+        gradient = arguments[0] if upstream is None else upstream
+        return gradient * 100 / ops.maximum(ops.sqrt(ops.sum(ops.square(gradient))), 100)
+
+    return x * 1, limited
 
 
 BATCHED, MAPPED = "one backward pass", "inside vectorized_map"
@@ -93,6 +98,9 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_auto_is_right_and_says_how(name, one_at_a_time, assert_close, norms_of):
     x, middle, reason = CASES[name]
+    on_tensorflow = keras.backend.backend() == "tensorflow"
+    if reason == "depends on the data" and not on_tensorflow:
+        pytest.skip("Only TensorFlow has tensors whose size depends on the data.")
     network = around(x, *middle())
     expected = one_at_a_time(network, LOSS, x, LABELS)
     penalties = [0.02 * v.numpy() if v.regularizer else 0 for v in network.trainable_variables]
@@ -107,7 +115,8 @@ def test_auto_is_right_and_says_how(name, one_at_a_time, assert_close, norms_of)
         old - new for old, new, v in zip(before, network.get_weights(), network.weights, strict=True) if v.trainable
     ]
     assert_close(steps, [np.tensordot(factors, g, 1) + p for g, p in zip(expected, penalties, strict=True)])
-    assert reason in model.gradient_plan()[0].reason
+    if on_tensorflow:
+        assert reason in model.gradient_plan()[0].reason
 
 
 class Unbuilt(keras.Model):
@@ -133,6 +142,7 @@ def test_a_custom_gradient_sees_one_example_at_a_time(one_at_a_time, assert_clos
     assert_close(found, one_at_a_time(model, LOSS, SEQUENCES, LABELS, weight))
 
 
+@pytest.mark.tensorflow
 def test_text_of_different_lengths(one_at_a_time, assert_close):
     text = np.array(["a b c", "b b", "c", "a", "c a b a"], object)
     split = layers.TextVectorization(vocabulary=["a", "b", "c"], output_sequence_length=4)
@@ -152,6 +162,7 @@ class Slopes(keras.Model):
         return tape.gradient(values, x)
 
 
+@pytest.mark.tensorflow
 def test_a_model_that_takes_a_gradient_of_its_own(one_at_a_time, assert_close):
     x, network = SEQUENCES[:, 0], Slopes()
     found = per_example_gradients(network, LOSS, x, LABELS)
@@ -173,6 +184,10 @@ def test_every_batch_normalization_is_named_with_a_replacement(method):
     model = around(SEQUENCES, layers.BatchNormalization(name="first"), layers.BatchNormalization(name="second"))
     with pytest.raises(DsourceError, match=r"(?s)'first'.*GroupNormalization.*'second'"):
         per_example_norms(model, LOSS, SEQUENCES, LABELS, method=method)
+    wrapper = PerExampleModel(model, method=method)
+    wrapper.compile("sgd", LOSS)
+    with pytest.raises(DsourceError, match="'first'"):
+        wrapper.fit(SEQUENCES, LABELS, verbose=0)
     assert not model.get_layer("first").moving_mean.numpy().any()
 
 

@@ -1,14 +1,15 @@
 import gc
+import sys
 import weakref
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 from dsource import DsourceError
 from dsource.models import PerExampleModel, per_example_gradients, per_example_norms
+from dsource.sources.lazy_tf import tf
 
 METHODS = ["rules", "vectorized", "loop"]
 LOSS = keras.losses.SparseCategoricalCrossentropy()
@@ -63,7 +64,7 @@ class Noise(layers.Layer):
     [
         *((method, lambda: layers.Dropout(0.5)) for method in METHODS),
         ("auto", lambda: layers.Dropout(0.5, (1, 64))),
-        ("auto", Noise),
+        pytest.param("auto", Noise, marks=pytest.mark.tensorflow),
     ],
     ids=[*METHODS, "one mask for the batch", "stateful op"],
 )
@@ -79,7 +80,8 @@ def test_plans_once_works_in_a_function_and_leaves_the_model_alone(one_at_a_time
     calls = []
     model = small(layers.Lambda(lambda x: calls.append(1) or x))
     weights, expected = model.get_weights(), norms_of(one_at_a_time(model, LOSS, X, Y))
-    in_function = tf.function(lambda x, y: per_example_norms(model, LOSS, x, y))
+    compiled = sys.modules["jax"].jit if keras.backend.backend() == "jax" else tf.function
+    in_function = compiled(lambda x, y: per_example_norms(model, LOSS, x, y))
     np.testing.assert_allclose(in_function(X, Y), expected, rtol=1e-4)
     calls.clear()
     for size in (7, 3, 0):
@@ -104,7 +106,6 @@ def test_a_plan_does_not_keep_its_model_alive():
         ({"method": "ghost"}, "Choose one of: auto"),
         ({"y": Y[:3]}, r"same number of examples, but hold \[3, 7\]"),
         ({"variables": [keras.Variable(1.0, name="stranger")]}, "stranger is not a floating-point weight"),
-        ({"x": tf.ragged.constant([[1.0], []])}, "Pad ragged"),
     ],
 )
 def test_bad_input(options, message):
@@ -112,9 +113,15 @@ def test_bad_input(options, message):
         per_example_gradients(small(), LOSS, **{"x": X, "y": Y, **options})
 
 
+@pytest.mark.tensorflow
+def test_ragged_input_is_refused():
+    with pytest.raises(DsourceError, match="Pad ragged"):
+        per_example_gradients(small(), LOSS, tf.ragged.constant([[1.0], []]), Y)
+
+
 def test_another_backend_is_refused(monkeypatch):
     model = small()
-    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
     for use in (lambda: per_example_norms(model, LOSS, X, Y), lambda: PerExampleModel(model)):
-        with pytest.raises(DsourceError, match=r"'jax'.*KERAS_BACKEND=tensorflow"):
+        with pytest.raises(DsourceError, match=r"'torch'.*KERAS_BACKEND=tensorflow or KERAS_BACKEND=jax"):
             use()

@@ -3,12 +3,12 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 from dsource import DsourceError
 from dsource.models import PerExampleModel
 from dsource.models.step.recipe import PrivateRecipe
+from dsource.sources.lazy_tf import tf
 
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 X = np.random.default_rng(0).normal(size=(11, 4)).astype("float32")
@@ -122,7 +122,7 @@ def test_mixed_precision_clips_unscaled_gradients_and_skips_an_overflow(assert_c
     found, logs = one_step(model)
     assert_close(found, expected, 1e-2)
     assert logs == pytest.approx(expected_logs, rel=1e-2)
-    assert model.gradient_plan()[0].reason.endswith("over the batch")
+    assert model.gradient_plan()[0].reason.endswith(("over the batch", "dot_general"))
 
     before = model.get_weights()
     model.optimizer.dynamic_scale.assign(2.0**30)
@@ -157,6 +157,7 @@ class NumpySquaredError(keras.Loss):
         ({"method": "loop"}, False),
     ],
 )
+@pytest.mark.tensorflow
 def test_a_python_loss_is_called_once_with_the_draws_of_the_backward_pass(options, jit_compile):
     network = keras.Sequential([keras.Input((4,)), layers.Dropout(0.5), layers.Dense(1, use_bias=False)])
     kernel, loss = network.get_weights()[0], NumpySquaredError()
@@ -194,7 +195,9 @@ def test_a_private_recipe_drops_nan_adds_noise_and_takes_empty_batches(
     factors = 0.1 / np.maximum(norms_of(gradients), 0.1)
     model = Guarded(network, clip_norm=0.1, microbatches=microbatches, memory_limit=memory_limit)
     model.compile(keras.optimizers.SGD(1.0, loss_scale_factor=64), LOSS)
-    step = tf.function(model.train_step, input_signature=[(tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int64))])
+    step = model.train_step
+    if keras.backend.backend() == "tensorflow":
+        step = tf.function(step, input_signature=[(tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int64))])
     before = model.get_weights()
     step((x, Y))
     step((x[:0], Y[:0]))
@@ -226,6 +229,7 @@ def test_saving_keeps_an_optimizer_that_is_shared_with_the_network(tmp_path, ass
     assert_close(*([v.numpy() for v in each.optimizer.variables] for each in (loaded, model)))
 
 
+@pytest.mark.tensorflow
 def test_export_serves_the_network(tmp_path):
     x = np.ones((3, 2), "float32")
     model = PerExampleModel(keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)]), clip_norm=1.0)

@@ -4,6 +4,7 @@ import pytest
 
 from dsource import DataSource
 from dsource.models import PrivateModel
+from dsource.sources import ArraySource
 
 
 class Recorded(DataSource):
@@ -13,9 +14,7 @@ class Recorded(DataSource):
         self.x, self.y, self.asked = x, y, []
 
     def get_inputs(self, mode, batch_size=None):
-        import tensorflow as tf
-
-        return tf.data.Dataset.from_tensor_slices((self.x, self.y)).batch(batch_size)
+        return ArraySource(self.x, self.y, shuffle=False).get_inputs("train", batch_size)
 
     def get_epoch_length(self, mode):
         return len(self.x)

@@ -9,12 +9,12 @@ import dp_accounting
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from dsource import DataSource, DsourceError
 from dsource.models import PerExampleModel, PrivateModel, epsilon
 from dsource.models.privacy.accounting import LedgerEntry, total_epsilon
 from dsource.models.privacy.ledger import Ledger, Record
+from dsource.sources.lazy_tf import tf
 
 SAMPLE = Path(__file__).with_name("private-0.1.keras")
 
@@ -95,7 +95,7 @@ def test_training_stops_before_the_budget_even_inside_an_execution(linear, data)
     with pytest.raises(DsourceError, match="target epsilon"):
         model.train_on_batch(*data)
     with pytest.raises(DsourceError, match="target epsilon"):
-        model.fit(tf.data.Dataset.from_tensors(data), verbose=0)
+        model.fit(iter([data]), verbose=0)
     assert int(model.optimizer.iterations) == 17
     assert model.no_guarantee is None
 
@@ -132,7 +132,9 @@ def test_older_weights_do_not_rewind_it_and_files_carry_it(linear, data, tmp_pat
     assert loaded.ledger == (LedgerEntry(0.2, 2, 15, False), LedgerEntry(0.5, 4, 2, False))
 
 
-@pytest.mark.parametrize("kind", ["weights", "shards", "pickle", "tf", "h5"])
+@pytest.mark.parametrize(
+    "kind", ["weights", "shards", "pickle", pytest.param("tf", marks=pytest.mark.tensorflow), "h5"]
+)
 def test_other_ways_of_saving_carry_it(with_history, linear, tmp_path, kind):
     model, other = with_history(), linear(loss="mse", noise_multiplier=9)
     if kind == "weights":
@@ -200,9 +202,11 @@ class StreamOnly(DataSource):
         self.data = data
 
     def get_inputs(self, mode, batch_size=None):
-        return tf.data.Dataset.from_tensor_slices(self.data).batch(batch_size)
+        x, y = self.data
+        return ((x[start:][:batch_size], y[start:][:batch_size]) for start in range(0, len(x), batch_size))
 
 
+@pytest.mark.filterwarnings("ignore:Your input ran out")
 def test_ready_made_batches_train_but_end_the_guarantee_for_good(linear, updates, data, tmp_path):
     model = linear(loss="mse")
     model.save_weights(tmp_path / "before.weights.h5")

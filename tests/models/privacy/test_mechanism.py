@@ -5,14 +5,14 @@ import types
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from scipy import stats
 
 from dsource import DsourceError
 from dsource.models import PrivateModel
 from dsource.models.backend import check_private_devices
+from dsource.models.privacy.randomness import Randomness
 from dsource.models.privacy.sampling import Examples
-from dsource.models.tensorflow import draws
+from dsource.sources.lazy_tf import tf
 
 
 def clipped(gradients, bound):
@@ -36,6 +36,7 @@ def test_updates_are_clipped_sums_over_the_expected_size(linear, recorded, sampl
     """In chunks, with empty batches among them, and on one trace."""
     source = recorded(*data)
     model = linear(noise_multiplier=0, clip_norm=0.8, seed=1, memory_limit=100)
+    model.gradient_plan(*data)  # Or Keras may read a batch to build the model.
     steps = updates(model, source, batch_size=2)
     batches = filter(None, sampled)
     assert len(steps) == model.ledger[0].steps == int(model.optimizer.iterations) == 25
@@ -44,7 +45,8 @@ def test_updates_are_clipped_sums_over_the_expected_size(linear, recorded, sampl
         rows = next(batches)
         np.testing.assert_allclose(step, clipped(data[0][rows] * data[1][rows], 0.8).sum(0) / 2, atol=1e-5)
     assert len(set(map(len, sampled))) > 3
-    assert model._sampled_step._for_any.experimental_get_tracing_count() == 1
+    if keras.backend.backend() == "tensorflow":
+        assert model._sampled_step._for_any.experimental_get_tracing_count() == 1
 
 
 def test_one_extreme_example_moves_the_sum_by_at_most_the_bound(linear, updates, data):
@@ -68,7 +70,7 @@ def test_one_extreme_example_moves_the_sum_by_at_most_the_bound(linear, updates,
 @pytest.mark.parametrize("memory_limit", [2**30, 100])
 def test_microbatches_are_clipped_whole_and_divided_by_their_number(linear, updates, data, monkeypatch, memory_limit):
     # The fourth stays empty.
-    monkeypatch.setattr(draws, "microbatch_ids", lambda randomness, count, microbatches: tf.range(count) % 3)
+    monkeypatch.setattr(Randomness, "microbatch_ids", lambda self, count, _: np.arange(count, dtype="int32") % 3)
     model = linear(noise_multiplier=0, clip_norm=0.2, microbatches=4, memory_limit=memory_limit)
     x, y = data
     y[0] = 1
@@ -96,7 +98,10 @@ class WithSpare(keras.Model):
 
 @pytest.mark.parametrize("most_drawn_ahead", [0, 10**6])
 def test_noise_has_the_stated_deviation_on_every_weight_and_is_never_repeated(updates, monkeypatch, most_drawn_ahead):
-    monkeypatch.setattr("dsource.models.tensorflow.sampled_step._MOST_DRAWN_AHEAD", most_drawn_ahead)
+    if keras.backend.backend() == "tensorflow":
+        monkeypatch.setattr("dsource.models.tensorflow.sampled_step._MOST_DRAWN_AHEAD", most_drawn_ahead)
+    elif not most_drawn_ahead:  # The noise is then made from keys, as on an accelerator.
+        monkeypatch.setattr("jax.default_backend", lambda: "gpu")
     network = WithSpare()
     ids, labels = np.zeros(10, "int32"), np.zeros((10, 5), "float32")
     network(ids)
@@ -183,33 +188,33 @@ def test_global_seeds_do_not_fix_dropout_inside_a_loop(updates):
     assert 30 < (masks[0] != masks[1]).sum() < 130
 
 
-def two_devices():
-    # The default ops of two strategies in one process would share collective keys.
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()).scope()
-
-
-def test_two_replicas_take_the_step_of_one_device(linear, updates, data):
+def test_two_replicas_take_the_step_of_one_device(linear, updates, data, two_devices):
     """With the same seed, so that the batches and the noise are the same. Some replicas' shares are empty."""
     alone = linear(seed=3)
     with two_devices():
         mirrored = linear(seed=3)
-    steps = updates(mirrored, *data, batch_size=3)
+        steps = updates(mirrored, *data, batch_size=3)
     np.testing.assert_allclose(steps, updates(alone, *data, batch_size=3), atol=1e-5)
     assert mirrored.ledger == alone.ledger
-    first, second = mirrored.distribute_strategy.experimental_local_results(mirrored.trainable_variables[0].value)
+    kernel = mirrored.trainable_variables[0].value
+    if keras.backend.backend() == "jax":
+        first, second = (shard.data for shard in kernel.addressable_shards)
+    else:
+        first, second = mirrored.distribute_strategy.experimental_local_results(kernel)
     np.testing.assert_array_equal(first, second)
 
 
-def test_two_replicas_clip_each_microbatch_whole_and_add_noise_once(linear, updates):
-    with two_devices():
-        model = linear(10_000, microbatches=3, noise_multiplier=0.01)
+def test_two_replicas_clip_each_microbatch_whole_and_add_noise_once(linear, updates, two_devices):
     x = np.zeros((200, 10_000), "float32")
     x[:, 0] = 50
-    step = updates(model, x, np.ones((200, 1), "float32"), batch_size=200)[0]
+    with two_devices():
+        model = linear(10_000, microbatches=3, noise_multiplier=0.01)
+        step = updates(model, x, np.ones((200, 1), "float32"), batch_size=200)[0]
     assert step[0] == pytest.approx(1, abs=0.03)
     assert step[1:].std() == pytest.approx(0.01 / 3, rel=0.05)
 
 
+@pytest.mark.tensorflow
 def test_other_strategies_are_refused(linear):
     with tf.distribute.experimental.CentralStorageStrategy().scope(), pytest.raises(DsourceError, match="CentralSt"):
         linear()
@@ -224,6 +229,10 @@ def test_optimizers_that_change_what_a_step_is_are_refused(linear):
         linear(compile={"optimizer": keras.optimizers.SGD(gradient_accumulation_steps=2)})
     with pytest.raises(DsourceError, match="loss_scale_factor"):
         linear(compile={"optimizer": keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD())})
+
+
+@pytest.mark.tensorflow
+def test_xla_is_turned_off(linear):
     with pytest.warns(UserWarning, match="without XLA"):
         assert not linear(compile={"jit_compile": True}).jit_compile
 

@@ -26,6 +26,7 @@ def test_padding_reaches_neither_the_update_nor_the_metrics(updates, loss, penal
     assert history["gradient_norm"][0] == pytest.approx(np.linalg.norm(step))
 
 
+@pytest.mark.tensorflow
 def test_padding_brings_no_value_that_the_network_or_the_loss_refuses():
     def counted_from_one(labels, logits):
         return keras.losses.sparse_categorical_crossentropy(labels - 1, logits, from_logits=True)

@@ -2,7 +2,6 @@ import json
 import math
 
 import numpy as np
-import tensorflow as tf
 from click.testing import CliRunner
 
 from dsource.cli.main import main
@@ -20,7 +19,7 @@ model.fit(np.ones((400, 4)), np.ones((400, 1)), batch_size=20)
 
 def test_profiling_leaves_the_weights_and_the_guarantee(linear, data):
     model = linear(loss="mse", target_epsilon=9)
-    profile(tf.data.Dataset.from_tensor_slices(data).batch(10), model, duration=0.3)
+    profile([(data[0][:10], data[1][:10])] * 5, model, duration=0.3)
     np.testing.assert_array_equal(model.get_weights()[0], 0)
     assert (model.ledger, model.epsilon()) == ((), 0)
     model.target_epsilon = None
