@@ -4,7 +4,10 @@ Each verdict is held against the GPU's own utilization (nvidia-ml-py) and agains
 The data is NumPy, so TensorFlow is needed only as a backend. On JAX and PyTorch, `dsource profile` is also run on
 own_loop.py, starved and fed, which has no `fit` and imports neither Keras nor TensorFlow.
 
-Usage: KERAS_BACKEND=jax python benchmarks/gpu_check.py
+On TensorFlow and JAX it also checks private training: that one example moves the clipped sum by the clip norm, and how
+long a step takes. Name an interpreter that has Opacus to time that beside it, on the same device.
+
+Usage: KERAS_BACKEND=jax python benchmarks/gpu_check.py --opacus opacus-env/bin/python
 With `--device cpu` it rehearses the cases that need no GPU, at a smaller size.
 """
 
@@ -21,12 +24,16 @@ from pathlib import Path
 
 import keras
 import numpy as np
+from step_timing import BATCH_SIZE, EXAMPLES, NETWORKS, make_data, make_network, step_timer
 
 from dsource import DsourceError
+from dsource.models import PrivateModel
 from dsource.profiling import profile
 from dsource.profiling.consumers.devices import choose_device, gpu_counters, on_device
 
 FIT_SECONDS = 4.0
+PARTS = ("verdicts", "bound", "steps")
+OPACUS_MODES = ("ghost", "hooks", "ew", "functorch")
 
 
 def network(width, depth, shape):
@@ -112,16 +119,71 @@ def own_loops_hold(library, kind):
     return held
 
 
-def main(asked):
-    # Or JAX would take most of the GPU's memory, and leave too little for the processes of the own loop.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    device = choose_device(asked)
+def cancelling_terms():
+    """Each example has two nearly equal positions with opposite errors, whose difference 10 bits would lose."""
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(2, 16, 1, 256)).astype("float32")
+    x, y = np.concatenate([x, x + 3e-3 * x[::-1]], axis=1), np.concatenate([y, -y], axis=1)
+    return keras.Sequential([keras.Input((2, 256)), keras.layers.Dense(256, None, False, "zeros")]), x, y, "mse"
+
+
+def moved_by_one_example(network, x, y, loss):
+    """Return how far the last example, which is far past the clip norm, moves the clipped sum, in clip norms."""
+    model = PrivateModel(network, clip_norm=1.0, noise_multiplier=0)
+    model.compile(keras.optimizers.SGD(1000.0), loss)  # So that the weights' own rounding hides nothing.
+    before, sums = model.get_weights(), []
+    for last_weight in (0, 1e6):
+        model.fit(x, y, sample_weight=np.append(np.ones(len(x) - 1), last_weight), batch_size=len(x), verbose=0)
+        steps = [np.ravel(old - new) for old, new in zip(before, model.get_weights(), strict=True)]
+        sums.append(np.concatenate(steps).astype(np.float64) * len(x) / 1000)
+        model.set_weights(before)
+    return np.linalg.norm(sums[1] - sums[0])
+
+
+def bounds_hold(names):
+    print(f"{'network':<17} one example moves the sum by")
+    set_ups, held = {"cancelling terms": cancelling_terms()}, True
+    for name in names:
+        built = make_network(name)
+        x, y = make_data(built)
+        set_ups[name] = built, x[:16], y[:16], keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    for name, set_up in set_ups.items():
+        moved = moved_by_one_example(*set_up)
+        right = 0.99 <= moved <= 1.0002
+        held &= right
+        print(f"{name:<17} {moved:.5f} clip norms", "ok" if right else "FAILED", flush=True)
+    return held
+
+
+def opacus_ms(python, name, device):
+    """Return the milliseconds of a step in Opacus' fastest mode, and that mode."""
+    side = [python, Path(__file__).with_name("opacus_side.py"), str(BATCH_SIZE), str(EXAMPLES)]
+    steps = 30 if device.startswith("gpu") else 2
+    requests = [json.dumps([name, mode, count]) for mode in OPACUS_MODES for count in (2, steps)]
+    answers = subprocess.check_output([*side, device.replace("gpu", "cuda")], input="\n".join(requests), text=True)
+    after_warming_up = map(json.loads, answers.splitlines()[2::2])
+    return min(zip(after_warming_up, OPACUS_MODES, strict=True))
+
+
+def time_private_steps(names, device, opacus_python):
+    for name in names:
+        plain = make_network(name)
+        private = PrivateModel(make_network(name), clip_norm=1.0, noise_multiplier=1.1, accountant="rdp")
+        own, unclipped = (step_timer(model, make_data(plain))(30) for model in (private, plain))
+        row = f"{name:<17} private step {own:.3g} ms, {own / unclipped:.2f}× plain Keras'"
+        if opacus_python:
+            theirs, mode = opacus_ms(opacus_python, name, device)
+            row += f"; Opacus {theirs:.3g} ms ({mode}), {theirs / own:.2f}× as long"
+        print(row, flush=True)
+
+
+def verdicts_hold(device):
     on_gpu, held = device.startswith("gpu"), True
     with gpu_counters(device) as counters, on_device(device):
         if on_gpu and not counters:
             raise DsourceError("The GPU's utilization cannot be read. Install nvidia-ml-py.")
-        name, utilization = counters or ("the CPU (a rehearsal, not a GPU result)", lambda: float("nan"))
-        print(f"{keras.backend.backend()} on {name}")
+        name, utilization = counters or ("the CPU", lambda: float("nan"))
+        print(f"Profiling on {name}")
         print(f"{'case':<14} {'verdict':<14} {'stall':>5} {'utilization':>11} {'throughput / unprofiled':>23}")
         for case, model, data, verdict, blames_copy in cases(on_gpu):
             result = profile(data, model, device=device)
@@ -136,13 +198,37 @@ def main(asked):
             print(row, "ok" if right else "FAILED", flush=True)
     if keras.backend.backend() != "tensorflow":
         held &= own_loops_hold(keras.backend.backend(), device.partition(":")[0])
+    return held
+
+
+def main(arguments):
+    # Or JAX would take most of the GPU's memory, and leave too little for the own loop's and Opacus' processes.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    device, held = choose_device(arguments.device), True
+    print(f"{keras.backend.backend()} on {device}")
+    if not device.startswith("gpu"):
+        print("This is a rehearsal, not a GPU result.")
+    if "verdicts" in arguments.only:
+        held &= verdicts_hold(device)
+    if keras.backend.backend() == "torch":
+        print("Private training is not checked: it needs the TensorFlow or JAX backend.")
+        return 0 if held else 1
+    with on_device(device):
+        if "bound" in arguments.only:
+            held &= bounds_hold(arguments.networks)
+        if "steps" in arguments.only:
+            time_private_steps(arguments.networks, device, arguments.opacus)
     return 0 if held else 1
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="gpu")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS, help="For private training.")
+    parser.add_argument("--opacus", metavar="PYTHON", help="An interpreter that can import opacus.")
     try:
-        sys.exit(main(parser.parse_args().device))
+        sys.exit(main(parser.parse_args()))
     except DsourceError as error:
         parser.exit(2, f"Error: {error}\n")

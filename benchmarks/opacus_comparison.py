@@ -19,52 +19,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 import keras
-import numpy as np
 import tensorflow as tf
-from keras import layers
+from step_timing import BATCH_SIZE, EXAMPLES, NETWORKS, make_data, make_network
 
-from dsource import Spec
-from dsource.models import PrivateModel, networks
+from dsource.models import PrivateModel
 
-BATCH_SIZE, EXAMPLES = 256, 25_600
 MODES = ("ghost", "hooks", "ew", "functorch")
-TARGETS = dict.fromkeys(("784-100-100-10", "lenet5", "784-1024-1024-10", "lstm", "transformer"), 1.5)
+TARGETS = dict.fromkeys(NETWORKS, 1.5)
 # A step this close to plain Keras' is as fast as TensorFlow allows, so it passes whatever Opacus does.
 CLOSE_TO_PLAIN = 1.2
 SECONDS_PER_TURN, WARM_UP_STEPS, WARM_UP_SECONDS = 0.5, 300, 4
-VOCABULARY, LENGTH, WIDTH = 1000, 32, 64
-
-
-class Positions(layers.Layer):
-    def build(self, shape: tuple[int, ...]) -> None:
-        self.table = self.add_weight(shape=shape[1:])
-
-    def call(self, x: tf.Tensor) -> tf.Tensor:
-        return x + self.table
-
-
-def text_network(name: str) -> keras.Model:
-    tokens = keras.Input((LENGTH,), dtype="int32")
-    x = layers.Embedding(VOCABULARY, WIDTH)(tokens)
-    if name == "lstm":
-        return keras.Model(tokens, layers.Dense(10)(layers.LSTM(2 * WIDTH)(x)))
-    x = Positions()(x)
-    for _ in range(2):
-        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, WIDTH // 4)(x, x))
-        x = layers.LayerNormalization()(x + layers.Dense(WIDTH)(layers.Dense(4 * WIDTH, "relu")(x)))
-    return keras.Model(tokens, layers.Dense(10)(layers.GlobalAveragePooling1D()(x)))
 
 
 def own_timer(name: str, *, private: bool = True) -> Callable[[int], float]:
-    rng = np.random.default_rng(0)
-    if name in ("lstm", "transformer"):
-        model, x = text_network(name), rng.integers(VOCABULARY, size=(EXAMPLES, LENGTH), dtype=np.int32)
-    elif name == "lenet5":
-        model, x = networks.lenet5(Spec((32, 32, 1), "float32"), 10), rng.random((EXAMPLES, 32, 32, 1), np.float32)
-    else:
-        widths = [int(width) for width in name.split("-")[1:-1]]
-        model, x = networks.mlp(Spec((784,), "float32"), 10, widths=widths), rng.random((EXAMPLES, 784), np.float32)
-    y = rng.integers(10, size=EXAMPLES)
+    model = make_network(name)
+    x, y = make_data(model)
     if private:
         model = PrivateModel(model, clip_norm=1.0, noise_multiplier=1.1, accountant="rdp")
         data = {"x": x, "y": y, "batch_size": BATCH_SIZE}
@@ -121,7 +90,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=5)
     arguments = parser.parse_args()
     tf.config.set_visible_devices([], "GPU")
-    command = [arguments.python, Path(__file__).with_name("opacus_side.py"), str(BATCH_SIZE), str(EXAMPLES)]
+    command = [arguments.python, Path(__file__).with_name("opacus_side.py"), str(BATCH_SIZE), str(EXAMPLES), "cpu"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as side:
 
         def answer() -> float:

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 BATCH_SIZE, EXAMPLES = int(sys.argv[1]), int(sys.argv[2])
+DEVICE = torch.device(sys.argv[3])
 VOCABULARY, LENGTH, WIDTH = 1000, 32, 64
 
 
@@ -52,7 +53,7 @@ class Transformer(nn.Module):
         self.blocks, self.head = nn.Sequential(Block(), Block()), nn.Linear(WIDTH, 10)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        x = self.embedding(tokens) + self.positions(torch.arange(LENGTH).repeat(len(tokens), 1))
+        x = self.embedding(tokens) + self.positions(torch.arange(LENGTH, device=DEVICE).repeat(len(tokens), 1))
         return self.head(self.blocks(x).mean(1))
 
 
@@ -75,7 +76,7 @@ def make_network(name: str) -> tuple[nn.Module, torch.Tensor]:
 @functools.cache
 def private_training(name: str, mode: str):
     network, x = make_network(name)
-    y = torch.randint(10, (EXAMPLES,))
+    network, y = network.to(DEVICE), torch.randint(10, (EXAMPLES,))
     criterion = nn.CrossEntropyLoss()
     network, optimizer, *rest = opacus.PrivacyEngine().make_private(
         module=network,
@@ -92,12 +93,14 @@ def private_training(name: str, mode: str):
 def step_ms(name: str, mode: str, steps: int) -> float:
     network, optimizer, criterion, x, y = private_training(name, mode)
     # In Opacus' favour, its batches are ready before the clock starts, and all of one size.
-    batches = [(x[rows], y[rows]) for rows in torch.randint(EXAMPLES, (steps, BATCH_SIZE))]
+    batches = [(x[rows].to(DEVICE), y[rows].to(DEVICE)) for rows in torch.randint(EXAMPLES, (steps, BATCH_SIZE))]
     start = time.perf_counter()
     for features, labels in batches:
         optimizer.zero_grad()
         criterion(network(features), labels).backward()
         optimizer.step()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize(DEVICE)
     return (time.perf_counter() - start) / steps * 1000
 
 
