@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import copy
 import functools
+import importlib.util
 import inspect
+import itertools
+import os
 import sys
 import traceback
 import weakref
@@ -575,6 +578,16 @@ def python_batches_as_dataset(
     return adapter.get_tf_dataset()
 
 
+def is_tensorflow_wanted(*, even_on_other_backends: bool = False) -> bool:
+    """Return False if TensorFlow is absent, or if Keras runs on another backend and nothing has imported it."""
+    if "tensorflow" in sys.modules:
+        return sys.modules["tensorflow"] is not None
+    backend = os.environ.get("KERAS_BACKEND") or "tensorflow"
+    if "keras" in sys.modules:
+        backend = sys.modules["keras"].backend.backend()
+    return (even_on_other_backends or backend == "tensorflow") and importlib.util.find_spec("tensorflow") is not None
+
+
 @_private_parts()
 def for_every_epoch(batches: Iterable[Element], count: int | None) -> object:
     """Return data that `fit` reads anew in each epoch, of `count` batches if known. A generator would last for one."""
@@ -582,6 +595,10 @@ def for_every_epoch(batches: Iterable[Element], count: int | None) -> object:
 
     class Repeatable(GeneratorDataAdapter):
         num_batches = count
+
+        def get_tf_dataset(self) -> tf.data.Dataset:
+            self._first_batches = list(itertools.islice(batches, 2))
+            return super().get_tf_dataset()
 
     adapter = Repeatable(iter([(None,)]))  # It insists on a tuple to start with.
     adapter.generator = lambda: batches

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -47,12 +48,12 @@ class BareArrays:
 
     def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Iterable[Element]:
         require_train_or_infer(mode)
-        try:
-            import tensorflow as tf
-        except ImportError:
+        if not keras_compat.is_tensorflow_wanted():
             rng = np.random.default_rng() if self._shuffle and mode == Mode.TRAIN else None
             read = functools.partial(self.get_examples, mode)
-            return RegeneratedBatches(functools.partial(numpy_epoch, read, self._length, batch_size, rng))
+            return numpy_batches(read, self._length, batch_size, rng)
+        import tensorflow as tf
+
         rows = tf.data.Dataset.range(self._length)
         if self._shuffle and mode == Mode.TRAIN:
             rows = rows.shuffle(self._length)
@@ -147,13 +148,30 @@ class RowGatherer:
         return rows.map(gather_examples)
 
 
+def numpy_batches(
+    read: Callable[[list[int]], Element], length: int, batch_size: int | None, rng: np.random.Generator | None
+) -> RegeneratedBatches:
+    """Return `numpy_epoch` for any number of epochs. If Keras is in use, its `fit` takes the result."""
+    epoch = functools.partial(numpy_epoch, read, length, batch_size, rng)
+    if not batch_size or "keras" not in sys.modules:
+        return RegeneratedBatches(epoch)
+    from dsource.inputs.keras_batches import KerasBatches
+
+    return KerasBatches(epoch, read, functools.partial(_epoch_order, length, rng), length, batch_size)
+
+
+def _epoch_order(length: int, rng: np.random.Generator | None) -> np.ndarray:
+    order = np.arange(length)
+    if rng is not None:
+        rng.shuffle(order)
+    return order
+
+
 def numpy_epoch(
     read: Callable[[list[int]], Element], length: int, batch_size: int | None, rng: np.random.Generator | None
 ) -> Iterator[Element]:
     """Yield one epoch without TensorFlow, in an order that `rng` shuffles. `read` gives the batch at some indices."""
-    order = np.arange(length)
-    if rng is not None:
-        rng.shuffle(order)
+    order = _epoch_order(length, rng)
     size = batch_size or _ROWS_READ_TOGETHER
     for start in range(0, length, size):
         batch = read(order[start : start + size].tolist())

@@ -9,13 +9,12 @@ import numpy as np
 from dsource import elements, nest
 from dsource.errors import MissingModeError
 from dsource.inputs import checked_batch_size
-from dsource.inputs.arrays import checked_indices, for_mode, numpy_epoch
+from dsource.inputs.arrays import checked_indices, for_mode, numpy_batches
+from dsource.keras_compat import is_tensorflow_wanted
 from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.pipeline.construction import record_construction
-from dsource.pipeline.python.batches import RegeneratedBatches
 from dsource.source import DataSource
-from dsource.sources.lazy_tf import is_tensorflow_wanted
 from dsource.sources.summary import Summary
 from dsource.spec import Spec
 
@@ -102,7 +101,7 @@ class IndexedSource(DataSource):
         if not is_tensorflow_wanted(even_on_other_backends=self._needs_tensorflow):
             rng = np.random.default_rng(self._seeds.next()) if shuffle else None
             read = functools.partial(self.get_examples, mode)
-            return RegeneratedBatches(functools.partial(numpy_epoch, read, length, batch_size, rng))
+            return numpy_batches(read, length, batch_size, rng)
         import tensorflow as tf
 
         rows = tf.data.Dataset.range(length)

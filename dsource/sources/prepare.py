@@ -11,8 +11,9 @@ from PIL import Image
 from dsource import elements, nest
 from dsource.errors import DsourceError
 from dsource.infer import IMAGE_CHANNELS
+from dsource.keras_compat import is_tensorflow_wanted
 from dsource.nest import Element
-from dsource.sources.lazy_tf import is_tensorflow_wanted, tf
+from dsource.sources.lazy_tf import tf
 from dsource.spec import Spec
 
 # 8,192 × 8,192, which as RGB takes 200 MB to decode.

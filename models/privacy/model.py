@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from dsource import DataSource, DsourceError, Mode, keras_compat, nest
+from dsource import DataSource, DsourceError, Mode, elements, keras_compat, nest
 from dsource.keras_compat import Config, Logs
 from dsource.models.backend import CheckpointText, SampledStep, check_private_devices, epoch_for_keras
 from dsource.models.per_example_model import PerExampleModel
@@ -24,6 +24,7 @@ from dsource.models.privacy.sampling import ClassWeight, PoissonSampler, example
 from dsource.models.step.recipe import PrivateRecipe
 from dsource.models.step.wrapper import overrides
 from dsource.nest import Element
+from dsource.pipeline.python.batches import as_batches
 
 _KERAS_BATCH_SIZE = 32
 _LEDGER_KEY = "privacy_ledger"
@@ -138,7 +139,7 @@ class PrivateModel(PerExampleModel):
         self._check_settings()
         size = _KERAS_BATCH_SIZE if batch_size is None else settings.checked_count("batch_size", batch_size, least=1)
         if isinstance(validation_data, DataSource):
-            validation_data = validation_data.get_inputs(Mode.EVAL, options.get("validation_batch_size") or size)
+            validation_data = _eval_batches(validation_data, options.get("validation_batch_size") or size)
         examples, arrays = None, (x, y, sample_weight)
         if isinstance(x, DataSource):
             if y is not None or sample_weight is not None or validation_split:
@@ -278,6 +279,15 @@ class PrivateModel(PerExampleModel):
             Ledger(self.network).merge_json(np.asarray(store[_LEDGER_KEY]).tobytes())
         else:
             Ledger(self.network).load_without_history()
+
+
+def _eval_batches(source: DataSource, batch_size: int) -> Element:
+    """Return the eval mode as data that Keras reads anew in each epoch, whichever iterable the source gives."""
+    data = source.get_inputs(Mode.EVAL, batch_size)
+    if elements.is_tf_dataset(data) or elements.is_py_dataset(data):
+        return data
+    batches = as_batches(data, shuffle=False, make_again=lambda: source.get_inputs(Mode.EVAL, batch_size))
+    return keras_compat.for_every_epoch(batches, batches.num_batches)
 
 
 def _check_optimizer(optimizer: keras.Optimizer | None) -> None:

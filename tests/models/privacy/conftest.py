@@ -4,7 +4,6 @@ import pytest
 
 from dsource import DataSource
 from dsource.models import PrivateModel
-from dsource.sources import ArraySource
 
 
 class Recorded(DataSource):
@@ -14,7 +13,8 @@ class Recorded(DataSource):
         self.x, self.y, self.asked = x, y, []
 
     def get_inputs(self, mode, batch_size=None):
-        return ArraySource(self.x, self.y, shuffle=False).get_inputs("train", batch_size)
+        for start in range(0, len(self.x), batch_size):
+            yield self.x[start : start + batch_size], self.y[start : start + batch_size]
 
     def get_epoch_length(self, mode):
         return len(self.x)

@@ -293,3 +293,11 @@ def test_an_overridden_step_is_refused(linear, data):
     model.compile("sgd", "mse")
     with pytest.raises(DsourceError, match="overrides train_step"):
         model.fit(*data, verbose=0)
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
+def test_a_source_that_yields_its_batches_is_validated_on_in_every_epoch(linear, recorded, data):
+    model = linear(loss="mse")
+    losses = model.fit(*data, epochs=2, validation_data=recorded(*data), verbose=0).history["val_loss"]
+    assert len(losses) == 2
+    assert losses[1] == pytest.approx(np.mean((data[0] @ model.get_weights()[0] - data[1]) ** 2), rel=1e-4)
