@@ -133,7 +133,9 @@ def moved_by_one_example(network, x, y, loss):
     model.compile(keras.optimizers.SGD(1000.0), loss)  # So that the weights' own rounding hides nothing.
     before, sums = model.get_weights(), []
     for last_weight in (0, 1e6):
-        model.fit(x, y, sample_weight=np.append(np.ones(len(x) - 1), last_weight), batch_size=len(x), verbose=0)
+        weights = np.ones(y.shape[:2])  # One for each position, where there are several.
+        weights[-1] = last_weight
+        model.fit(x, y, sample_weight=weights, batch_size=len(x), verbose=0)
         steps = [np.ravel(old - new) for old, new in zip(before, model.get_weights(), strict=True)]
         sums.append(np.concatenate(steps).astype(np.float64) * len(x) / 1000)
         model.set_weights(before)

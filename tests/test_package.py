@@ -1,8 +1,10 @@
 import importlib
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -10,6 +12,16 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = {"dsource": "dsource", "models": "dsource/models", "profiling": "dsource/profiling", "cli": "dsource/cli"}
+
+
+def test_the_install_without_tensorflow_leaves_out_only_what_serves_it():
+    def names(requirements):
+        return {re.match(r"[\w-]*", requirement)[0] for requirement in requirements}
+
+    needed = names(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    listed = names((ROOT / "without-tensorflow.txt").read_text().splitlines())
+    for_datasets = {"tensorflow-datasets", "tensorflow-metadata", "googleapis-common-protos", "importlib-resources"}
+    assert needed - listed == {"tensorflow", "grpcio", *for_datasets}
 
 
 def test_the_wheel_holds_the_whole_tree_under_one_name_and_runs_elsewhere(tmp_path):

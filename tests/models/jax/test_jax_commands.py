@@ -1,6 +1,7 @@
 """`dsource train` and `dsource score` on NumPy data, in a process that never imports TensorFlow."""
 
 import json
+import runpy
 import subprocess
 import sys
 
@@ -54,7 +55,7 @@ RUNS = {
     "resumed": f"{PRIVATE} --epochs 2 --resume",
     "score a run": "score data.py:source --model private --json -",
     "score a network": f"score {OWN}",
-    "score held out": "score data.py:source --json -",
+    "score held out": "score data.npz --json -",
 }
 
 
@@ -62,6 +63,8 @@ RUNS = {
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("commands")
     (folder / "data.py").write_text(DATA)
+    data = runpy.run_path(folder / "data.py")
+    np.savez(folder / "data.npz", x_train=data["x"], y_train=data["y"])
     done = subprocess.run([sys.executable, "-c", COMMANDS, *RUNS.values()], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return dict(zip(RUNS, json.loads(done.stdout), strict=True))
@@ -92,3 +95,18 @@ def test_a_label_that_is_no_class_stops_the_batches():
     assert next(batches)[1].tolist() == [0, 1, 2]
     with pytest.raises(DsourceError, match="outside the classes of the model, 0 to 2"):
         next(batches)
+
+
+def test_keras_takes_a_ready_made_sources_batches_without_tensorflow(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    x = np.arange(10, dtype="float32")[:, None]
+    source = ArraySource(x, np.arange(10) % 2, validation_data=(x, np.arange(10) % 2), seed=0)
+    network = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "ones")])
+    network.compile(keras.optimizers.SGD(0.0), "mae")
+    batches = source.get_inputs("train", 4)
+    history = network.fit(batches, epochs=2, validation_data=source.get_inputs("eval", 4), verbose=0).history
+    assert history["loss"] + history["val_loss"] == pytest.approx([4] * 4)
+    np.testing.assert_array_equal(network.predict(source.get_inputs("infer", 4), verbose=0), x)
+    first = batches[0][0]
+    batches.on_epoch_end()
+    assert not np.array_equal(batches[0][0], first)
