@@ -72,6 +72,7 @@ class OwnLoop:
     def __init__(self, tap: Tap, script: greenlet, notes: tuple[str, ...]) -> None:
         self.tap = tap
         self.epochs = 1  # unless the loop is inside one over a range
+        self.epochs_line: Line | None = None  # of that one
         code, number = tap.fetched_at[0]
         self.line = Line(code.co_filename, number)
         if elements.is_py_dataset(tap.data):
@@ -232,6 +233,7 @@ class LoopFinder:
         is_bare = any(getattr(each, "_self_tap", None) is tap for _, each in self._iterators.values())
         if isinstance(counter, range) and not is_bare and _is_within(tap.opened_at, stack):
             self.loop.epochs = max(1, len(counter))
+            self.loop.epochs_line = Line(stack[0][0].co_filename, stack[0][1])
 
     # What the script's loops call.
 

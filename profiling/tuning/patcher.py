@@ -14,6 +14,9 @@ from dsource.profiling.tuning.source.draft import Draft, Sources
 from dsource.profiling.tuning.source.operations import Call, CannotWrite, Operation
 from dsource.profiling.tuning.source.patch import Patch
 
+# Says what an edit would break elsewhere, given the other calls that share a setting with it, each with its keyword.
+Harm = Callable[[Mapping[Call, str]], str | None]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Script:
@@ -35,20 +38,21 @@ class Patcher:
         self._callers = Callers(self._sources, list(script.texts), script.made, reader.run)
         self._drafts: dict[tuple[Operation, ...], Draft] = {}
 
-    def obstacle(
-        self, earlier: Sequence[Operation], new: Sequence[Operation], harm_to_others: Callable[[], str | None]
-    ) -> str | None:
+    def obstacle(self, earlier: Sequence[Operation], new: Sequence[Operation], harm_to_others: Harm) -> str | None:
         """Return why the new operations cannot follow the earlier ones, or None if they can.
 
         `harm_to_others` is asked once all the pipelines that the edited lines serve are in `made`.
         """
+        also_set: dict[Call, str] = {}
         try:
-            for operation in new:
+            for count, operation in enumerate(new, 1):
                 self._build_others(operation)
-            self._draft((*earlier, *new))
+                also_set |= self._draft((*earlier, *new[:count])).also_set
+            for call in also_set:
+                self._callers.build(call)
         except CannotWrite as error:
             return str(error)
-        return harm_to_others()
+        return harm_to_others(also_set)
 
     def patch(self, operations: Iterable[Operation]) -> Patch:
         return self._draft(tuple(operations)).patch()
@@ -71,7 +75,7 @@ class Patcher:
         call = operation.call
         if not isinstance(call, Call) or operation.suits_any_pipeline:
             return
-        if isinstance(operation, ops.PrependSize):
+        if operation.needs_one_use:
             self._callers.require_one_use(call)
         elif not (type(operation) is ops.SetArguments and self._callers.is_same_for_all(call)):
             self._callers.build_others(call)

@@ -19,6 +19,13 @@ class GrainLoader(PythonLoader):
     def is_data_loader(self) -> bool:
         return is_a(self.original.original, "grain", "DataLoader")
 
+    @property
+    def sources(self) -> list[object]:
+        """The objects from which records are read."""
+        if self.is_data_loader:
+            return [self.original.original._data_source]
+        return [stage.dataset._source for stage in self.root.walk() if hasattr(stage.dataset, "_source")]
+
     def _read_graph(self) -> PythonStage:
         data = self.original.original
         if self.is_data_loader and not hasattr(data, "_dataset"):  # Older ones are not built from data sets.

@@ -2,12 +2,9 @@
 
 import abc
 import contextlib
-import io
-import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dsource.elements import is_a
 from dsource.inputs.opening import frontend_for
 from dsource.machine import usable_cores
 from dsource.nest import Element
@@ -17,11 +14,13 @@ from dsource.pipeline.python.batches import Batches, as_batches
 from dsource.pipeline.python.loader import PythonLoader
 from dsource.profiling.reports.tuning import Edit
 from dsource.profiling.tuning.changes import edit_line, keywords
+from dsource.profiling.tuning.loaders.sharing import open_handle, scratch_attribute
 from dsource.profiling.tuning.observations import Observation, observe
 from dsource.profiling.tuning.reader import Reader
 from dsource.profiling.tuning.settings import Settings
 from dsource.profiling.tuning.source.operations import Anchor, Call, Operation
 from dsource.profiling.tuning.speeds import Timing, Trainer
+from dsource.usercode import definition_of
 
 Values = Mapping[str, int]  # the settings that differ from the user's
 IN_PROCESSES = (
@@ -75,10 +74,21 @@ class Knobs(abc.ABC):
     def keeps_workers(self, values: Values) -> bool:
         return False
 
+    def race_in(self, holder: Element, original: Observation) -> str | None:
+        """Return what threads would race on in the user's own `holder[index]`, as the end of a sentence."""
+        if definition_of(getattr(holder, "__getitem__", None)) is None:
+            return None
+        handle = open_handle([holder], for_threads=True)
+        if handle:
+            return f"would have the threads share the position in the open file `{handle}`"
+        is_repeatable = not original.random
+        name = self.reader.run(lambda: scratch_attribute(holder, holder.__getitem__, is_repeatable=is_repeatable))
+        return name and f"would have the threads overwrite each other's `{name}`"
+
     def others(self, call: Anchor) -> list[object]:
         """Return what else that call has made."""
-        values = [made.value for made in self.made if any(call_of(caller) == call for caller in made.callers)]
-        return [value for value in values if value is not self.product and self.is_like_product(value)]
+        alike = [made.value for made in self.made if any(_is_at(caller, call) for caller in made.callers)]
+        return [value for value in alike if value is not self.product and self.is_like_product(value)]
 
     def is_like_product(self, value: object) -> bool:
         return frontend_for(value) is type(self.loader)
@@ -132,17 +142,12 @@ def call_of(caller: Caller | None) -> Call | None:
     return Call(caller.file, caller.line, caller.callee or "", caller.end)
 
 
+def _is_at(caller: Caller, call: Anchor) -> bool:
+    if isinstance(call, Call) and call.end:
+        return (caller.file, caller.end) == (call.file, call.end)
+    return call_of(caller) == call
+
+
 def counts_above(present: int, counts: Sequence[int]) -> list[int]:
     """Return one for each core, and then these counts, which are for work that waits."""
     return [count for count in sorted({usable_cores(), *counts}) if count > max(1, present)]
-
-
-def open_handle(holders: Sequence[object]) -> str | None:
-    """Return the name of an attribute that holds an open file. Processes that inherit it share its position."""
-    for holder in holders:
-        for name, value in getattr(holder, "__dict__", {}).items():
-            is_file = isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO)
-            is_archive = is_a(value, "zipfile", "ZipFile") or is_a(value, "tarfile", "TarFile")
-            if is_file or is_archive or isinstance(value, sqlite3.Connection) or is_a(value, "h5py", "HLObject"):
-                return name
-    return None

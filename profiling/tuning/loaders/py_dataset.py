@@ -10,15 +10,8 @@ from dsource.machine import usable_cores
 from dsource.nest import Element
 from dsource.pipeline.construction import Caller, real_name
 from dsource.profiling.tuning.changes import THREAD_SAFETY, edit_line, keywords
-from dsource.profiling.tuning.loaders.knobs import (
-    IN_PROCESSES,
-    Knobs,
-    Step,
-    Values,
-    call_of,
-    counts_above,
-    open_handle,
-)
+from dsource.profiling.tuning.loaders.knobs import IN_PROCESSES, Knobs, Step, Values, call_of, counts_above
+from dsource.profiling.tuning.loaders.sharing import open_handle
 from dsource.profiling.tuning.observations import Observation
 from dsource.profiling.tuning.source.operations import Call, CallBase, Operation, SetArguments, SetAttributes
 from dsource.usercode import definition_of
@@ -41,7 +34,7 @@ class PyDatasetKnobs(Knobs):
 
     def hazard(self, values: Values, original: Observation) -> str | None:
         if not values.get("use_multiprocessing", self.data.use_multiprocessing):
-            return None
+            return self.race_in(self._without_hooks, original) if self.data.workers <= 1 else None
         if original.random:
             return "would repeat random draws, as each process starts with a copy of the same generator"
         handle = open_handle([self.data])
@@ -85,7 +78,9 @@ class PyDatasetKnobs(Knobs):
             words = self.words(inner, instruction, values)
             return SetArguments(call=call_of(inner), words=words, values=values, present=present)
         words = edit_line(*line, instruction, keywords(values))
-        return CallBase(call=Call(real_name(line.file), line.number, "__init__"), words=words, values=values)
+        call = Call(real_name(line.file), line.number, "__init__")
+        # Such a class's other objects are not on record, and one of them may be random.
+        return CallBase(call=call, words=words, values=values, needs_one_use="use_multiprocessing" in values)
 
     def _is_own_init(self, caller: Caller) -> bool:
         return caller.frame.f_code.co_name == "__init__" and caller.frame.f_locals.get("self") is self.data

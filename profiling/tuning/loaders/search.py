@@ -4,7 +4,7 @@ import functools
 import math
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dsource.explain import summary
@@ -23,7 +23,7 @@ from dsource.profiling.tuning.observations import Observation, difference
 from dsource.profiling.tuning.patcher import Patcher
 from dsource.profiling.tuning.reader import OUT_OF_TIME, Reader
 from dsource.profiling.tuning.settings import Settings
-from dsource.profiling.tuning.source.operations import Operation
+from dsource.profiling.tuning.source.operations import Call, Operation
 from dsource.profiling.tuning.speeds import Speed, Trainer, contest, measure_speeds
 from dsource.reading import OutOfTimeError, StalledError
 
@@ -160,11 +160,13 @@ class LoaderSearch:
         original = self._original(knobs)
         return difference(original, knobs.observe(original.count, values), reorder=step.reorders)
 
-    def _harm_to_others(self, step: Step, values: Values) -> str | None:
-        others = self.knobs.others(step.operations[0].call)
+    def _harm_to_others(self, step: Step, all_values: Values, also_set: Mapping[Call, str]) -> str | None:
+        others = [(other, all_values) for other in self.knobs.others(step.operations[0].call)]
+        for call, name in also_set.items():
+            others += [(other, {name: all_values[name]}) for other in self.knobs.others(call)]
         if len(others) > _MOST_OTHERS:
-            return f"That line makes {len(others)} other loaders, and dsource checks up to {_MOST_OTHERS}."
-        for other in others:
+            return f"The edit reaches {len(others)} other loaders, and dsource checks up to {_MOST_OTHERS}."
+        for other, values in others:
             knobs = type(self.knobs)(self.knobs.open(other), self.knobs.reader, self.knobs.settings)
             try:
                 harm = knobs.hazard(values, self._original(knobs)) or self._difference(knobs, step, values)
@@ -175,7 +177,7 @@ class LoaderSearch:
             finally:
                 knobs.loader.restore()
             if harm:
-                return f"That line makes another loader too, and there it {harm}."
+                return f"The edit reaches another loader too, and there it {harm}."
         return None
 
     def _change(self, win: _Win, before: Speed, after: Speed) -> Change:

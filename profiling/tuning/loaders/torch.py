@@ -13,15 +13,9 @@ from types import FunctionType
 from dsource.elements import is_a
 from dsource.nest import Element
 from dsource.profiling.audit.workers import draws_of_data_loader
-from dsource.profiling.tuning.loaders.knobs import (
-    IN_PROCESSES,
-    Knobs,
-    Step,
-    Values,
-    call_of,
-    counts_above,
-    open_handle,
-)
+from dsource.profiling.tuning.changes import REMADE
+from dsource.profiling.tuning.loaders.knobs import IN_PROCESSES, Knobs, Step, Values, call_of, counts_above
+from dsource.profiling.tuning.loaders.sharing import open_handle, workers_repeat_a_generator
 from dsource.profiling.tuning.observations import MOST_ELEMENTS, Observation
 from dsource.profiling.tuning.source.operations import SetArguments
 from dsource.usercode import is_users_file
@@ -76,13 +70,20 @@ class TorchKnobs(Knobs):
                 return "would repeat every example, as the IterableDataset does not shard by get_worker_info()"
             if original.random:
                 return "could repeat the stream's random draws in each worker"
-        if not self._is_stream and (count or "persistent_workers" in values):
-            # Two workers show as much as any number, and start sooner.
-            few = {**values, "num_workers": min(2, count or self.data.num_workers)}
-            shared = self.reader.run(lambda: draws_of_data_loader(self.build(few)))
-            if shared and (shared.workers or shared.epochs):
-                return "would repeat random draws, as each worker starts with a copy of the same generator"
+        if self._is_stream or not (count or "persistent_workers" in values):
+            return None
+        # Two workers show as much as any number, and start sooner.
+        if self._repeats_draws(min(2, count or self.data.num_workers), self.keeps_workers(values)):
+            return "would repeat random draws, as each worker starts with a copy of the same generator"
         return None
+
+    @functools.cache  # noqa: B019
+    def _repeats_draws(self, count: int, persists: bool) -> bool:
+        twin = self.build({"num_workers": count, "persistent_workers": persists})
+        shared = self.reader.run(lambda: draws_of_data_loader(twin))
+        if shared and (shared.workers or shared.epochs):
+            return True
+        return self.reader.run(lambda: workers_repeat_a_generator(twin))
 
     @property
     def _is_stream(self) -> bool:
@@ -127,6 +128,9 @@ class TorchKnobs(Knobs):
             if self.data.num_workers:
                 self.notes.append("Persistent workers were not tried, since there is one epoch. Pass --epochs N.")
             return {}
+        if self.settings.runs_each_epoch(self.callers_of(self.data)):
+            self.notes.append(f"The workers were not made persistent. {REMADE}")
+            return {}
         if self._setter():
             self.notes.append(f"The workers were not made persistent, since `{self._setter()}` would not reach them.")
             return {}
@@ -144,7 +148,7 @@ class TorchKnobs(Knobs):
             values=values,
             positional=_POSITIONAL,
             present={name: getattr(self.data, name) for name in values},
-            only_with=("persistent_workers", "num_workers"),
+            only_with="num_workers",
         )
         count, caveats = values.get("num_workers", 0), []
         if count and not self.data.num_workers:

@@ -7,7 +7,7 @@ import libcst as cst
 
 from dsource.profiling.tuning.source.document import Document, assignment, dotted, last_name, walk
 from dsource.profiling.tuning.source.names import free_names, library_names, localized
-from dsource.profiling.tuning.source.operations import Added, CannotWrite, SetArguments, SetOptions
+from dsource.profiling.tuning.source.operations import Added, Call, CannotWrite, SetArguments, SetOptions
 
 _UNKNOWN = object()  # the value of what is no literal
 _TIGHT = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
@@ -20,8 +20,9 @@ def argument_of(call: cst.Call, name: str, position: int | None) -> cst.Arg | No
     return None
 
 
-def set_arguments(document: Document, operation: SetArguments) -> None:
-    key = object()
+def set_arguments(document: Document, operation: SetArguments) -> dict[Call, str]:
+    """Make the edit. Return the other calls that are given a setting which it has changed, each with its keyword."""
+    key, also_set = object(), dict[Call, str]()
     call = document.call(operation.call)
     if isinstance(operation, SetOptions):
         call = _options_call(document, operation)
@@ -33,18 +34,32 @@ def set_arguments(document: Document, operation: SetArguments) -> None:
         position = operation.positional.index(name) if name in operation.positional else None
         if position is not None and any(argument.star == "*" for argument in call.args):
             raise CannotWrite(f"The call {document.where(call)} unpacks its arguments, so `{name}` may be among them.")
-        if operation.only_with and name == operation.only_with[0]:
-            count = operation.only_with[1]
-            given = argument_of(call, count, operation.positional.index(count))
-            if given and _literal(document, given.value) is _UNKNOWN:
-                code = f"{document.code(given.value)} > 0"
+        if operation.only_with not in (None, name):
+            code = _if_above_zero(document, call, operation, code)
         argument = argument_of(call, name, position)
         old = argument.value if argument else _unpacked(document, call, name)
         if old is None:
             append_keyword(document, call, name, code)
         else:
-            document.replace(_definition(document, old, name, operation.present.get(name)), cst.parse_expression(code))
+            definition, others = _definition(document, old, name, operation.present.get(name))
+            also_set |= {document.as_typed(other): name for other in others}
+            document.replace(definition, cst.parse_expression(code if definition is old else str(value)))
     _wrap_if_long(document, document.call(anchor))
+    return also_set
+
+
+def _if_above_zero(document: Document, call: cst.Call, operation: SetArguments, code: str) -> str:
+    """Return code that also holds when the count that it needs is a setting, and is set to 0."""
+    name = str(operation.only_with)
+    given = argument_of(call, name, operation.positional.index(name))
+    if given is None or _literal(document, given.value) is not _UNKNOWN:
+        return code
+    count = document.code(given.value)
+    if isinstance(given.value, cst.IfExp | cst.BooleanOperation):
+        count = f"({count})"
+    if code == "True":
+        return f"{count} > 0"
+    return f"{code} if {count} > 0 else None"
 
 
 def _options_call(document: Document, operation: SetOptions) -> cst.Call:
@@ -86,26 +101,46 @@ def _unpacked(document: Document, call: cst.Call, name: str) -> cst.BaseExpressi
     return None
 
 
-def _definition(document: Document, value: cst.BaseExpression, name: str, present: object) -> cst.BaseExpression:
-    """Return what to replace so that the argument changes: itself, or the literal that defines a setting."""
+def _definition(
+    document: Document, value: cst.BaseExpression, name: str, present: object
+) -> tuple[cst.BaseExpression, list[cst.Call]]:
+    """Return what to replace so that the argument changes, and the other calls that then change with it.
+
+    That is the argument itself, or the literal that defines a setting.
+    """
     libraries = library_names(document, value)
     variables = free_names(value) - {"None", "True", "False", "min", "max", *libraries}
     setting = _setting_name(document, value)
+    is_constant = all(variable.isupper() for variable in variables)
     if not variables:
-        return value
+        return value, []
     if setting:
         found = [each for each in _values_named(document, document.module, setting) if each is not value]
         literals = [each for each in found if _literal(document, each) is not _UNKNOWN]
-        holders = {document.parent(each) for each in found}
-        readers = [node for node in walk(document.module) if _setting_name(document, node) == setting]
+        uses = [node for node in walk(document.module) if _setting_name(document, node) == setting]
+        uses = [node for node in uses if node is not value and _is_used(document, node)]
+        alike = [node for node in uses if _is_passed_like(document, node, value)]
         # A setting may be handed on under its own name, as in `self.workers = workers`.
-        readers = [node for node in readers if _is_used(document, node) and document.parent(node) not in holders]
-        if len(literals) == 1 and _literal(document, literals[0]) == present and len(readers) <= 1:
-            return literals[0]
-    if all(variable.isupper() for variable in variables):  # Constants that other code uses too.
-        return value
+        has_other_uses = any(node not in (*alike, *found) for node in uses) or (alike and is_constant)
+        if len(literals) == 1 and _literal(document, literals[0]) == present and not has_other_uses:
+            return literals[0], [_call_given(document, node) for node in alike]
+    if is_constant:  # Other code uses it too.
+        return value, []
     code = document.code(value)
     raise CannotWrite(f"`{name}` is given as `{code}` {document.where(value)}, so set it where that comes from.")
+
+
+def _is_passed_like(document: Document, node: cst.CSTNode, value: cst.CSTNode) -> bool:
+    """Return whether both are given to functions of one name, by one keyword."""
+    arguments = [document.parent(each) for each in (node, value)]
+    keywords = {dotted(getattr(argument, "keyword", None)) for argument in arguments}
+    if None in keywords or len(keywords) > 1:
+        return False
+    return last_name(_call_given(document, node).func) == last_name(_call_given(document, value).func)
+
+
+def _call_given(document: Document, value: cst.CSTNode) -> cst.Call:
+    return next(outer for outer in document.ancestors(value) if isinstance(outer, cst.Call))
 
 
 def _setting_name(document: Document, node: cst.CSTNode) -> str | None:

@@ -66,6 +66,13 @@ class Callers:
         """Build every pipeline that goes through this call and is not yet on record, or raise CannotWrite."""
         self._cover(self._place_of(call).function)
 
+    def build(self, call: Call) -> None:
+        """Build every pipeline that this call makes and that is not yet on record, or raise CannotWrite."""
+        found = self._place_of(call)
+        if not isinstance(found.node, ast.Call):
+            raise CannotWrite(f"dsource cannot tell which call at {found} is `{call.name}`.")
+        self._follow(_Place(found.file, (*found.path, found.node.func)))
+
     def require_one_use(self, call: Call) -> None:
         """Raise CannotWrite if the function around the call is used in more than one place."""
         function = self._place_of(call).function

@@ -97,13 +97,22 @@ class Document:
     def where(self, node: cst.CSTNode) -> str:
         return on_line(self.file, self.line_of(node) or 1)
 
+    def as_typed(self, call: cst.Call) -> Call:
+        """Return where the call was before any edit."""
+        node = next(each for each in self._typed if each.whitespace_after_func is call.whitespace_after_func)
+        return Call(self.file, self._ranges[node].start.line, last_name(node.func) or "", self._end_of(node))
+
+    def _end_of(self, node: cst.CSTNode) -> tuple[int, int]:
+        """Return the last line and the column after it, which Python counts in bytes."""
+        end = self._ranges[node].end
+        return end.line, len(self._lines[end.line - 1][: end.column].encode())
+
     def _typed_call(self, anchor: Call) -> cst.Call:
         found = []
         for node in self._typed:
             start, end = self._ranges[node].start, self._ranges[node].end
             if anchor.end:
-                # Python counts columns in bytes.
-                matches = anchor.end == (end.line, len(self._lines[end.line - 1][: end.column].encode()))
+                matches = anchor.end == self._end_of(node)
             else:
                 matches = start.line <= anchor.line <= end.line and last_name(node.func) == anchor.name
             if matches:

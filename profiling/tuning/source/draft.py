@@ -51,6 +51,7 @@ class Draft:
     ) -> None:
         self._sources, self._ran, self._require_one_use = sources, ran, require_one_use
         self._documents: dict[str, Document] = {}
+        self.also_set: dict[Call, str] = {}  # the other calls whose argument the last operation has changed
 
     def copy(self) -> "Draft":
         twin = Draft(self._sources, self._ran, self._require_one_use)
@@ -68,7 +69,7 @@ class Draft:
             case ops.Move():
                 self._move(document, operation)
             case ops.SetArguments():
-                arguments.set_arguments(document, operation)
+                self.also_set = arguments.set_arguments(document, operation)
             case ops.SetAttributes():
                 functions.set_attributes(document, operation)
             case ops.CallBase():

@@ -41,6 +41,7 @@ class Operation:
     call: Anchor
     words: Edit | None = None  # the same, for a reader; None if those of another operation cover it
     suits_any_pipeline: bool = False  # so the others that its line serves need not be known
+    needs_one_use: bool = False  # it suits only this pipeline, so its function may have no other
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -72,7 +73,7 @@ class SetArguments(Operation):
     values: Mapping[str, object]  # each as its code, or as something that prints as that
     positional: tuple[str, ...] = ()  # the parameters' names, in order
     present: Mapping[str, object] = field(default_factory=dict)  # their values now, by which a setting is traced
-    only_with: tuple[str, str] | None = None  # the first may be True only if the second is above 0
+    only_with: str | None = None  # a count, without which the call refuses the other values
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -4,15 +4,17 @@ The rewrite has shown that for the pipeline in hand. It carries over where anoth
 places. A cache depends on all that comes before it, so that is examined anew.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
+from dsource.cells import on_line
 from dsource.elements import is_tf_dataset
 from dsource.pipeline.construction import Made
 from dsource.pipeline.randomness import is_repeatable, may_be_repeatable, reshuffles
 from dsource.pipeline.tfdata.hooks import site_of
 from dsource.pipeline.tfdata.stage import TfStage, read_pipeline, unwrap
+from dsource.profiling.tuning.changes import REMADE
 from dsource.profiling.tuning.source.operations import Anchor, Call, Insert, Move, Operation, SetArguments
 from dsource.profiling.tuning.tfdata.edits import anchor
 from dsource.profiling.tuning.tfdata.plan import PlanStage, as_plan
@@ -26,13 +28,22 @@ class OtherPipelines:
         self._own = {stage.node for stage in original.walk()}
         self._read: dict[tf.data.Dataset, PlanStage] = {}
 
-    def harm(self, proposal: Proposal) -> str | None:
+    def harm(self, proposal: Proposal, also_set: Mapping[Call, str]) -> str | None:
         """Return why the proposal must not be written, or None if it suits every pipeline that has been built."""
+        for call, name in also_set.items():
+            return f"The setting of `{name}` is used {on_line(call.file, call.line)} too."
         for operation in proposal.operations:
+            if isinstance(operation, Insert) and operation.stores and self._is_built_each_epoch(operation.call):
+                return REMADE
             if not operation.suits_any_pipeline:
                 for reason in self._reasons(operation, proposal):
                     return f"That line serves another pipeline too, {reason}."
         return None
+
+    def _is_built_each_epoch(self, call: Anchor) -> bool:
+        built = {stage.dataset for stage in self._original.walk() if anchor(stage) == call}
+        records = [made for made in self._made if is_tf_dataset(made.value) and made.value in built]
+        return any(self._situation.settings.runs_each_epoch(made.callers) for made in records)
 
     def _reasons(self, operation: Operation, proposal: Proposal) -> Iterator[str]:
         others = self._stages_at(operation.call)

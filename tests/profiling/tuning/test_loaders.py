@@ -28,7 +28,7 @@ class Rows:
         return 8
 
     def __getitem__(self, index):
-        return np.full(2, index + self.noise * self.rng.random()), index
+        return np.full(2, index + (self.noise and self.rng.random()), float), index
 """
 TORCH = "import torch.utils.data as td\n" + ROWS
 
@@ -77,6 +77,16 @@ def test_a_data_loader_gets_persistent_workers(tuned):
         ("def build():\n    return td.DataLoader(Rows(noise=1), 2)", "would repeat random draws"),
         (
             """
+            class Flipped(Rows):
+                def __getitem__(self, index):  # The global generator is seeded for each worker, and `rng` is not.
+                    return super().__getitem__(index)[0] + np.random.random()
+            def build():
+                return td.DataLoader(Flipped(noise=1), 2)
+            """,
+            "would repeat random draws",
+        ),
+        (
+            """
             class Stream(td.IterableDataset):
                 def __iter__(self):
                     return iter(np.eye(8))
@@ -118,6 +128,26 @@ def test_no_workers_on_a_line_whose_other_loader_they_would_harm(tuned):
     assert "another loader too, and there it would repeat random draws" in results.offers[0].obstacle
 
 
+SETTING = """
+    class Settings:
+        jobs = 0
+    def build():
+        return td.DataLoader(Rows(), 2, num_workers=Settings.jobs)
+    def other():
+        return td.DataLoader(Rows(noise={}), num_workers=Settings.jobs, batch_size=2)
+"""
+
+
+def test_a_setting_of_two_loaders_is_changed_only_if_that_suits_both(tuned):
+    pytest.importorskip("torch")
+    _, patched = tuned(TORCH, SETTING.format(0))
+    assert "jobs = 2" in patched
+    assert "num_workers=Settings.jobs, persistent_workers=Settings.jobs > 0)" in patched
+    results, patched = tuned(TORCH, SETTING.format(1))
+    assert not patched
+    assert "another loader too, and there it would repeat random draws" in results.offers[0].obstacle
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -137,7 +167,7 @@ def test_workers_do_not_persist_where_the_data_set_is_changed(tuned, change):
     [
         ("g.MapDataset.source(Rows()).to_iter_dataset(g.ReadOptions(1, 0)).batch(2)", "g.ReadOptions(16, 500)"),
         ("g.load(Rows(), num_epochs=1, read_options=g.ReadOptions(num_threads=1))", "g.ReadOptions(num_threads=16)"),
-        ("g.MapDataset.source(Rows()).batch(2)", ".batch(2).to_iter_dataset(g.ReadOptions(num_threads=64,"),
+        ("g.MapDataset.source(Rows()).batch(2)", ".batch(2).to_iter_dataset(g.ReadOptions(num_threads=32,"),
     ],
 )
 def test_grain_gets_threads(tuned, old, new):
@@ -165,3 +195,33 @@ def build():
     return Batches()
 """
     assert expected in tuned("import keras, numpy as np\n", text)[1]
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("self.buffer[:] = index; return self.buffer.copy()", "overwrite each other's `buffer`"),
+        ("self.cursor += 1; return self.buffer + self.cursor", "overwrite each other's `cursor`"),
+        ("self.cursor += 1; return self.buffer + index", None),
+    ],
+)
+@pytest.mark.parametrize("loader", ["Batches()", "g.MapDataset.source(Batches()).to_iter_dataset(g.ReadOptions(1))"])
+def test_no_threads_where_they_would_race(tuned, body, reason, loader):
+    if "g." in loader:
+        pytest.importorskip("grain")
+    text = f"""
+class Batches({"object" if "g." in loader else "keras.utils.PyDataset"}):
+    def __init__(self):
+        super().__init__()
+        self.buffer, self.cursor = np.zeros((2, 3)), 0
+    def __len__(self):
+        return 4
+    def __getitem__(self, index):
+        {body}
+def build():
+    {"import grain as g" if "g." in loader else ""}
+    return {loader}
+"""
+    results, patched = tuned("import keras, numpy as np\n", text)
+    assert bool(patched) == (reason is None)
+    assert reason is None or reason in results.rejected[0].reason

@@ -21,6 +21,7 @@ from dsource.profiling.tuning.tfdata.plan import deliverable
 from dsource.profiling.tuning.tfdata.rewrites import REWRITES
 from dsource.profiling.tuning.tfdata.search import Search
 from dsource.profiling.tuning.tfdata.verify import differs_in_structure
+from dsource.usercode import Line
 
 HEAD = """\
 import numpy as np
@@ -286,6 +287,37 @@ def test_the_windows_helper_gives_what_keras_does(bench, folder, arguments):
         expected = bench.epoch(original)
         assert not differing_components(expected, bench.epoch(edited))
         assert not differing_components(expected, bench.epoch(in_memory))
+
+
+def test_the_windows_helper_serves_a_caller_without_targets(bench, folder):
+    old = textwrap.dedent("""
+        import keras
+        import numpy as np
+        def windows(targets):
+            return keras.utils.timeseries_dataset_from_array(np.arange(20.0), targets, 4)
+        def build():
+            return windows(np.arange(20))
+        def unlabelled():
+            return windows(None)
+    """)
+    new, _ = patched(folder, old, "whole-windows")
+    assert "window_batches(" in new
+    expected, found = (bench.epoch(load(folder, text.encode())["unlabelled"]()) for text in (old, new))
+    assert not differing_components(expected, found)
+
+
+def test_no_cache_where_the_loop_over_epochs_builds_the_data(tmp_path):
+    text = HEAD + "def make():\n    return source().map(scale).batch(4)\n"
+    loop = "    for epoch in range(3):\n"
+    for body, is_cached in (
+        (f"    ds = make()\n{loop}        return ds\n", True),
+        (f"{loop}        return make()\n", False),
+    ):
+        old = f"{text}def build():\n{body}"
+        file = tmp_path / f"script{next(numbers) + 1}.py"
+        new, obstacles = patched(tmp_path, old, "cache", epochs_line=Line(str(file), old.count("\n") - 1))
+        assert (".cache()" in new) == is_cached
+        assert is_cached or "built anew in each epoch" in obstacles[0]
 
 
 def test_fixes_that_reorder_keep_the_examples(folder):

@@ -61,8 +61,7 @@ def move(name, *across, is_ahead):
 
 def workers(at):
     positional = ("dataset", "batch_size", "num_workers")
-    only_with = ("persistent_workers", "num_workers")
-    return [ops.SetArguments(call=at["Loader"], positional=positional, only_with=only_with, **WORKERS)]
+    return [ops.SetArguments(call=at["Loader"], positional=positional, only_with="num_workers", **WORKERS)]
 
 
 def test_a_call_joins_a_vertical_chain_and_comments_stay_on_their_lines():
@@ -241,6 +240,14 @@ def test_a_loaders_own_attributes_are_read_before_the_new_stage():
 )
 def test_a_setting_is_changed_where_it_is_defined(text, expected):
     assert edited(text, workers) == expected
+
+
+def test_an_argument_that_needs_workers_allows_for_none():
+    def prefetch(at):
+        more = {"positional": ("dataset", "num_workers"), "only_with": "num_workers"}
+        return [ops.SetArguments(call=at["Loader"], values={"prefetch_factor": 8}, **more)]
+
+    assert edited("Loader(rows, jobs)", prefetch) == "Loader(rows, jobs, prefetch_factor=8 if jobs > 0 else None)"
 
 
 def test_a_setting_from_elsewhere_is_not_overridden():

@@ -211,5 +211,6 @@ def _edits_in_function(stage: PlanStage, reshapes: list[tf.Operation]) -> list[O
         if called == "parse_single_example":  # The other parses a single example too.
             changes[call] = Rename(call=call, words=words, suits_any_pipeline=True, name=code)
         else:
-            changes[call] = PrependSize(call=call, words=words, size="-1" if called == "reshape" else "None")
+            size = "-1" if called == "reshape" else "None"
+            changes[call] = PrependSize(call=call, words=words, needs_one_use=True, size=size)
     return list(changes.values())

@@ -1,6 +1,5 @@
 """Replace Keras' `timeseries_dataset_from_array`, which cuts out each window alone, by a gather of a whole batch."""
 
-import functools
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -56,11 +55,10 @@ def _variants(plan: PlanStage, batch: PlanStage, site: CallSite) -> Iterator[Pro
     shuffles = [stage for stage in batch.inputs if stage.kind == "shuffle"]
     new = as_plan(read_pipeline(source)).through([*shuffles, batch])
     new = new.then(lambda dataset: dataset.map(gather, num_parallel_calls=tf.data.AUTOTUNE), like=batch)
-    define = functools.partial(_source, has_targets=bool(targets))
     unusual = {name for name, default in _PARAMETERS.items() if f"={site.arguments.get(name)}" != default}
-    words = edits.at(batch, f"In place of {_HELPER}, call this function:", define(unusual))
+    words = edits.at(batch, f"In place of {_HELPER}, call this function:", _source(unusual))
     operation = ReplaceByHelper(
-        call=edits.anchor(batch), words=words, name=_NAME, positional=tuple(_PARAMETERS), define=define
+        call=edits.anchor(batch), words=words, name=_NAME, positional=tuple(_PARAMETERS), define=_source
     )
     yield Proposal(
         plan=plan.replacing(batch, new),
@@ -71,7 +69,7 @@ def _variants(plan: PlanStage, batch: PlanStage, site: CallSite) -> Iterator[Pro
     )
 
 
-def _source(given: set[str], *, has_targets: bool) -> str:
+def _source(given: set[str]) -> str:
     """Return a function that gives what Keras' does, with only as much of it as these parameters need."""
     given = given | {"data", "targets", "sequence_length", "batch_size"}
     if "shuffle" in given:
@@ -81,18 +79,16 @@ def _source(given: set[str], *, has_targets: bool) -> str:
     stride = ", sequence_stride" * ("sequence_stride" in given)
     part = ":".join(name * (name in given) for name in ("start_index", "end_index"))
     part = f"[{part}]".replace("[:]", "")
-    count = f"len(data) - (sequence_length - 1){rate}"
-    lines = [f'"""Return the batches of Keras\' {_HELPER}, each gathered at once."""']
-    lines.append(f"data = tf.convert_to_tensor(data{part})")
-    result = "tf.gather(data, start[:, None] + offsets)"
-    if has_targets:
-        lines.append(f"count = min({count}, len(targets))")
-        lines.append(f"targets = tf.convert_to_tensor(targets{part})")
-        result += ", tf.gather(targets, start)"
-    else:
-        lines.append(f"count = {count}")
-    lines.append(f"offsets = tf.range(sequence_length, dtype=tf.int64){rate}")
-    lines.append(f"starts = tf.data.Dataset.range({'0, ' * bool(stride)}count{stride})")
+    lines = [
+        f'"""Return the batches of Keras\' {_HELPER}, each gathered at once."""',
+        f"data = tf.convert_to_tensor(data{part})",
+        f"count = len(data) - (sequence_length - 1){rate}",
+        "if targets is not None:",
+        "    count = min(count, len(targets))",
+        f"    targets = tf.convert_to_tensor(targets{part})",
+        f"offsets = tf.range(sequence_length, dtype=tf.int64){rate}",
+        f"starts = tf.data.Dataset.range({'0, ' * bool(stride)}count{stride})",
+    ]
     if "shuffle" in given:
         lines += [
             "if shuffle:",
@@ -100,6 +96,12 @@ def _source(given: set[str], *, has_targets: bool) -> str:
             f"    order = np.random.RandomState(seed).permutation(np.arange(0, count{stride}, dtype=np.int64))",
             "    starts = tf.data.Dataset.from_tensor_slices(order).shuffle(8 * batch_size, seed=seed)",
         ]
-    lines += ["", "def gather(start):", f"    return {result}", ""]
-    lines.append("return starts.batch(batch_size).map(gather, num_parallel_calls=tf.data.AUTOTUNE)")
+    lines += [
+        "",
+        "def gather(start):",
+        "    windows = tf.gather(data, start[:, None] + offsets)",
+        "    return windows if targets is None else (windows, tf.gather(targets, start))",
+        "",
+        "return starts.batch(batch_size).map(gather, num_parallel_calls=tf.data.AUTOTUNE)",
+    ]
     return f"def {_NAME}({parameters}):\n" + "".join(f"    {line}".rstrip() + "\n" for line in lines)
