@@ -74,7 +74,7 @@ class GrainKnobs(Knobs):
             return "could repeat in each process the random draws that do not come from Grain's own seed"
         reader = _reader_of(self.loader)
         if reader and reader.threads <= 1 < values.get("num_threads", 0):
-            return next(filter(None, (self.race_in(source, original) for source in self.loader.sources)), None)
+            return next(filter(None, map(self.race_in, self.loader.sources)), None)
         return None
 
     @property

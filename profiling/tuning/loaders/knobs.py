@@ -74,15 +74,14 @@ class Knobs(abc.ABC):
     def keeps_workers(self, values: Values) -> bool:
         return False
 
-    def race_in(self, holder: Element, original: Observation) -> str | None:
+    def race_in(self, holder: Element) -> str | None:
         """Return what threads would race on in the user's own `holder[index]`, as the end of a sentence."""
         if definition_of(getattr(holder, "__getitem__", None)) is None:
             return None
         handle = open_handle([holder], for_threads=True)
         if handle:
             return f"would have the threads share the position in the open file `{handle}`"
-        is_repeatable = not original.random
-        name = self.reader.run(lambda: scratch_attribute(holder, holder.__getitem__, is_repeatable=is_repeatable))
+        name = self.reader.run(lambda: scratch_attribute(holder))
         return name and f"would have the threads overwrite each other's `{name}`"
 
     def others(self, call: Anchor) -> list[object]:

@@ -34,7 +34,7 @@ class PyDatasetKnobs(Knobs):
 
     def hazard(self, values: Values, original: Observation) -> str | None:
         if not values.get("use_multiprocessing", self.data.use_multiprocessing):
-            return self.race_in(self._without_hooks, original) if self.data.workers <= 1 else None
+            return self.race_in(self._without_hooks) if self.data.workers <= 1 else None
         if original.random:
             return "would repeat random draws, as each process starts with a copy of the same generator"
         handle = open_handle([self.data])

@@ -3,6 +3,7 @@
 import functools
 import gc
 import io
+import math
 import pickle
 import random
 import sqlite3
@@ -13,6 +14,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dsource.elements import is_a
+from dsource.nest import Element
+from dsource.profiling.tuning.reader import as_arrays, digest
 from dsource.reading import pulsing
 
 if TYPE_CHECKING:
@@ -35,17 +38,15 @@ def open_handle(holders: Sequence[object], *, for_threads: bool = False) -> str 
     return None
 
 
-def scratch_attribute(holder: object, read: Callable[[int], object], *, is_repeatable: bool) -> str | None:
-    """Return an attribute that each `read(index)` overwrites, such as a cursor or a buffer that is used again.
+def scratch_attribute(holder: Element) -> str | None:
+    """Return an attribute that each `holder[index]` overwrites, such as a cursor or a buffer that is used again."""
 
-    Where the data `is_repeatable`, a number that changes only counts the reads.
-    """
+    def read(index: int) -> tuple[int, dict[str, object]]:
+        found = digest(as_arrays(holder[index]))
+        return found, {name: _summary(value) for name, value in getattr(holder, "__dict__", {}).items()}
 
-    def state_after(index: int) -> dict[str, object]:
-        read(index)
-        return {name: _summary(value) for name, value in getattr(holder, "__dict__", {}).items()}
-
-    first, second = state_after(0), state_after(1)
+    (once, _), (again, first), (_, second) = read(0), read(0), read(1)
+    is_repeatable = once == again  # Then a number that changes only counts the reads.
     for name, value in second.items():
         is_count = is_repeatable and isinstance(value, int | float)
         if value != first.get(name, value) and not is_count:
@@ -71,7 +72,8 @@ def workers_repeat_a_generator(loader: "DataLoader") -> bool:
     from torch.utils.data import DataLoader
 
     workers = loader.num_workers
-    rows = np.linspace(0, len(loader.dataset) - 1, _EXAMPLES, dtype=int).tolist()  # type: ignore[arg-type, unused-ignore]
+    length = len(loader.dataset)  # type: ignore[arg-type, unused-ignore]
+    rows = list(range(0, length, math.ceil(length / _EXAMPLES)))
     if loader.batch_sampler is None:
         rows = rows[:1]
     twin = DataLoader(

@@ -223,5 +223,6 @@ def build():
     return {loader}
 """
     results, patched = tuned("import keras, numpy as np\n", text)
-    assert bool(patched) == (reason is None)
-    assert reason is None or reason in results.rejected[0].reason
+    has_threads = bool(patched) and "use_multiprocessing" not in patched
+    assert has_threads == (reason is None)
+    assert has_threads or reason in results.rejected[0].reason
