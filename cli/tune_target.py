@@ -73,11 +73,13 @@ def load(order: Order) -> tuple[Source, Request]:
 
     training = Training.of_fit(loaded.fit_options, loaded.fit_call)
     training = dataclasses.replace(training, epochs=order.epochs or training.epochs)
-    epochs_line = loaded.loop.epochs_line if loaded.loop else None
+    settings = dataclasses.replace(order.settings, epochs=training.epochs, steps_per_epoch=training.steps_per_epoch)
+    if loaded.loop:
+        settings = dataclasses.replace(settings, epochs_line=loaded.loop.epochs_line)
     has_model = order.model or (loaded.model is not None and not step_time)
     request = Request(
         name=order.target,
-        settings=dataclasses.replace(order.settings, epochs=training.epochs, epochs_line=epochs_line),
+        settings=settings,
         mode=Mode(order.mode),
         batch_size=order.batch_size,
         step_time=step_time,

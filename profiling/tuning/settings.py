@@ -16,6 +16,7 @@ from dsource.usercode import Line
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     epochs: int = 1
+    steps_per_epoch: int | None = None  # if `fit` is given that
     epochs_line: Line | None = None  # of the script's own loop over them, inside which it is suspended
     memory_budget: float  # bytes, for what the rewrites add
     parallel_python: bool = True

@@ -267,6 +267,6 @@ def answer_for_proof(data: object, request: Request, connection: Connection, res
                 return knobs_for(opened.loader, Reader(opened), request.settings)
             from dsource.profiling.tuning.tfdata.subject import DatasetSubject
 
-            return DatasetSubject(Reader(opened), request.settings.epochs)
+            return DatasetSubject(Reader(opened), request.settings)
 
         proof.serve(connection, subject_of, lambda: stack.enter_context(training(inputs, request)), reseed)

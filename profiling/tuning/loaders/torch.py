@@ -116,9 +116,9 @@ class TorchKnobs(Knobs):
                 return method.__name__
         attributes = {name for data in self._data_sets for name in getattr(data, "__dict__", ())}
         for file in {caller.frame.f_code.co_filename for caller in self.callers_of(self.data)}:
-            for assignment in _assignments_in_loops(file):
-                if assignment.rpartition(".")[2] in attributes:
-                    return assignment
+            for changed in _changed_in_loops(file):
+                if attributes.intersection(changed.split(".")[1:]):
+                    return changed
         return next(("set_epoch" for data in self._data_sets if hasattr(data, "set_epoch")), None)
 
     def _persistence(self) -> Values:
@@ -166,17 +166,19 @@ class TorchKnobs(Knobs):
         )
 
 
-def _assignments_in_loops(file: str) -> Iterator[str]:
-    """Yield the attributes of other objects that the file's loops assign to, such as `data.epoch`."""
+def _changed_in_loops(file: str) -> Iterator[str]:
+    """Yield the attributes of other objects that the file's loops assign to or shuffle, such as `data.epoch`."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:
         return
     for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
         for node in ast.walk(loop):
-            if (
-                isinstance(node, ast.Attribute)
-                and isinstance(node.ctx, ast.Store)
-                and ast.unparse(node.value) != "self"
-            ):
-                yield ast.unparse(node)
+            changed = []
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                changed = [ast.unparse(node)]
+            elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+                changed = [ast.unparse(node.value)]
+            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("shuffle"):
+                changed = [ast.unparse(argument) for argument in node.args]
+            yield from (name for name in changed if name.rpartition(".")[0] != "self")

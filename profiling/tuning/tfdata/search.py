@@ -85,7 +85,7 @@ class Search:
         self.situation = Situation(settings, self.sizes, obstacle=self.obstacle)
         self._patcher = patcher
         self._others = OtherPipelines(self.original, patcher.made if patcher else (), self.situation)
-        self.timer = Timer(reader, self.copy, self.sizes, settings.epochs)
+        self.timer = Timer(reader, self.copy, self.sizes, settings)
         self.verifier = Verifier(self.original, reader, self.copy)
         self.wins: list[Win] = []
         self.offers: list[Win] = []

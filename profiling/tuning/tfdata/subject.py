@@ -5,6 +5,7 @@ import tensorflow as tf
 from dsource.pipeline.tfdata.loader import TfLoader
 from dsource.profiling.tuning.observations import Observation, observe
 from dsource.profiling.tuning.reader import Reader
+from dsource.profiling.tuning.settings import Settings
 from dsource.profiling.tuning.speeds import Timing, Trainer
 from dsource.profiling.tuning.tfdata.copies import PlanCopier, PlanSizes
 from dsource.profiling.tuning.tfdata.plan import as_plan
@@ -12,12 +13,12 @@ from dsource.profiling.tuning.tfdata.timing import Timer
 
 
 class DatasetSubject:
-    def __init__(self, reader: Reader, epochs: int) -> None:
+    def __init__(self, reader: Reader, settings: Settings) -> None:
         loader = reader.inputs.loader
         assert isinstance(loader, TfLoader)
         self._reader, self._plan = reader, as_plan(loader.root)
         self._copy = PlanCopier(loader.copier, self._plan)
-        self._timer = Timer(reader, self._copy, PlanSizes(self._copy, reader), epochs)
+        self._timer = Timer(reader, self._copy, PlanSizes(self._copy, reader), settings)
 
     def observe(self, count: int | None) -> Observation:
         options = tf.data.Options()

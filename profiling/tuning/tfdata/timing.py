@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from dsource.profiling.probes.tfdata.stand_in import stored_part
 from dsource.profiling.tuning.reader import Reader, Reading
+from dsource.profiling.tuning.settings import Settings
 from dsource.profiling.tuning.speeds import Timing, Trainer
 from dsource.profiling.tuning.tfdata.copies import PlanCopier, PlanSizes, StandIns
 from dsource.profiling.tuning.tfdata.plan import PlanStage
@@ -16,8 +17,8 @@ _STAND_IN_SECONDS = 0.4
 
 
 class Timer:
-    def __init__(self, reader: Reader, copy: PlanCopier, sizes: PlanSizes, epochs: int) -> None:
-        self._reader, self._copy, self._sizes, self._epochs = reader, copy, sizes, epochs
+    def __init__(self, reader: Reader, copy: PlanCopier, sizes: PlanSizes, settings: Settings) -> None:
+        self._reader, self._copy, self._sizes, self._settings = reader, copy, sizes, settings
         self._stand_ins: dict[object, tf.data.Dataset] = {}
 
     def time(self, plan: PlanStage, seconds: float, trainer: Trainer | None = None) -> Timing:
@@ -44,9 +45,11 @@ class Timer:
             return 1, length
         repeats = [later for store in stores for later in plan.after(store) if later.kind == "repeat"]
         first_pass = self._sizes.length(plan, once=repeats).likely
-        if length and first_pass and length < math.inf:
-            return self._epochs * length / first_pass, first_pass
-        return self._epochs, first_pass
+        # With `steps_per_epoch`, Keras goes on with one iterator from epoch to epoch.
+        steps = min(length or math.inf, self._settings.steps_per_epoch or math.inf)
+        if first_pass and steps < math.inf:
+            return max(1, self._settings.epochs * steps / first_pass), first_pass
+        return self._settings.epochs, first_pass
 
     def keep_only(self, plans: Iterable[PlanStage]) -> None:
         """Free the stand-ins of other plans' caches."""

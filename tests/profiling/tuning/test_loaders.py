@@ -154,6 +154,7 @@ def test_a_setting_of_two_loaders_is_changed_only_if_that_suits_both(tuned):
         "Staged = type('Staged', (Rows,), {'set_epoch': print})",
         "class Staged(Rows):\n    def harden(self):\n        self.noise = 0",
         "Staged = Rows\ndef train(loader):\n    for epoch in range(3):\n        loader.dataset.noise = epoch",
+        "Staged = Rows\ndef train(rows):\n    for epoch in range(3):\n        np.random.shuffle(rows.noise)",
     ],
 )
 def test_workers_do_not_persist_where_the_data_set_is_changed(tuned, change):

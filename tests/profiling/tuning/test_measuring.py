@@ -48,6 +48,13 @@ def test_first_epoch_is_weighed_against_cached_ones(bench, monkeypatch):
         assert search.timer.time(search.original, 0.01).ms == pytest.approx((100 + 3 * 10) / 4)
 
 
+@pytest.mark.parametrize(("steps", "passes"), [(None, 4), (10, 2), (2, 1)])
+def test_steps_per_epoch_decide_how_often_a_cache_is_read(bench, steps, passes):
+    data = tf.data.Dataset.range(100).cache().repeat().batch(5)
+    with bench.search(lambda: data, epochs=4, steps_per_epoch=steps) as search:
+        assert search.timer.passes(search.original) == (passes, 20)
+
+
 def test_a_cache_cannot_gain_more_than_its_epochs():
     # By noise, the pass that fills it was timed at 7 ms, and the same work without it at 10 ms.
     timings = [Timing(10.0), Timing((7.0 + 9 * 0.1) / 10, filling_ms=7.0, passes=10)]
