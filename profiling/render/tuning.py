@@ -12,7 +12,7 @@ from dsource.profiling.render.text import Row, call_name, labelled_rows, locatio
 from dsource.profiling.reports.tuning import Change, TuningRecord
 from dsource.units import format_ms
 
-# An end-to-end gain below this is within the noise of its measurement.
+# A gain below this is within the noise of its measurement.
 _NOTICEABLE = 1.05
 _STYLES = {"file": "bold", "hunk": "cyan", "added": "green", "removed": "red", "kept": "none"}
 
@@ -65,6 +65,8 @@ def headline(tuning: TuningRecord) -> str:
     per_batch = "a batch"
     if tuning.epochs > 1:
         per_batch += f" over {tuning.epochs} epochs"
+    if tuning.changes and tuning.gain < _NOTICEABLE <= (tuning.end_to_end_gain or 0):
+        return f"Input overlaps the step: alone it takes {after} {per_batch}. {_end_to_end(tuning)}"
     if tuning.changes:
         return f"{_format_gain(tuning.gain)} faster input: from {before} to {after} {per_batch}. {_end_to_end(tuning)}"
     text = f"No change: nothing safe beat {before} {per_batch}."

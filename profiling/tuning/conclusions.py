@@ -140,7 +140,7 @@ def with_profile(tuning: Tuning, profile: Profile) -> Tuning:
     rewrites = {change.rewrite for change in (*tuning.changes, *tuning.offers)}
     wastes = [waste for waste in profile.waste if waste.kind in _WASTES and not _WASTES[waste.kind][1] & rewrites]
     notes = tuning.notes
-    is_helped = any(change.gain >= _LEAST_PATCH_GAIN for change in (*tuning.changes, *tuning.offers))
+    is_helped = any(_best_gain(change) >= _LEAST_PATCH_GAIN for change in (*tuning.changes, *tuning.offers))
     is_cut_short = OUT_OF_TIME in notes
     if profile.choke and not (is_helped or is_cut_short or wastes):
         notes += (_beyond_help(profile.choke),)

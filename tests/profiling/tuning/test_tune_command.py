@@ -9,7 +9,7 @@ from rich.console import Console
 
 from dsource.cli.main import main
 from dsource.profiling import load_report
-from dsource.profiling.render.tuning import render_tuning
+from dsource.profiling.render.tuning import headline, render_tuning
 from dsource.profiling.reports.profile import Waste
 from dsource.profiling.tuning import conclusions, tuner
 from dsource.profiling.tuning.proof import NotProved, Proof, WrongPatch
@@ -216,6 +216,13 @@ def test_stored_result_opens_and_renders_as_plain_text():
     assert "faster input" in text.splitlines()[0]
     assert tuning.changes[0].edits[0].source in text
     assert "[red]\\x1b[2J" in text
+
+
+def test_a_gain_from_overlap_alone_is_not_called_faster_input():
+    tuning = load_report(Path(__file__).with_name("tune_schema_1.json"))
+    text = headline(dataclasses.replace(tuning, gain=0.9, end_to_end_gain=1.5))
+    assert "faster input" not in text
+    assert text.endswith("1.50×.")
 
 
 def test_unbatched_data_is_batched_for_a_model(tune, fake_times):
