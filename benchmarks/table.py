@@ -71,7 +71,7 @@ def main() -> int:
             write_table(path, rows)
             seconds, memory = json.loads(subprocess.check_output([sys.executable, __file__, path]))
             size, source = path.stat().st_size, TableSource(path)
-            print(f"{rows:,} rows, {size / 1e6:.0f} MB: opened in {seconds:.2f} s and {memory / size:.1f}× its size")
+            print(f"{rows:,} rows, {size / 1e6:.0f} MB: opened in {seconds:.2f} s and {memory / size:.2f}× its size")
             costs.append((seconds, min(epoch_seconds(source.get_inputs("train", 256)) for _ in range(2))))
         met += [seconds <= MOST_SECONDS, memory <= MOST_MEMORY * size]
         growths = np.divide(costs[1], costs[0])
@@ -85,7 +85,7 @@ def main() -> int:
             print(
                 f"Batches of {batch_size}: {ROWS / ours:,.0f} rows/s against {ROWS / theirs:,.0f}, {theirs / ours:.1f}×"
             )
-        met.append(theirs / ours >= LEAST_SPEEDUP)  # Smaller batches mostly time Python's `next`, which both pay.
+            met.append(theirs / ours >= LEAST_SPEEDUP)
     return int(not all(met))
 
 

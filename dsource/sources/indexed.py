@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -71,8 +71,8 @@ class IndexedSource(DataSource):
     def _read(self, split: str, rows: np.ndarray) -> Element:
         """Return the NumPy batch of these examples."""
 
-    def _pipeline(self, split: str, rows: Element, batch_size: int | None) -> Element:
-        """Return the Dataset of elements for a Dataset of indices. By default it calls `_read` for each batch."""
+    def _reader(self, split: str) -> Callable[[Element], Element]:
+        """Return `_read` as a function for a Dataset's `map`."""
         import tensorflow as tf
 
         specs = nest.map_structure(Spec.batched, self._spec_of(split))
@@ -87,10 +87,26 @@ class IndexedSource(DataSource):
             values = nest.flatten(tf.numpy_function(read, [indices], dtypes, stateful=False))
             return nest.pack_as(specs, map(tf.ensure_shape, values, (spec.shape for spec in leaves)))
 
+        return read_examples
+
+    def _epoch(self, split: str, batch_size: int | None, *, shuffle: bool) -> Element:
+        """Return the Dataset of a split's elements."""
+        import tensorflow as tf
+
+        rows = tf.data.Dataset.range(self._lengths[split])
+        if shuffle:
+            rows = rows.shuffle(self._lengths[split], seed=self._seeds.next())
+        return self._pipeline(split, rows, batch_size)
+
+    def _pipeline(self, split: str, rows: Element, batch_size: int | None) -> Element:
+        """Return the Dataset of elements for a Dataset of indices. By default it calls `_read` for each batch."""
+        import tensorflow as tf
+
+        read_examples = self._reader(split)
         if batch_size:
             return rows.batch(batch_size).map(read_examples, num_parallel_calls=tf.data.AUTOTUNE)
         # Examples that are read together are padded to one size, which single examples must not be.
-        together = 1 if any(None in spec.shape[1:] for spec in leaves) else 32
+        together = 1 if any(None in spec.shape for spec in nest.flatten(self._spec_of(split))) else 32
         examples = rows.batch(together).map(read_examples, num_parallel_calls=tf.data.AUTOTUNE).unbatch()
         return examples.apply(tf.data.experimental.assert_cardinality(self._lengths[split]))
 
@@ -104,10 +120,7 @@ class IndexedSource(DataSource):
             return numpy_batches(read, length, batch_size, rng)
         import tensorflow as tf
 
-        rows = tf.data.Dataset.range(length)
-        if shuffle:
-            rows = rows.shuffle(length, seed=self._seeds.next())
-        dataset = self._pipeline(split, rows, batch_size)
+        dataset = self._epoch(split, batch_size, shuffle=shuffle)
         if mode is Mode.INFER and elements.unpack(dataset.element_spec)[1] is not None:
             dataset = dataset.map(tf.autograph.experimental.do_not_convert(lambda *parts: elements.pack(parts[0])))
         if batch_size:

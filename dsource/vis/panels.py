@@ -153,6 +153,7 @@ def _draw_vector(axes: Axes, numbers: np.ndarray) -> None:
     else:
         axes.plot(finite, linewidth=0.7)
     axes.locator_params(nbins=3)
+    axes.tick_params(length=1.5, pad=0.5)  # or the numbers would reach into the next drawing
     _flag_non_finite(axes, numbers)
 
 

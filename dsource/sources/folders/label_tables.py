@@ -338,6 +338,7 @@ def _numbered(places: dict[str, Place], summary: Summary, labeling: Labeling, is
         values, spec = table_labels.read_labels(column, summary.label, labeling.class_names, labeling.task)
     else:
         values, spec = _class_numbers(everything, labeling.class_names)
+    values = values.astype(spec.dtype)
     labels = dict(zip(texts, np.split(values, np.cumsum([len(part) for part in texts.values()])), strict=False))
     table_labels.remark_on_classes(labels, spec, summary)
     return Examples(names.train_first(files), labels, spec)

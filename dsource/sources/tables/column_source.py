@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self, overload
 
 import numpy as np
 
+from dsource import nest
 from dsource.errors import DsourceError
-from dsource.inputs.arrays import RowGatherer
 from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.sources import names
@@ -20,6 +21,7 @@ from dsource.spec import Spec
 
 MAX_ENCODED_WIDTH = 100_000
 _SHOWN_COLUMNS = 11
+_LONG_TABLE, _BLOCK_ROWS, _BLOCK_VALUES = 50_000, 2**14, 2**21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +54,6 @@ class ColumnSource(IndexedSource, EncodableSource):
         self._name_of, self._is_bare = content.name_of, content.is_bare and len(content.columns[0].specs) == 1
         self._preparation = Preparation(one_hot=one_hot)
         self._applied_scales: Scales | None = None
-        self._gatherers: dict[str, RowGatherer] = {}
         kinds = {column.kind for column in self._columns}
         self.wants_encoding = encode is not False and kinds != {"picture"}
         self.uses_statistics = not kinds <= {"picture", "text"} or LABEL_SCALE in self.scales
@@ -116,12 +117,27 @@ class ColumnSource(IndexedSource, EncodableSource):
             return self._feature_specs
         return self.example_spec
 
-    def _pipeline(self, split: str, rows: Element, batch_size: int | None) -> Element:
-        if self._applied_scales is not None or any(column.kind in ("picture", "text") for column in self._columns):
-            return super()._pipeline(split, rows, batch_size)  # All their rows at once would take too much memory.
-        if split not in self._gatherers:
-            self._gatherers[split] = RowGatherer(self._read(split, np.arange(self._lengths[split])))
-        return self._gatherers[split](rows, batch_size, lambda element: element)
+    def _epoch(self, split: str, batch_size: int | None, *, shuffle: bool) -> Element:
+        """Read a long table in blocks, since tf.data spends longer on shuffling one index than NumPy on a whole row."""
+        length, leaves = self._lengths[split], nest.flatten(self._spec_of(split))
+        row_values = sum(math.prod(size or 1 for size in spec.shape) for spec in leaves)
+        batches_in_block = min(_BLOCK_ROWS, _BLOCK_VALUES // row_values) // (batch_size or 1)
+        if length < _LONG_TABLE or not batch_size or batches_in_block < 2:
+            return super()._epoch(split, batch_size, shuffle=shuffle)
+        import tensorflow as tf
+
+        @tf.autograph.experimental.do_not_convert
+        def shuffle_rows(seed: tf.Tensor) -> tf.Tensor:
+            return tf.random.experimental.stateless_shuffle(tf.range(length, dtype=tf.int64), tf.stack([seed, seed]))
+
+        if shuffle:
+            order = (
+                tf.data.Dataset.random(self._seeds.next(), rerandomize_each_iteration=True).take(1).map(shuffle_rows)
+            )
+        else:
+            order = tf.data.Dataset.from_tensors(np.arange(length))
+        blocks = order.rebatch(batches_in_block * batch_size).map(self._reader(split)).prefetch(1)
+        return blocks.rebatch(batch_size).apply(tf.data.experimental.assert_cardinality(math.ceil(length / batch_size)))
 
     def _read(self, split: str, rows: np.ndarray) -> Element:
         rows, scales, features = self._rows[split][rows].astype(np.intp), self._applied_scales, {}
@@ -135,7 +151,7 @@ class ColumnSource(IndexedSource, EncodableSource):
                 column.encode(rows, scales, features["encoded"][:, end - column.width : end])
         if self._labels is None or split == "unlabeled":
             return self._packed(features)
-        labels, spec = self._labels[0][rows], self._labels[1]
+        labels, spec = self._labels[0][rows].astype(self._labels[1].dtype), self._labels[1]
         if scales is not None and spec.class_names is None:
             (mean,), (deviation,) = scales[LABEL_SCALE]
             labels = ((labels - mean) / deviation).astype(np.float32)

@@ -7,6 +7,7 @@ import abc
 import functools
 import io
 import re
+import unicodedata
 import zlib
 from collections.abc import Callable
 
@@ -133,8 +134,12 @@ class Texts(Column):
 
     def encode(self, rows: np.ndarray, scales: Scales, out: np.ndarray) -> None:
         for row, text in zip(out, self._cells[rows], strict=True):
-            places = list({_hash(word) % self.width for word in _WORD.findall(text.decode().casefold())})
+            words = _WORD.findall(unicodedata.normalize("NFKC", text.decode()).casefold())
+            places = list({_hash(word) % self.width for word in words})
             row[places] = max(1, len(places)) ** -0.5
+
+    def shown(self, example: dict[str, Element]) -> Element:
+        return np.asarray(example[self.key], object).item() or "(missing)"
 
 
 class Pictures(Column):

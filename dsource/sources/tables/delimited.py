@@ -32,6 +32,9 @@ from dsource.sources.tables.header import (
 )
 from dsource.sources.tables.values import as_mask
 
+# Arrow reads some thirty blocks ahead, so small ones save memory. A row must fit into a block.
+_USUAL_BLOCK_BYTES = 2**18
+_LONG_ROW = "straddl"  # in Arrow's error
 _TOTAL = re.compile(r"(?i)(grand |sub)?(totals?|sum|summe|gesamt|totale|average|mean):?")
 
 
@@ -59,7 +62,7 @@ def blaming(path: Path, encoding: str) -> Iterator[None]:
                 f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, as in --set encoding=cp1252 "
                 "(Excel's CSV in Western Europe and America) or --set encoding=utf-16 (its Unicode Text)."
             ) from None
-        if "straddl" in str(error):
+        if _LONG_ROW in str(error):
             raise DsourceError(
                 f"{path} has a row past the limit of {MAX_ROW_BYTES:,} bytes, or a quote that is never closed."
             ) from None
@@ -110,7 +113,12 @@ def read_delimited(path: Path, file: str, dialect: Dialect, summary: Summary, *,
         if head_only:
             table, numbers = _as_table([row for row in head.rows if row[0] >= head.first_row], head.width)
         else:
-            table, numbers = _WholeFile(path, file, head, summary).read(dialect)
+            try:
+                table, numbers = _WholeFile(path, file, head, summary).read(dialect, _USUAL_BLOCK_BYTES)
+            except pa.ArrowInvalid as error:
+                if _LONG_ROW not in str(error):
+                    raise
+                table, numbers = _WholeFile(path, file, head, summary).read(dialect, MAX_ROW_BYTES)
     table, numbers = _without_repeated_headers_and_totals(file, table, numbers, head.header, summary)
     header = head.header or [f"column{place + 1}" for place in range(head.width)]
     return Sheet(file, table.rename_columns(header), numbers, head.decimal, bool(head.header))
@@ -121,10 +129,10 @@ class _WholeFile:
         self._path, self._file, self._head, self._summary = path, file, head, summary
         self._irregular: list[tuple[int, str]] = []
 
-    def read(self, dialect: Dialect) -> tuple[pa.Table, np.ndarray]:
+    def read(self, dialect: Dialect, block_bytes: int) -> tuple[pa.Table, np.ndarray]:
         head, keys = self._head, list(map(str, range(self._head.width)))
         reading = pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=MAX_ROW_BYTES, column_names=keys, encoding=dialect.encoding
+            use_threads=False, block_size=block_bytes, column_names=keys, encoding=dialect.encoding
         )
         parsing = pyarrow.csv.ParseOptions(
             delimiter=head.separator,
@@ -148,6 +156,7 @@ class _WholeFile:
                 kept.append(is_kept)
                 size, count = size + batch.nbytes, count + len(is_kept)
                 check_table_size(size, self._path)
+        pa.default_memory_pool().release_unused()  # Arrow's reader had read ahead.
         numbers = np.arange(1, count + len(self._irregular) + 1, dtype=np.int32)
         numbers = np.delete(numbers, [number - 1 for number, _ in self._irregular])[np.concatenate(kept)]
         table = pa.Table.from_batches(batches, schema)

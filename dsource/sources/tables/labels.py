@@ -170,7 +170,9 @@ def read_labels(
     if task == "regression" or not (is_declared or _look_like_classes(distinct, len(column) - column.null_count, key)):
         return np.append(numbers, np.nan).astype(np.float32)[rows], Spec((), "float32", value_range=(-np.inf, np.inf))
     codes = np.where(np.isnan(numbers), -1, np.searchsorted(distinct, numbers))
-    return _classes([f"{number:.15g}" for number in distinct], np.append(codes, -1)[rows], key, class_names)
+    return _classes(
+        [f"{number:.15g}" for number in distinct], np.append(codes, -1).astype(np.int32)[rows], key, class_names
+    )
 
 
 def remark_on_classes(labels: Mapping[str, np.ndarray], spec: Spec, summary: Summary) -> None:
@@ -179,7 +181,7 @@ def remark_on_classes(labels: Mapping[str, np.ndarray], spec: Spec, summary: Sum
         return
     for split, found in labels.items():
         if split != "train" and "train" in labels:
-            unseen = [spec.class_names[number] for number in np.setdiff1d(found, labels["train"])]
+            unseen = [spec.class_names[number] for number in np.setdiff1d(np.unique(found), np.unique(labels["train"]))]
             if unseen:
                 summary.warn(f"The {split} split has classes that train lacks: {names.listed(unseen, 5)}.")
     remark_on_spellings(spec.class_names, "The label", summary)
@@ -230,4 +232,4 @@ def _classes(texts: list[str], codes: np.ndarray, key: str, given: Sequence[str]
     unnamed = [text for text in texts if text not in numbers]
     if unnamed:
         raise DsourceError(f"The label {unnamed[0]!r} is not in class_names. Add it, or leave class_names out.")
-    return np.array([*map(numbers.get, texts), -1], np.int64)[codes], Spec((), "int64", class_names=classes)
+    return np.array([*map(numbers.get, texts), -1], np.int32)[codes], Spec((), "int64", class_names=classes)

@@ -122,6 +122,11 @@ def test_what_could_be_misread_is_refused(tmp_path, content, message):
         opened(tmp_path, content)
 
 
+def test_a_long_row_within_the_limit_is_read(tmp_path):
+    source = opened(tmp_path, f"v,label\nshort,a\n{'x' * 900_000},b\n", feature_key="v", kinds={"v": "text"})
+    assert list(map(len, everything(source)[0])) == [5, 900_000]
+
+
 def test_a_table_past_the_memory_limit_is_refused_unread(tmp_path):
     with (tmp_path / "d.csv").open("wb") as file:
         file.truncate(2**42)
@@ -172,6 +177,17 @@ def test_an_encoded_row_depends_on_the_training_split_and_itself_alone(tmp_path)
     np.testing.assert_equal(held_out[0], [[2, 0, 0, 0, 1], [0, 1, 0, 1, 0]])
     np.testing.assert_equal(source.get_examples("eval", [1])[0], held_out[0][1:])
     assert source.get_examples("train", [])[0].shape == (0, 5)
+
+
+def test_a_long_table_is_read_in_blocks_and_shuffled_anew(tmp_path, monkeypatch, keeps_contract):
+    monkeypatch.setattr("dsource.sources.tables.column_source._LONG_TABLE", 10)
+    monkeypatch.setattr("dsource.sources.tables.column_source._BLOCK_ROWS", 32)
+    for split, start in ("train", 0), ("val", 1000):
+        lines = [f"{start + n},{n % 7},{'ab'[n // 51]}" for n in range(101)]
+        (tmp_path / f"{split}.csv").write_text("\n".join(["v,w,label", *lines]))
+    source = TableSource(tmp_path, encode=True, seed=1)
+    keeps_contract(source)
+    assert [len(y) for _, y in source.get_inputs("train", 8)] == [8] * 12 + [5]
 
 
 def test_parquet_types_and_pictures(tmp_path, keeps_contract):
