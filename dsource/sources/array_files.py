@@ -6,9 +6,11 @@ import dataclasses
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from dsource import nest
 from dsource.errors import DsourceError
@@ -33,12 +35,13 @@ from dsource.sources.listing import (
 )
 from dsource.sources.prepare import Preparation, check_array_size, check_pixels, checked_image_size
 from dsource.sources.summary import Summary, spec_text
+from dsource.sources.tables.labels import CLASS_WORDS, checked_task, split_column, task_of
 from dsource.spec import Spec
 
 # Larger arrays stay on the disk, if their file lets a part be read.
 SLICED_BYTES = 2**25
 _WEIGHTS = ("sample_weight", "sample_weights")
-_ROW_CHOICES = ("idx", "index", "indices", "indexes", "ids", "mask")
+_ROW_CHOICES = ("idx", "index", "indices", "indexes", "ids", "mask", "is")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +77,7 @@ class ArrayFileSource(ArraySource):
         feature_key: str | Sequence[str] | None = None,
         label_key: str | None = None,
         class_names: Sequence[str] | None = None,
+        task: str | None = None,
         image_size: int | tuple[int, int] | None = None,
         rescale: bool = True,
         flatten: bool = False,
@@ -83,7 +87,10 @@ class ArrayFileSource(ArraySource):
     ) -> None:
         preparation = Preparation(checked_image_size(image_size), rescale, flatten, one_hot)
         self._summary = Summary(self._format)
-        splits, class_names = self._read_splits(list_files(path), feature_key, label_key, class_names)
+        listing = list_files(path)
+        splits, class_names = self._read_splits(listing, feature_key, label_key, class_names)
+        if class_names is None and (listing.is_strict or checked_task(task)):
+            splits = _with_labels_for_task(splits, checked_task(task), self._summary)
         self._hold(_with_common_dtypes(splits), class_names, preparation, shuffle=shuffle, seed=seed)
 
     @abc.abstractmethod
@@ -96,10 +103,13 @@ class ArrayFileSource(ArraySource):
         summary, members = self._summary, self._members(listing)
         summary.files.update(member.file for member in members)
         name_missing_shards(sorted({member.file for member in members}), summary)
-        splits = _by_split_and_key(listing, members)
+        splits = _by_split_and_key(listing, _with_single_examples_as_shards(members))
         class_list = _take_class_list(splits, label_key)
         chosen_rows = _take_row_choices(splits)
         unnamed = splits.pop("", {})
+        guesses = {}
+        if list(splits.get("unlabeled", {})) == names.label_keys(list(splits.get("unlabeled", {}))):
+            guesses = splits.pop("unlabeled", {})  # such as y_pred
         if unnamed and "train" not in splits:
             splits["train"], unnamed = unnamed, {}
         if not splits:
@@ -108,12 +118,12 @@ class ArrayFileSource(ArraySource):
         keys = _choose_keys(next(iter(splits.values())), feature_key, label_key, listing)
         used = {*nest.flatten((keys.features, keys.label)), *_WEIGHTS}
         unused = [shards[0] for found in splits.values() for key, shards in found.items() if key not in used]
-        unused += [shards[0] for shards in unnamed.values()]
+        unused += [shards[0] for shards in [*unnamed.values(), *guesses.values()]]
         if unused:
             summary.leave_out(names.listed(unused, 5), warn=bool(used.intersection(unnamed)))
         loaded = {split: _load_split(split, found, keys) for split, found in splits.items()}
         if chosen_rows:
-            loaded = _chosen_rows(loaded["train"], chosen_rows, summary)
+            loaded = _with_chosen_rows(loaded["train"], chosen_rows, summary)
         if keys.label and "test" in loaded and loaded["test"][1] is None:
             loaded["unlabeled"] = loaded.pop("test")
         if isinstance(keys.features, str):
@@ -166,6 +176,22 @@ def _key_of(member: Member, *, is_alone: bool) -> str:
     return "/".join([*groups, names.without_split(name)])
 
 
+def _with_single_examples_as_shards(members: Sequence[Member]) -> Sequence[Member]:
+    """Give each array a first axis of 1, if every file has one example: its label is one number, or a square mask."""
+    labels = [member for member in members if names.label_keys([member.name])]
+    files = {member.file for member in members}
+    is_single = all(not one.shape or (len(one.shape) == 2 and one.shape[0] == one.shape[1] > 1) for one in labels)
+    if len(files) < 3 or len(labels) != len(files) or not is_single:
+        return members
+
+    def as_shard(member: Member) -> Member:
+        return Member(
+            member.file, member.name, (1, *member.shape), member.dtype, lambda: np.array(member.open()[()])[None], False
+        )
+
+    return list(map(as_shard, members))
+
+
 def _by_split_and_key(listing: Listing, members: Sequence[Member]) -> dict[str, _Arrays]:
     in_file = collections.Counter(member.file for member in members)
     has_several_splits = len({names.split_of_path(file) for file in in_file}) > 1
@@ -205,25 +231,38 @@ def _take_class_list(splits: dict[str, _Arrays], label_key: str | None) -> Membe
     return found
 
 
-def _take_row_choices(splits: dict[str, _Arrays]) -> dict[str, Member]:
-    """Take arrays such as `train_idx` out of `splits`, if they are all that divides the other arrays."""
+def _take_row_choices(splits: dict[str, _Arrays]) -> dict[str, np.ndarray]:
+    """Take arrays such as `train_idx`, `is_test` or `split` out of `splits`, if they alone divide the others."""
     named = {split: arrays for split, arrays in splits.items() if split}
     if "" not in splits or not all(
         len(arrays) == 1 and min(arrays).lower() in _ROW_CHOICES for arrays in named.values()
     ):
         return {}
-    return {split: splits.pop(split).popitem()[1][0] for split in named}
+    for key, shards in splits[""].items():
+        if not named and names.is_split_key(key) and len(shards[0].shape) == 1:
+            _, places = split_column(pa.table({key: list(map(label_text, _loaded(shards).tolist()))}))
+            if places is not None:
+                del splits[""][key]
+                return {names.SPLITS[place]: places == place for place in np.unique(places)}
+    return {split: _loaded(splits.pop(split).popitem()[1]) for split in named}
 
 
-def _chosen_rows(whole: Element, choices: dict[str, Member], summary: Summary) -> dict[str, Element]:
-    everything = np.arange(nest.flatten(whole)[0].shape[0])
-    try:
-        rows = {split: everything[_loaded([member])] for split, member in choices.items()}
-    except IndexError as error:
-        raise DsourceError(f"{names.listed(list(choices.values()))} must choose rows of the data: {error}") from None
+def _with_chosen_rows(whole: Element, choices: dict[str, np.ndarray], summary: Summary) -> dict[str, Element]:
+    """Return the splits of `whole`. Each choice has the numbers of some rows, or a flag for every row."""
+    everything, rows = np.arange(nest.flatten(whole)[0].shape[0]), {}
+    for split, choice in choices.items():
+        choice = choice.ravel()
+        if len(choice) == len(everything) and np.isin(choice, (0, 1)).all():
+            choice = choice.astype(bool)
+        try:
+            rows[split] = everything[choice]
+        except IndexError as error:
+            raise DsourceError(f"The indices of the {split} split must choose rows of the data: {error}") from None
     rest = np.setdiff1d(everything, np.concatenate(list(rows.values())))
     if "train" not in rows:
         rows["train"] = rest
+    elif len(rest) and len(rows) == 1:
+        rows["test"] = rest
     elif len(rest):
         summary.leave_out(f"row {names.listed(rest.tolist(), 5)} (in no split's indices)")
 
@@ -241,7 +280,8 @@ def _chosen_rows(whole: Element, choices: dict[str, Member], summary: Summary) -
 def _choose_keys(arrays: _Arrays, feature_key: Element, label_key: str | None, listing: Listing) -> names.Keys:
     available = [key for key in arrays if key not in _WEIGHTS and arrays[key][0].shape]
     if sorted(available) == ["arr_0", "arr_1"] and feature_key is None and label_key is None:
-        return names.Keys("arr_0", "arr_1")
+        labels, features = sorted(["arr_1", "arr_0"], key=lambda key: len(arrays[key][0].shape) > 1)
+        return names.Keys(features, labels)
 
     def stored_key(asked: str) -> str:
         spellings = asked, names.without_split(str(asked)), names.without_split(f"train_{asked}")
@@ -294,6 +334,10 @@ def _load_split(split: str, arrays: _Arrays, keys: names.Keys) -> Element:
     shards, length = arrays[str(keys.label)], nest.flatten(features)[0].shape[0]
     if [member.shape[0] for member in shards] != [member.shape[0] for member in arrays[wanted[0]]] and len(shards) > 1:
         raise DsourceError(f"The shards of {keys.label!r} and {wanted[0]!r} in the {split} split differ in length.")
+    for one, other in zip(shards, arrays[wanted[0]], strict=False):
+        numbers = [re.findall(r"\d+", stem_of(member.file))[-1:] for member in (one, other)]
+        if len(shards) > 1 and numbers[0] != numbers[1]:
+            raise DsourceError(f"{one} would hold the labels of {other}. Number the shards of both alike.")
     if math.prod(shards[0].shape[1:]) > 1 and shards[0].shape != (1, length):
         return features, _opened(shards), weights
     labels = _loaded(shards)
@@ -331,6 +375,30 @@ def _check_alike(shards: Sequence[Member]) -> None:
     for one, other in itertools.pairwise(shards):
         if one.shape[1:] != other.shape[1:]:
             raise DsourceError(f"{one} has the shape {one.shape}, and {other} has {other.shape}. Save shards alike.")
+
+
+def _with_labels_for_task(splits: dict[str, Element], task: str | None, summary: Summary) -> dict[str, Element]:
+    """Return the splits with floats for a quantity, and with names for class numbers that do not count from 0."""
+    labels = [y for _, y, _ in splits.values() if y is not None]
+    if not labels or not all(isinstance(y, np.ndarray) and y.size == len(y) and y.dtype.kind in "iuf" for y in labels):
+        return splits
+    distinct = np.unique(np.concatenate([y.ravel() for y in labels]))
+    if task is None and labels[0].dtype.kind != "f" and not CLASS_WORDS.intersection(names.own_words(summary.label)):
+        is_sparse = distinct[0] > 1 or distinct[-1] > 1000  # A sample of many classes has gaps too.
+        if is_sparse and task_of(distinct, sum(map(len, labels)), summary.label) == "regression":
+            summary.remarks.append("The label is read as a quantity. For classes, pass --set task=classes.")
+            task = "regression"
+
+    def converted(y: np.ndarray) -> np.ndarray:
+        if task == "regression":
+            return y.astype(np.float32)
+        if task == "classes" or distinct.tolist() == [-1, 1]:
+            if distinct[0] >= 0 and (distinct == np.round(distinct)).all():
+                return y.astype(np.int64)
+            return np.char.mod("%.15g", y.ravel()).astype(object)
+        return y
+
+    return {split: (x, nest.map_structure(converted, y), weights) for split, (x, y, weights) in splits.items()}
 
 
 def _with_common_dtypes(splits: dict[str, Element]) -> dict[str, Element]:

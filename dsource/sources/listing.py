@@ -20,11 +20,14 @@ MAX_FILES = 2_000_000
 STRAY, POSSIBLE, LABELED = range(3)
 # What operating systems, archivers and editors leave beside data, and dsource's own pictures and scores.
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "lost+found", "$recycle.bin", "icon\r"}
+_LITTER |= {"_success", "_temporary", "_metadata", "_common_metadata"}  # Spark's and Dask's
 _LITTER_STARTS = (".", "~$", "dsource-", "paxheader")
 _NO_DATA_BESIDE = {"run.json", "pyvenv.cfg"}  # They mark a training run and a Python environment.
-_COMPRESSED = ("gz", "bz2", "xz", "zst", "lz4", "zip")
+_COMPRESSED = ("gz", "gzip", "bz2", "xz", "zst", "lz4", "zip")
 _SHARD = re.compile(r"(?P<before>.*?)(?P<number>\d+)(?P<after>[-_]of[-_](?P<total>\d+))", re.IGNORECASE)
 _HASH = re.compile(r"(?<![a-z])(?=[a-f]*\d)[0-9a-f]{8,}(-[0-9a-f]{4,})*")
+_VERSION = re.compile(r"(?<![a-z])(?:v|ver|version)[-_ ]?\d+")
+_FOLD = re.compile(r"(?:fold|split|seed)[-_ ]?\d+")
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -133,6 +136,11 @@ def is_aside_file(file: str) -> bool:
     return any(map(names.is_aside, [*folder_of(file).split("/"), stem_of(file)]))
 
 
+def is_code(file: str) -> bool:
+    """Return whether a file belongs to a program or its notes, so that `train.py` promises no data."""
+    return suffix_of(file) in ("py", "ipynb", "r", "sh", "md", "yaml", "yml", "log")
+
+
 def natural_order(name: str) -> list[int | str]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
@@ -149,14 +157,29 @@ def files_by_split(listing: Listing, files: Sequence[str], summary: Summary) -> 
         splits["train"] += unnamed
     for found in splits.values():
         name_missing_shards(found, summary)
-    if len(splits) == 1:  # These files are all that there is, whatever their names.
-        return {"train": splits.popitem()[1]}
-    return names.train_first({str(split): found for split, found in splits.items()})
+    if len(splits) != 1:
+        return names.train_first({str(split): found for split, found in splits.items()})
+    split, found = splits.popitem()
+    if split != "train" and listing.is_strict and not listing.is_chosen:
+        for file in (file for file in listing.files if names.split_of_path(file) == "train" and not is_code(file)):
+            raise DsourceError(
+                f"{listing} has only {split} data that can be read ({found[0]}), and {file} would be passed over. "
+                "Rename or convert that file, or give the one to train on as the path."
+            )
+    return {"train": found}  # These files are all that there is, whatever their names.
 
 
 def series_of(file: str) -> str:
-    """Return what a file's path shares with those of the other shards of its set."""
-    return "/".join([*set_folders(file), re.sub(r"\d+", "#", _HASH.sub("", stem_of(file).lower()))])
+    """Return what a file's path shares with those of the other shards of its set.
+
+    `data_v2` and `train_fold2` hold the examples of their first namesakes again, and so may `raw/train`.
+    """
+    stem, own = _HASH.sub("", stem_of(file).lower()), set_folders(file)
+    numbers = _VERSION.findall(stem)
+    if names.split_of_path(file):
+        numbers += _FOLD.findall(stem)
+    folders = [name for name in folder_of(file).split("/") if name in own or name.isalpha()]
+    return "/".join([*folders, re.sub(r"\d+", "#", stem), *numbers])
 
 
 def set_folders(file: str) -> list[str]:

@@ -26,6 +26,7 @@ _SPLIT_WORDS = {
     "unlabeled": _vocabulary("unlabeled unlabelled unsup unsupervised pred predict prediction inference"),
 }
 _SPLIT_OF = {word: split for split, words in _SPLIT_WORDS.items() for word in words}
+_SPLIT_KEYS = _vocabulary("split set subset usage partition dataset phase datasplit traintest")
 _AFFIX = "x|y|sets?|data|datasets?|images?|imgs?|labels?|masks?|annot|files?|split|list|dir|features|samples|val"
 _RUN_TOGETHER = re.compile(f"({_AFFIX})?({'|'.join(_SPLIT_OF)})({_AFFIX})?", re.IGNORECASE)
 _NEW_WORD = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
@@ -44,8 +45,8 @@ MASK_WORDS = _vocabulary(
 # What lies beside data, and describes it or was made from it.
 _ASIDE_WORDS = _vocabulary(
     "readme license licence citation notes docs doc figure figures plot plots assets preview previews thumbnails "
-    "thumbs screenshots stats statistics summary mean std submission submissions scores results history log logs "
-    "dictionary description codebook requirements checkpoint checkpoints weights model"
+    "thumbs screenshots stats statistics summary mean std submission submissions submit scores results history log "
+    "logs dictionary description codebook requirements checkpoint checkpoints weights model"
 )
 _ASIDE_NAMES = _vocabulary("meta sample samples example examples output outputs classes extra misc")
 
@@ -91,8 +92,12 @@ def split_named(word: str) -> str | None:
 def split_in(name: str) -> str | None:
     """Return the split that a name such as `mnist-train.tfrecord` or `x_test` mentions last.
 
-    `trainval` is for training, and `train_test_split` is no split but what holds them.
+    `trainval` is for training, and `train_test_split` is no split but what holds them. Of Spark's folders,
+    `split=train` names one and `vehicle=train` does not.
     """
+    key, equals, _ = name.partition("=")
+    if equals and not is_split_key(key):
+        return None
     splits = [split_named(word) for word in words_in(name) if word.lower() != "and"]
     if any(pair in (("train", "test"), ("val", "test")) for pair in itertools.pairwise(splits)):
         return None
@@ -100,6 +105,11 @@ def split_in(name: str) -> str | None:
     if named[-2:] == ["train", "val"]:
         return "train"
     return next(reversed(named), None)
+
+
+def is_split_key(key: str) -> bool:
+    """Return whether a column or an array is named as one that gives each example's split."""
+    return plain(key) in _SPLIT_KEYS
 
 
 def split_of_path(path: str) -> str | None:

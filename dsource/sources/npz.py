@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+import pyarrow as pa
 
 from dsource.errors import DsourceError
 from dsource.inputs.arrays import as_arrays
@@ -19,9 +20,12 @@ from dsource.nest import Element
 from dsource.sources import names
 from dsource.sources.array_files import SLICED_BYTES, ArrayFileSource, Member, claim_of, data_files
 from dsource.sources.folders.classes import weight_of
-from dsource.sources.folders.label_tables import Labeling, find_examples
-from dsource.sources.listing import LABELED, Claim, Format, Listing, set_folders, stem_of, suffix_of
+from dsource.sources.folders.label_tables import Labeling, claim_with_tables, find_examples, naming_tables
+from dsource.sources.listing import LABELED, POSSIBLE, Claim, Format, Listing, set_folders, stem_of, suffix_of
 from dsource.sources.prepare import check_array_size
+from dsource.sources.summary import Summary
+from dsource.sources.tables.header import Dialect
+from dsource.sources.tables.sheets import read_sheet
 
 _SUFFIXES = ("npz", "npy")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip file's member: the lengths of its name and of its extras
@@ -38,7 +42,10 @@ class NpzSource(ArrayFileSource):
     _format = "NumPy arrays"
 
     def _members(self, listing: Listing) -> list[Member]:
-        return [member for file in data_files(listing, _SUFFIXES) for member in _members_of(listing, file)]
+        members = [member for file in data_files(listing, _SUFFIXES) for member in _members_of(listing, file)]
+        if names.label_keys([member.name or stem_of(member.file) for member in members]):
+            return members
+        return members + [_labels_in_table(listing, file) for file in _label_tables(listing)]
 
     def _read_splits(
         self, listing: Listing, feature_key: Element, label_key: str | None, class_names: Sequence[str] | None
@@ -64,9 +71,27 @@ class NpzSource(ArrayFileSource):
 
 def _has_file_for_each_example(listing: Listing) -> bool:
     files = listing.ending_in(["npy"])
+    if len(files) > 1 and naming_tables(listing, files, "utf-8"):
+        return True
     stems = sorted({stem_of(file) for file in files[:100]})
     has_roles = names.label_keys([word for stem in stems for word in names.own_words(stem)])
     return weight_of(files) == LABELED and not has_roles and len({tuple(set_folders(file)) for file in files}) > 1
+
+
+def _label_tables(listing: Listing) -> list[str]:
+    """Return the files such as `labels.csv` and `y_train.csv` that have one column."""
+    files = [file for file in listing.ending_in(["csv"]) if names.label_keys([stem_of(file)])]
+    heads = (read_sheet(listing, file, Dialect(), Summary(is_silent=True), head_only=True) for file in files)
+    return [head.file for head in heads if head.table.num_columns == 1]
+
+
+def _labels_in_table(listing: Listing, file: str) -> Member:
+    cells = read_sheet(listing, file, Dialect(), Summary(is_silent=True)).table[0]
+    labels = np.array(cells.fill_null("").to_pylist())
+    for dtype in (pa.float64(), pa.int64()):
+        with contextlib.suppress(pa.ArrowInvalid):
+            labels = np.asarray(cells.cast(dtype))
+    return Member(file, "", labels.shape, labels.dtype, labels.copy, can_be_sliced=False)
 
 
 def _members_of(listing: Listing, file: str) -> list[Member]:
@@ -133,8 +158,11 @@ def _claim(listing: Listing) -> Claim:
     if not listing.ending_in(_SUFFIXES):
         return Claim([])
     if _has_file_for_each_example(listing):
-        return Claim(listing.ending_in(["npy"]), LABELED)
-    return claim_of(listing, data_files(listing, _SUFFIXES), _members_of)
+        return claim_with_tables(listing, listing.ending_in(["npy"]))
+    claim = claim_of(listing, data_files(listing, _SUFFIXES), _members_of)
+    if claim.weight == POSSIBLE and _label_tables(listing) == listing.ending_in(["csv"]) != []:
+        return Claim([*claim.files, *listing.ending_in(["csv"])], LABELED)
+    return claim
 
 
 FORMAT = Format("numpy", _claim, NpzSource)

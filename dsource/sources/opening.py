@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 
+from dsource import elements
 from dsource.errors import DsourceError
 from dsource.sources import hdf5, idx, names, npz, tfds, tfrecord
 from dsource.sources.folders import masks, pictures, sounds, texts
@@ -17,10 +18,11 @@ from dsource.sources.listing import (
     Paths,
     folder_of,
     is_aside_file,
+    is_code,
     list_files,
     suffix_of,
 )
-from dsource.sources.summary import Summary, grouped_by_suffix
+from dsource.sources.summary import grouped_by_suffix
 from dsource.sources.tables import source as tables
 
 # Of two that claim the same files, the first reads them.
@@ -29,6 +31,7 @@ FORMATS = {
     for module in (tfds, idx, tfrecord, npz, hdf5, masks, pictures, sounds, tables, texts)
 }
 _MANY_FILES = 10
+_LABEL_ENDINGS = ("label", "labels", "annotations", "annos")
 _ADVICE = {
     "Unpack the archive, and give the folder.": ("zip", "tar", "tgz", "7z", "rar"),
     "Save the sheet as CSV.": ("xlsx", "xls", "xlsm", "ods", "numbers"),
@@ -59,7 +62,7 @@ def from_path(
         raise DsourceError(f"There is no format {format!r}. Choose among: {', '.join(FORMATS)}.")
     _check_options(listing, chosen.source, options)
     source = chosen.source(listing, **options)
-    _account_for_the_rest(listing, claims, chosen, source._summary)
+    _account_for_the_rest(listing, claims, chosen, source)
     return source
 
 
@@ -84,7 +87,8 @@ def _no_data_error(listing: Listing) -> DsourceError:
             return DsourceError(f"Found no data in {listing} that dsource reads: it cannot open {file}. {advice}")
     return DsourceError(
         f"Found no data in {listing}. dsource reads tables, NumPy, HDF5, IDX and TFRecord files, and folders of "
-        "pictures, text files or WAV files. For anything else, give a function that returns a Dataset, as file.py:NAME."
+        "pictures, text files or WAV files. For such a file with an unusual name, give it as the path with "
+        "--set format=table, say. For anything else, give a function that returns a Dataset, as file.py:NAME."
     )
 
 
@@ -95,19 +99,33 @@ def _check_options(listing: Listing, source: Callable[..., IndexedSource], optio
             raise DsourceError(f"{listing} has no argument {key!r}. It takes: {', '.join(known)}, format, exclude.")
 
 
-def _account_for_the_rest(listing: Listing, claims: dict[str, Claim], chosen: Format, summary: Summary) -> None:
-    """Name the files that the source did not read. Those that could be examples get a warning too."""
-    data: set[str] = set()
+def _account_for_the_rest(listing: Listing, claims: dict[str, Claim], chosen: Format, source: IndexedSource) -> None:
+    """Name the files that the source did not read. Those that could be examples or their labels get a warning too."""
+    summary = source._summary
+    unread = [file for file in listing.files if file not in summary.files]
+    data = {file for file in unread if _could_supply(file, source)}
     for claim in claims.values():
         if claim.weight == LABELED or (claim.weight == POSSIBLE and len(claim.files) >= _MANY_FILES):
             data.update(claim.files)
     if chosen.name in claims:  # It has warned of those that it needed.
         data.difference_update(claims[chosen.name].files)
     data_folders = set(map(folder_of, summary.files)) - {""}
-    for group in grouped_by_suffix([file for file in listing.files if file not in summary.files]):
+    for group in grouped_by_suffix(unread):
         among_data = (file for file in group if folder_of(file) in data_folders and not is_aside_file(file))
         could_be_data = any(suffix_of(file) not in ("txt", "md", "json", "xml") for file in among_data)
-        summary.leave_out_files(group, warn=could_be_data or not data.isdisjoint(group))
+        outnumbers_data = len(group) >= max(_MANY_FILES, 2 * sum(source._lengths.values()))
+        summary.leave_out_files(group, warn=could_be_data or outnumbers_data or not data.isdisjoint(group))
     summary.leave_out_files(listing.excluded, "excluded", warn=False)
     if listing.litter:
         summary.leave_out(names.counted(listing.litter, "hidden or system file"), warn=False)
+
+
+def _could_supply(file: str, source: IndexedSource) -> bool:
+    """Return whether a file's name promises what the source lacks: examples to evaluate on, or labels."""
+    if is_aside_file(file) or is_code(file):
+        return False
+    words = [word.lower() for word in names.words_in(file)]
+    is_held_out = any(names.split_named(word) in ("val", "test") for word in words)
+    if is_held_out and set(source._lengths) == {"train"}:
+        return True
+    return elements.unpack(source.example_spec)[1] is None and any(word.endswith(_LABEL_ENDINGS) for word in words)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -100,6 +101,8 @@ def _features_text(features: Element) -> str:
 
 
 def _label_text(spec: Spec) -> str:
+    if spec.value_range == (-math.inf, math.inf):
+        return f"a quantity ({spec_text(spec)})"
     if not spec.class_names:
         return spec_text(spec)
     if len(spec.class_names) == 1:

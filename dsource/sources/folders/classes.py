@@ -16,6 +16,7 @@ from dsource.sources.summary import Summary
 # Fewer files than this, with no classes, more likely illustrate other data.
 _LEAST_UNLABELED = 10
 _NUMBERED_NAME = re.compile(r"(?P<name>[^\W\d_][^\d]*?)[-_. (]+\d+\)?")
+_MASK_FOLDER_WORDS = frozenset({"masks", "gt", "groundtruth", "annotations", "segmentations", "trimaps"})
 _CAMERA_WORDS = {"dsc", "dscn", "dscf", "pxl", "frame", "screenshot", "scan", "file", "sample", "copy"}
 
 
@@ -83,7 +84,7 @@ class _FolderReader:
         """Step into the folder that holds the data, as unpacking an archive often leaves it one or two levels down."""
         for inner in list(folder.inner.values()):
             others = set(folder.inner) - {inner.name}
-            if len(others) > 1 and set(inner.inner) == others:
+            if len(others) > 1 and set(inner.inner) == others and not _is_held_out(inner.name):
                 self._leave_out(folder, inner, "a second copy of the folders beside it")
         deep = [inner for inner in folder.inner.values() if inner.inner]
         if len(deep) != 1:
@@ -110,7 +111,10 @@ class _FolderReader:
         by_split: dict[str, list[_Folder]] = collections.defaultdict(list)
         for folder in named:
             by_split[str(names.split_in(folder.name))].append(folder)
-        if not named or not self._are_splits(by_split, others):
+        classes = {folder.name: folder for folder in others}
+        if named and all(_is_held_out(one.name) and one.inner and set(one.inner) <= set(classes) for one in named):
+            by_split["train"], others = [_Folder(path=top.path, inner=classes)], []  # `cat`, `dog` and `test/cat`
+        elif not named or not self._are_splits(by_split, others):
             return {}
         for folder in others:
             self._leave_out(top, folder, "in no split's folder")
@@ -130,7 +134,7 @@ class _FolderReader:
         own_subfolders = all(folder.inner and not inner_names.intersection(folder.inner) for folder in rivals)
         if len(by_split) == 1 and (not is_deep or own_subfolders):
             return False
-        if (not is_deep or len(by_split) == 1) and any(_rest(folder.name) for folder in named):
+        if (len(by_split) == 1 or (not is_deep and len(rests) > 1)) and any(_rest(folder.name) for folder in named):
             return False
         if is_deep and not self._listing.is_strict:
             return True
@@ -166,6 +170,7 @@ class _FolderReader:
                 f"{self._listing} holds several data sets, each with its splits: "
                 f"{names.listed([folder.path for folder in divided], 5)}. Give one of those folders as the path."
             )
+        self._refuse_masks_as_class(divided)
         self._summary.leave_out_files(top.files, "in no class folder")
         for folder in top.inner.values():
             self._place(folder.files, "train", folder.name)
@@ -188,15 +193,35 @@ class _FolderReader:
             self._place(folder.all_files(), split, None)  # An only folder wraps the files, and is no class.
             return
         self._summary.leave_out_files(folder.files, "in no class folder")
+        self._refuse_masks_as_class(classes)
         self._remark_on_twin_subfolders(classes)
+        for inner in classes:
+            if is_alone and _is_only_a_split(inner.name) and names.split_in(inner.name) == "test":
+                self._summary.warn(f"{inner.path} is read as a class. If it is none, pass --set exclude={inner.path}.")
         for inner in classes:
             self._place(inner.all_files(), split, inner.name)
 
+    def _refuse_masks_as_class(self, classes: list[_Folder]) -> None:
+        """Refuse `images` beside `masks`, which come here if their files do not pair up. `no_mask` is a class."""
+        has_pictures = any(names.PICTURE_WORDS.intersection(names.own_words(folder.name)) for folder in classes)
+        words = _MASK_FOLDER_WORDS
+        if has_pictures:
+            words = names.MASK_WORDS
+        masks = [folder for folder in classes if words.intersection(names.own_words(folder.name))]
+        if self._listing.is_strict and 0 < len(masks) < len(classes):
+            raise DsourceError(
+                f"{masks[0].path} could be a class, or hold masks. Masks must be pictures that are named as theirs "
+                f"are, or like 7_mask.png. For a class, pass --set class_level={masks[0].path.count('/') + 1}. To "
+                f"read no masks, pass --set exclude={_exclusion(masks)}."
+            )
+
     def _remark_on_twin_subfolders(self, classes: list[_Folder]) -> None:
-        inner = sorted(classes[0].inner)
-        if len(classes) < 2 or len(inner) < 2 or any(sorted(folder.inner) != inner for folder in classes):
+        inner = sorted(set(classes[0].inner).intersection(*(folder.inner for folder in classes)))
+        if len(classes) < 2 or len(inner) < 2:
             return
-        if len({names.own_words(name) for name in inner}) > 1 and not self._summary.remarks:
+        # `day 1` and `day 2` are no classes, but `0` and `1` may well be.
+        could_be_classes = len({names.own_words(name) for name in inner}) > 1 or inner[:2] == ["0", "1"]
+        if could_be_classes and not self._summary.remarks:
             self._summary.warn(
                 f"The classes are {names.listed([folder.name for folder in classes], 3)}. If they are the folders "
                 f"inside each ({names.listed(inner, 3)}), pass --set class_level={classes[0].path.count('/') + 2}."
@@ -247,6 +272,10 @@ def _rest(name: str) -> str:
 
 def _is_only_a_split(name: str) -> bool:
     return bool(names.split_in(name)) and not _rest(name)
+
+
+def _is_held_out(name: str) -> bool:
+    return _is_only_a_split(name) and names.split_in(name) in ("val", "test")
 
 
 def _are_kinds_of_media(folders: list[_Folder]) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dsource.errors import DsourceError
 from dsource.sources import names
@@ -24,7 +25,7 @@ from dsource.spec import Spec
 
 _MAX_TABLES = 30
 # Tables of these names list the files too, but with made-up labels or a model's.
-_GUESSES = {"submission", "submissions", "scores", "results", "predictions"}
+_GUESSES = {"submission", "submissions", "submit", "scores", "results", "predictions"}
 _FILE_WORDS = names.GENERIC_WORDS | {"id", "file", "filename", "fname", "name", "path", "filepath"}
 
 
@@ -70,13 +71,13 @@ class FileIndex:
         if len(found) < 2:
             return found
 
-        def closeness(file: str) -> tuple[int, bool, bool, bool]:
+        def closeness(file: str) -> tuple[int, bool, bool, bool, bool]:
             own = folder_of(file).split("/")
             shared = 0
             while shared < min(len(own), len(folders)) and own[-1 - shared] == folders[-1 - shared]:
                 shared += 1
             is_in_split = names.split_of_path(folder_of(file)) == (split or "train")
-            return shared, file.startswith(f"{folder_of(table)}/"), is_in_split, file.endswith(name)
+            return shared, file.startswith(f"{folder_of(table)}/"), is_in_split, file.endswith(name), stem in file
 
         best = max(map(closeness, found))
         return [file for file in found if closeness(file) == best]
@@ -84,7 +85,7 @@ class FileIndex:
 
 def claim_with_tables(listing: Listing, files: Sequence[str]) -> Claim:
     """Return the claim to these files, to the tables that name them, and to the captions that each may have."""
-    tables = list(_naming_tables(listing, files, "utf-8"))
+    tables = list(naming_tables(listing, files, "utf-8"))
     stems, own = set(map(stem_of, files)), set(files)
     captions = [file for file in listing.ending_in(["txt"]) if file not in own and stem_of(file) in stems]
     if tables:
@@ -96,7 +97,7 @@ def find_examples(listing: Listing, files: Sequence[str], summary: Summary, labe
     """Return the examples among `files`. What is left out is named in `summary`."""
     tables = {}
     if labeling.class_level is None:
-        tables = _naming_tables(listing, files, labeling.encoding)
+        tables = naming_tables(listing, files, labeling.encoding)
     if labeling.label_key and not tables:
         raise DsourceError(f"label_key names a column, but no table in {listing} names the files. Leave it out.")
     is_from_table = False
@@ -205,7 +206,10 @@ class _TableJoiner:
         if key is not None:
             if is_training or not self._labels:
                 self._summary.label = f"{key} in {sheet.file}"
-            return table_labels.label_texts(sheet.table[key]).to_pylist()
+            texts = table_labels.label_texts(sheet.table[key])
+            if sheet.decimal == ",":
+                texts = pc.replace_substring_regex(texts, r"^(-?\d+),(\d+)$", r"\1.\2")
+            return texts.to_pylist()
         if is_training and (asked or (asked is None and others and len(self._folder_classes) < 2)):
             raise table_labels.unclear_label_error(sheet.file, sheet.table.column_names, asked)
         return [None] * len(sheet.numbers)
@@ -245,7 +249,7 @@ class _TableJoiner:
 
 def listed_splits(listing: Listing, files: Sequence[str], summary: Summary) -> dict[str, str] | None:
     """Return the split of each file that is read, if lists such as `val.txt` give them."""
-    tables = {table: key for table, key in _naming_tables(listing, files, "utf-8").items() if names.split_in(table)}
+    tables = {table: key for table, key in naming_tables(listing, files, "utf-8").items() if names.split_in(table)}
     if not tables:
         return None
     places, _ = _TableJoiner(listing, files, summary, Labeling(label_key="")).join(tables)
@@ -268,7 +272,7 @@ def file_column(head: Sheet, index: FileIndex) -> str | None:
     return max(scores, key=scores.__getitem__, default=None)
 
 
-def _naming_tables(listing: Listing, files: Sequence[str], encoding: str) -> dict[str, str]:
+def naming_tables(listing: Listing, files: Sequence[str], encoding: str) -> dict[str, str]:
     """Return the tables and lists that name the files, training ones first, each with the column that does."""
     own = set(files)
     lists = [file for file in listing.ending_in(["txt"]) if file not in own and _is_list_name(stem_of(file))]
@@ -286,12 +290,16 @@ def _naming_tables(listing: Listing, files: Sequence[str], encoding: str) -> dic
             key = file_column(_read(listing, table, encoding, Summary(is_silent=True), head_only=True), index)
             if key is not None:
                 found[table] = key
-    return found
+    # Beside other tables, `Meta.csv` describes the classes and `sample.csv` shows how to answer.
+    asides = [table for table in found if names.is_aside(stem_of(table)) and not names.split_of_path(table)]
+    return {table: key for table, key in found.items() if table not in asides} or found
 
 
 def _is_list_name(stem: str) -> bool:
     words = set(names.own_words(stem))
-    return words <= names.GENERIC_WORDS | names.MASK_WORDS | {"list"} and bool(words or names.split_in(stem))
+    if words <= names.GENERIC_WORDS | names.MASK_WORDS | {"list"}:
+        return bool(words or names.split_in(stem))
+    return bool(names.split_in(stem)) and not any(map(str.isdigit, stem))
 
 
 def _read(listing: Listing, file: str, encoding: str, summary: Summary, *, head_only: bool = False) -> Sheet:
@@ -300,7 +308,7 @@ def _read(listing: Listing, file: str, encoding: str, summary: Summary, *, head_
         return read_sheet(listing, file, Dialect(encoding=encoding), summary, head_only=head_only)
     rows, numbers = [], []
     for number, line in enumerate(read_text(listing.root / file, encoding).splitlines(), 1):
-        cells = re.split(r"[\t,]|(?<=\.\w{3}) +|(?<=\.\w{4}) +| +(?=\d+$)", line.strip(), maxsplit=2)
+        cells = re.split(r"[\t,]|(?<=\.\w{3}) +|(?<=\.\w{4}) +| +(?=[\d ]+$)", line.strip(), maxsplit=2)
         if cells[0]:
             rows.append(dict(zip(("file", "label"), cells, strict=False)))
             numbers.append(number)
@@ -310,10 +318,10 @@ def _read(listing: Listing, file: str, encoding: str, summary: Summary, *, head_
 
 
 def _comparable(stem: str) -> str:
-    """Return a name as a table may have it: a spreadsheet drops the zeros of `0012`, and composes accents."""
+    """Return a name as a table may have it: without the zeros of `0012`, in any letter case, with composed accents."""
     if stem.isdigit():
         return stem.lstrip("0")
-    return unicodedata.normalize("NFC", stem)
+    return unicodedata.normalize("NFC", stem).casefold()
 
 
 def _numbered(places: dict[str, Place], summary: Summary, labeling: Labeling, is_from_table: bool) -> Examples:

@@ -48,9 +48,10 @@ class MaskFolderSource(FilesSource):
         seed: int | None = None,
     ) -> None:
         listing, self._stored = list_files(path), stored_spec(image_size, channels)
-        self._summary = Summary("pictures with masks", label="a mask")
+        self._summary = Summary("pictures with masks")
         self._size, self._channels = (self._stored.shape[0] or 0, self._stored.shape[1] or 0), channels
         files, masks = _pairs_by_split(listing, self._summary)
+        self._summary.label = "a mask"
         self._masks = {
             split: [listing.path_of(masks[file]) for file in files[split]] for split in files if split != "unlabeled"
         }
@@ -127,9 +128,16 @@ def _pairs(files: Sequence[str]) -> dict[str, list[str]]:
     pairs = {}
     for file, key in pictures.items():
         pairs[file] = masks.get(key, [])
-        if not pairs[file] and namesakes[key[2]] == 1 and any(map(names.is_generic, folder_of(file).split("/"))):
+        if not pairs[file] and namesakes[key[2]] == 1 and _could_hold_any_class(folder_of(file)):
             pairs[file] = by_name.get(key[2], [])
     return pairs
+
+
+def _could_hold_any_class(folder: str) -> bool:
+    """Return whether a folder is named like `train` or `CXR_png`, and unlike `no_mask`."""
+    return any(
+        names.is_generic(name) or names.GENERIC_WORDS.intersection(names.own_words(name)) for name in folder.split("/")
+    )
 
 
 def _pairs_by_split(listing: Listing, summary: Summary) -> tuple[dict[str, list[str]], dict[str, str]]:

@@ -10,11 +10,13 @@ from tqdm import tqdm
 from dsource.errors import DsourceError
 from dsource.sources import names
 from dsource.sources.folders.label_tables import Labeling, claim_with_tables, find_examples
-from dsource.sources.listing import Claim, Format, Listing, Paths, folder_of, list_files, stem_of, suffix_of
+from dsource.sources.listing import STRAY, Claim, Format, Listing, Paths, folder_of, list_files, stem_of, suffix_of
 from dsource.sources.summary import Summary
 from dsource.sources.tables.column_source import ColumnSource, Content
 from dsource.sources.tables.columns import Texts
 from dsource.sources.tables.delimited import check_table_size, read_text
+
+_FEW_FILES = 10
 
 
 class TextFolderSource(ColumnSource):
@@ -77,14 +79,24 @@ def _text_files(listing: Listing) -> list[str]:
     kept = []
     for file in files:
         is_note = names.own_words(stem_of(file)) in (("readme",), ("license",), ("licence",), ("changes",))
-        is_beside_classes = folder_of(file) in parents and sizes[folder_of(file)] < 10 and not stem_of(file).isdigit()
+        is_beside_classes = (
+            folder_of(file) in parents and sizes[folder_of(file)] < _FEW_FILES and not stem_of(file).isdigit()
+        )
         if not is_note and not is_beside_classes:
             kept.append(file)
     return kept
 
 
 def _claim(listing: Listing) -> Claim:
-    return claim_with_tables(listing, _text_files(listing))
+    """Claim no few files without classes, which may hold an example in each line, nor notes on many other files."""
+    files = _text_files(listing)
+    claim = claim_with_tables(listing, files)
+    has_classes = any(name and not names.is_generic(name) for name in (folder_of(f).rpartition("/")[2] for f in files))
+    if len(files) == len(claim.files) < _FEW_FILES and not has_classes:
+        return Claim([])
+    if _FEW_FILES * len(files) < len(listing.files):
+        return Claim(claim.files, STRAY)
+    return claim
 
 
 FORMAT = Format("texts", _claim, TextFolderSource)

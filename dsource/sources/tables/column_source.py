@@ -145,9 +145,11 @@ class ColumnSource(IndexedSource, EncodableSource):
             if scales is None or isinstance(column, Pictures):
                 features.update(column.read(rows))
         if scales is not None:
-            ends = np.cumsum([column.width for column in self._columns])
+            # In the order of their names, so that a model still fits a file whose columns were moved.
+            columns = sorted(self._columns, key=lambda column: column.key)
+            ends = np.cumsum([column.width for column in columns])
             features["encoded"] = np.zeros((len(rows), ends[-1]), np.float32)
-            for column, end in zip(self._columns, ends, strict=True):
+            for column, end in zip(columns, ends, strict=True):
                 column.encode(rows, scales, features["encoded"][:, end - column.width : end])
         if self._labels is None or split == "unlabeled":
             return self._packed(features)

@@ -1,5 +1,6 @@
 """CSV and TSV files, also as spreadsheets save them. Python's `csv` reads the first rows, and Arrow the whole file."""
 
+import codecs
 import contextlib
 import dataclasses
 import io
@@ -28,6 +29,7 @@ from dsource.sources.tables.header import (
     filled,
     first_rows,
     number_cells,
+    rewritten,
     without_empty_end,
 )
 from dsource.sources.tables.values import as_mask
@@ -90,7 +92,7 @@ def unpacked(path: Path) -> BinaryIO:
             if len(members) != 1:
                 raise DsourceError(f"{path} holds {len(members)} files. Unpack it, and give the folder.")
             return cast(BinaryIO, archive.open(members[0]))
-    codec = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}.get(suffix)
+    codec = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}.get(suffix)
     return pa.input_stream(pa.OSFile(bytes(path)), compression=codec)
 
 
@@ -144,7 +146,7 @@ class _WholeFile:
         schema = pa.schema(dict.fromkeys(keys, pa.string()))
         converting = pyarrow.csv.ConvertOptions(column_types=schema, null_values=[""], strings_can_be_null=True)
         batches, kept, size, count = [], [np.zeros(0, bool)], 0, 0
-        with unpacked(self._path) as stream, pyarrow.csv.open_csv(stream, reading, parsing, converting) as reader:
+        with self._opened(dialect) as stream, pyarrow.csv.open_csv(stream, reading, parsing, converting) as reader:
             for batch in reader:
                 batch = pa.record_batch(list(map(_trimmed, batch.columns)), schema=schema)
                 is_kept = np.any([as_mask(column.is_valid()) for column in batch.columns], axis=0)
@@ -168,6 +170,17 @@ class _WholeFile:
         more, more_numbers = _as_table(mended, head.width)
         numbers = np.concatenate([numbers, more_numbers])
         return pa.concat_tables([table, more]).take(np.argsort(numbers)), np.sort(numbers)
+
+    def _opened(self, dialect: Dialect) -> BinaryIO:
+        if not self._head.rewrites:
+            return unpacked(self._path)
+        content, encoder = io.BytesIO(), codecs.getincrementalencoder(dialect.encoding)()
+        with io.TextIOWrapper(unpacked(self._path), dialect.encoding, newline="") as stream:
+            while text := stream.read(MAX_ROW_BYTES) + stream.readline(MAX_ROW_BYTES):
+                content.write(encoder.encode(rewritten(text, self._head.rewrites)))
+                check_table_size(content.tell(), self._path)
+        content.seek(0)
+        return content
 
     def _keep_for_later(self, row: pyarrow.csv.InvalidRow) -> str:
         self._irregular.append((row.number, row.text))

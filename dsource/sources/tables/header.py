@@ -6,6 +6,7 @@ import csv
 import dataclasses
 import io
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -22,6 +23,14 @@ MAX_ROW_BYTES = 2**20
 HEAD_ROWS = 200
 _HEAD_CELLS = 20_000
 _SEPARATORS = "\t;|,"  # A tie goes to the first, since commas are also common inside cells.
+_FILE_NAME = re.compile(r".+(\.[a-zA-Z]{3,4})")
+_NAME = r"[^\d ]+( [^\d ]+){0,2}"
+_SENTENCE_WORDS = 6
+
+Rewrite: TypeAlias = tuple[str, str]  # a pattern and its replacement
+# These make plain CSV of columns that are lined up with spaces, and of Spark's \" for a quote inside quotes.
+_ONE_SPACE: list[Rewrite] = [(r"[ \t]+", " "), (r"(?m)\A# |^ | (?=\r?$)", "")]
+_DOUBLED_QUOTES: list[Rewrite] = [(r'(?<!\\)((?:\\\\)*)\\"', r'\1""')]
 
 Row: TypeAlias = tuple[int, list[str]]  # its number from 1, as in a spreadsheet, and its cells
 
@@ -51,6 +60,7 @@ class Head:
     """The start of a text table, which `text` holds.
 
     Attributes:
+        rewrites: What must be replaced in the file before it is parsed.
         header: The columns' names, or nothing if the table has none.
         first_row: The number of the row at which the data starts.
         titles: The numbers of the rows before that which hold something else than the header.
@@ -58,7 +68,13 @@ class Head:
     """
 
     def __init__(self, path: Path, text: str, dialect: Dialect) -> None:
-        self.separator = dialect.separator or max(_SEPARATORS, key=lambda mark: _regularity(text, mark))
+        self.separator = dialect.separator or _separator_of(text)
+        self.rewrites: list[Rewrite] = []
+        if self.separator == " ":
+            self.rewrites = _ONE_SPACE
+        elif dialect.quoting is not False and _escapes_quotes(text, self.separator):
+            self.rewrites = _DOUBLED_QUOTES
+        text = rewritten(text, self.rewrites).ljust(len(text))  # Its length tells whether the file goes on.
         self.quoting = bool(dialect.quoting)
         if dialect.quoting is None:
             self.quoting = _uses_quotes(path, text, self.separator)
@@ -88,11 +104,11 @@ class Head:
             self.header.insert(0, "")  # R names no column for the rows' names.
         self.width = max(self.width, len(without_empty_end(self.header)))
         self.header = (self.header + [""] * self.width)[: self.width]
-        if len(numeric) > 1:
-            units = [cell for column, cell in enumerate(below[0]) if column in numeric]
-            if not number_cells([units]).any() and any(cell.lower() not in values.NO_VALUE for cell in units):
-                self.titles.append(self.rows[place + 1][0])  # A second header, of units or explanations.
-                self.first_row = self.titles[-1] + 1
+        for later, (number, cells) in enumerate(self.rows[place + 1 : place + 3], 1):
+            if not _explains_header(cells, below[later:], numeric):
+                break
+            self.titles.append(number)
+            self.first_row = number + 1
 
     def _header_place(self) -> int:
         """Return the place of the first row that spans the table, unless it only groups the names below it."""
@@ -104,6 +120,8 @@ class Head:
             if place + 1 == len(self.rows):
                 return place
             next_number, following = self.rows[place + 1]
+            if cells[0].startswith("#") and following[0].startswith("# "):
+                continue
             has_holes = filled(cells) + (not cells[0] or len(cells) == self.width - 1) < used
             is_set_apart = next_number > number + 1 or cells[0].startswith("#")
             precedes_names = filled(following) + (not following[0]) >= used and not number_cells([following]).any()
@@ -140,6 +158,12 @@ def first_rows(text: str, separator: str, *, quoting: bool = True) -> list[Row]:
     return rows
 
 
+def rewritten(text: str, rewrites: Sequence[Rewrite]) -> str:
+    for pattern, replacement in rewrites:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
 def filled(cells: Sequence[str]) -> int:
     return sum(map(bool, cells))
 
@@ -167,6 +191,18 @@ def _usual_width(rows: Sequence[Row]) -> int:
     return max(counts, key=lambda width: (counts[width] * min(width, 4), width), default=1)
 
 
+def _separator_of(text: str) -> str:
+    """Return the mark that gives the most regular rows. Spaces count only between numbers, and not in prose."""
+    best = max(_SEPARATORS, key=lambda mark: _regularity(text, mark))
+    if _usual_width(first_rows(text, best)) > 1:
+        return best
+    rows = first_rows(rewritten(text, _ONE_SPACE), " ")[:20]
+    is_number = number_cells([cells for _, cells in rows[1:]])
+    if is_number.shape[1] > 1 and is_number.all(axis=0).sum() > 1:
+        return " "
+    return best
+
+
 def _regularity(text: str, separator: str) -> float:
     """Return the share of rows that this separator cuts into about the same number of cells, if more than one."""
     rows = first_rows(text, separator)
@@ -176,6 +212,20 @@ def _regularity(text: str, separator: str) -> float:
     if width == 1:
         return 0.001 * (separator == ",")
     return sum(max(2, width - 1) <= len(cells) <= width + 1 for _, cells in rows) / len(rows)
+
+
+def _escapes_quotes(text: str, separator: str) -> bool:
+    """Return whether the first rows are sound only if a backslash makes the quote after it text."""
+
+    def is_sound(text: str) -> bool:
+        reader = csv.reader(io.StringIO(text, ""), delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            list(reader)
+        except csv.Error as error:
+            return "expected after" not in str(error)
+        return True
+
+    return '\\"' in text and not is_sound(text) and is_sound(rewritten(text, _DOUBLED_QUOTES))
 
 
 def _uses_quotes(path: Path, text: str, separator: str) -> bool:
@@ -199,12 +249,34 @@ def _uses_quotes(path: Path, text: str, separator: str) -> bool:
 
 def _is_data(cells: list[str], below: list[list[str]], numeric: list[int]) -> bool:
     """Return whether a table's first row is like the others, so that it has no header."""
-    counting = [cell for cell in cells if cell.isdigit()]
-    is_counting = len(counting) > 1 and counting == list(map(str, range(len(counting))))  # pandas' default names
-    if is_counting or names.label_keys([cell for cell in cells if len(cell) > 1 and not any(map(str.isdigit, cell))]):
+    words = [cell for cell, is_number in zip(cells, number_cells([cells])[0], strict=True) if not is_number]
+    numbers = [cell for cell in cells if cell not in words]
+    recurring = _recurring(cells, below)
+    new_words = [cell for cell in words if cell not in recurring]
+    is_counting = len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))  # pandas' default names
+    could_be_names = [cell for cell in new_words if len(cell) > 1 and re.fullmatch(_NAME, cell)]
+    if (is_counting and words == new_words) or names.label_keys(could_be_names):
         return False
     if numeric:
         known = [cell for column, cell in enumerate(cells) if column in numeric and cell.lower() not in values.NO_VALUE]
         return bool(known) and bool(number_cells([known]).all())
+    is_sentence = len(cells) == 2 and any(len(cell.split()) >= _SENTENCE_WORDS and "?" not in cell for cell in cells)
+    file_names = filter(None, map(_FILE_NAME.fullmatch, cells))
+    is_file = any(other.endswith(name[1]) for name in file_names for row in below[:1] for other in row)
+    return all(cells) and (bool(recurring) or is_sentence or is_file)
+
+
+def _explains_header(cells: list[str], below: list[list[str]], numeric: list[int]) -> bool:
+    """Return whether a row below the header holds units, explanations or a line of dashes, and no example."""
+    if set("".join(cells)) == {"-"}:
+        return True
+    units = [cell for column, cell in enumerate(cells) if column in numeric]
+    if len(units) < 2 or number_cells([units]).any() or _recurring(cells, below):
+        return False
+    return any(cell.lower() not in values.NO_VALUE for cell in units)
+
+
+def _recurring(cells: list[str], below: list[list[str]]) -> set[str]:
+    """Return the cells that stand again further down their columns, other than in a copy of the whole row."""
     others = [row for row in below if row != cells]
-    return all(cells) and any(one == other for row in others for one, other in zip(cells, row, strict=False))
+    return {one for row in others for one, other in zip(cells, row, strict=False) if one and one == other}

@@ -19,10 +19,14 @@ from dsource.spec import Spec
 TASKS = ("classes", "regression")
 # A label of more distinct whole numbers than this is a quantity, unless they count up or its name says otherwise.
 _FEW_CLASSES = 20
-_SPLIT_KEYS = {"split", "set", "subset", "usage", "partition", "dataset", "phase", "mode", "datasplit", "traintest"}
+CLASS_WORDS = {"label", "labels", "class", "classes", "category"}
 _FLAG_KEYS = {"isvalid": "val", "isval": "val", "istest": "test", "istrain": "train", "istraining": "train"}
 _INDEX_NAME = re.compile(r"index|idx|level0|row(id|number|no|names?)|uuid")
-_NO_LABEL = ["", "nan", "n/a", "#n/a", "<na>", "?"]
+# A column of such a name is an index if it also counts the rows.
+_COUNTER_NAME = re.compile(r"c0|column1|1|n|nr|.*(id|no|number)|serial")
+_NO_LABEL = ["", "nan", "n/a", "#n/a", "<na>", "?", "null", "\\n"]
+_STAND_INS = {"-1", "-1.0", "-100", "-999", "na", "none", "hidden", "unknown", "unlabeled", "test"}
+_LOOKED_AT = 100
 _FLAGS = ["0", "1", "0.0", "1.0", "false", "true"]
 
 
@@ -45,10 +49,11 @@ def clear_labels(table: pa.Table, *, is_about_files: bool = False) -> list[str]:
     if len(keys) > 2 and "x" in map(names.plain, keys):  # Then `y` may well be a coordinate.
         candidates -= {"y", "Y"}
     found = names.label_keys([key for key in keys if key in candidates])
-    # A ticket or a ship has a class too. A label stands at an edge of the table, or has the only such name there.
-    is_in_middle = len(found) == 1 and found[0] in keys[2:-2] and len(keys) > 6
+    # A ticket or a pupil has a class too. One that is the label stands at an edge of the table.
+    is_in_middle = len(found) == 1 and found[0] in keys[1:-1] and not is_about_files
     if is_in_middle and names.own_words(found[0]) == ("class",):
         return []
+    found = [key for key in found if not _are_all_different_words(table[key])]
     if not found and is_about_files:
         found = [key for key in keys if names.own_words(key)[:1] == ("category",)]
     if len(found) > 1 and all(says_the_same(table[found[0]], table[key]) for key in found[1:]):
@@ -84,6 +89,8 @@ def is_identifier(key: str, column: pa.ChunkedArray) -> bool:
         return False
     if re.fullmatch(r"Unnamed: 0(\.\d+)?|__index_level_\d+__", key) or names.plain(key) == "id":
         return True
+    if _COUNTER_NAME.fullmatch(names.plain(key)) and _counts_rows(column):
+        return True
     is_so_named = _INDEX_NAME.fullmatch(names.plain(key)) or names.own_words(key)[-1:] == ("id",)
     if not is_so_named or names.label_keys([key]):
         return False
@@ -96,17 +103,21 @@ def is_identifier(key: str, column: pa.ChunkedArray) -> bool:
 def split_column(table: pa.Table) -> tuple[str | None, np.ndarray | None]:
     """Return the column that gives each row's split, if there is one, and those as places in `names.SPLITS`."""
     for key in table.column_names:
-        if names.plain(key) not in (*_SPLIT_KEYS, *_FLAG_KEYS):
+        flagged = _FLAG_KEYS.get(names.plain(key))
+        is_so_named = flagged or names.is_split_key(key)
+        if not is_so_named and (names.label_keys([key]) or not _starts_with_splits(table[key])):
             continue
         texts, codes = distinct_texts(values.as_text(table[key]))
         splits = [names.split_in(text) for text in texts]
-        flagged = _FLAG_KEYS.get(names.plain(key))
         if flagged and {text.lower() for text in texts} <= set(_FLAGS):
             by_flag = {True: flagged, False: {"train": "test"}.get(flagged, "train")}
             splits = [by_flag[text.lower() in ("1", "1.0", "true")] for text in texts]
-        if splits and all(splits) and codes.min() >= 0:
+        elif key == "partition" and texts == ["0", "1", "2"] and table.num_columns == 2:  # as CelebA lists them
+            splits = ["train", "val", "test"]
+        divides = "train" in splits and len(splits) > 1
+        if splits and all(splits) and codes.min() >= 0 and (is_so_named or divides):
             return key, np.array([names.SPLITS.index(str(split)) for split in splits], np.int8)[codes]
-        if len(set(splits) - {None}) > 1:  # With one, it may be a mode of travel.
+        if is_so_named and len(set(splits) - {None}) > 1:
             raise DsourceError(
                 f"The column {key!r} names splits, but not in every row: it holds {names.listed(texts, 8)}. "
                 "Write train, val or test into each row, or rename the column."
@@ -129,10 +140,27 @@ def label_texts(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Return the labels as text, with nulls for those that are missing."""
     texts = values.as_text(column)
     distinct = texts.unique().drop_null()
-    missing = distinct.filter(values.is_among(pc.utf8_trim_whitespace(distinct), _NO_LABEL))
-    if not len(missing):
+    return _without(texts, distinct.filter(values.is_among(pc.utf8_trim_whitespace(distinct), _NO_LABEL)))
+
+
+def agreed_labels(column: pa.ChunkedArray, splits: Mapping[str, np.ndarray], summary: Summary) -> pa.ChunkedArray:
+    """Return the labels as train spells them, without the one stand-in, such as -1, that a test split may have."""
+    if "train" not in splits or len(splits) == 1 or pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
+        return column
+    texts = label_texts(column)
+    known = texts.take(splits["train"]).unique().drop_null()
+    every = texts.unique().drop_null()
+    if len(every) == len(known) or len(every) > MAX_CLASSES:
         return texts
-    return pc.if_else(pc.is_in(texts, missing), None, texts)
+    spellings = {_spelling(text): text for text in known.to_pylist()}
+    agreed = {text: text for text in known.to_pylist()}
+    for text in every.to_pylist():
+        agreed.setdefault(text, spellings.get(_spelling(text), text))
+    tested = texts.take(splits.get("test", splits["train"][:0])).unique().to_pylist()
+    if len(tested) == 1 and str(tested[0]).lower() in _STAND_INS and tested[0] not in spellings.values():
+        summary.remarks.append(f"Every test row has the label {tested[0]!r}, which is read as none.")
+        agreed[tested[0]] = None
+    return pa.array(list(agreed.values()), pa.string()).take(pc.index_in(texts, pa.array(list(agreed), pa.string())))
 
 
 def distinct_texts(column: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
@@ -145,15 +173,23 @@ def distinct_texts(column: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
     return texts, renumbered[np.asarray(pc.index_in(column, found).fill_null(-1))]
 
 
+def checked_task(task: str | None) -> str | None:
+    if task not in (None, *TASKS):
+        raise DsourceError(f"task must be {' or '.join(map(repr, TASKS))}, not {task!r}.")
+    return task
+
+
 def read_labels(
     column: pa.ChunkedArray, key: str, class_names: Sequence[str] | None, task: str | None, decimal: str = "."
 ) -> tuple[np.ndarray, Spec]:
     """Return class numbers, with -1 where there is none, or else quantities, with NaN where there is none."""
-    if task not in (None, *TASKS):
-        raise DsourceError(f"task must be {' or '.join(map(repr, TASKS))}, not {task!r}.")
+    task = checked_task(task)
     if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
         raise DsourceError(f"The label {key!r} holds {column.type}. A label is one number or one name for each row.")
     column = label_texts(column)
+    if class_names is not None:  # They say whether R's NA is a class.
+        unnamed = [text for text in ["NA"] if text not in class_names]
+        column = _without(column, pa.array(unnamed, pa.string()))
     found = column.unique().drop_null()
     numbers = values.to_numbers(found, decimal)
     words = found.filter(np.isnan(numbers) & ~values.is_among(found, values.NO_VALUE))
@@ -164,15 +200,42 @@ def read_labels(
             f"The label {key!r} holds words where numbers are expected, such as {words[0].as_py()[:40]!r}. "
             "Correct or empty those cells, or pass --set task=classes."
         )
-    if len(words) or not len(distinct):
+    # As numbers, the codes 007 and 1.10 would lose their spelling, and could merge with 7 and 1.1.
+    is_whole = bool((distinct == np.round(distinct)).all())
+    is_padded = is_whole and class_names is None and pc.any(pc.match_substring_regex(found, r"^0\d+$")).as_py()
+    if len(words) or not len(distinct) or (is_padded and task != "regression") or (is_declared and not is_whole):
         return _classes(*distinct_texts(column), key, class_names)
     rows = np.asarray(pc.index_in(column, found).fill_null(-1))
-    if task == "regression" or not (is_declared or _look_like_classes(distinct, len(column) - column.null_count, key)):
+    if not is_declared and task is None:
+        task = task_of(distinct, len(column) - column.null_count, key)
+        if task is None:
+            raise DsourceError(
+                f"The label {key!r} has {len(distinct):,} whole numbers from {distinct[0]:.0f} to {distinct[-1]:.0f}, "
+                "which could be classes or a quantity. Pass --set task=classes or --set task=regression."
+            )
+    if task == "regression":
         return np.append(numbers, np.nan).astype(np.float32)[rows], Spec((), "float32", value_range=(-np.inf, np.inf))
     codes = np.where(np.isnan(numbers), -1, np.searchsorted(distinct, numbers))
     return _classes(
         [f"{number:.15g}" for number in distinct], np.append(codes, -1).astype(np.int32)[rows], key, class_names
     )
+
+
+def task_of(distinct: np.ndarray, rows: int, key: str) -> str | None:
+    """Return one of `TASKS` for a label of these sorted numbers, or None if they could be ages as well as classes."""
+    if not np.isfinite(distinct).all() or (distinct != np.round(distinct)).any():
+        return "regression"
+    words, repeats = names.own_words(key), 2 * len(distinct) <= rows
+    is_few, is_so_named = len(distinct) <= _FEW_CLASSES, not CLASS_WORDS.isdisjoint(words)
+    starts_low = distinct[0] in (0, 1)
+    counts_up = starts_low and distinct[-1] - distinct[0] == len(distinct) - 1
+    if (is_few and (repeats or counts_up or is_so_named)) or (repeats and is_so_named):
+        return "classes"
+    if repeats and counts_up and not {"target", "targets", "y", "id"}.isdisjoint(words):
+        return "classes"
+    if repeats and starts_low and distinct[-1] < 1.25 * len(distinct):
+        return None
+    return "regression"
 
 
 def remark_on_classes(labels: Mapping[str, np.ndarray], spec: Spec, summary: Summary) -> None:
@@ -190,25 +253,50 @@ def remark_on_classes(labels: Mapping[str, np.ndarray], spec: Spec, summary: Sum
 def remark_on_spellings(texts: Sequence[str], subject: str, summary: Summary) -> None:
     alike = collections.defaultdict(list)
     for text in texts:
-        alike[" ".join(unicodedata.normalize("NFKC", text).casefold().rstrip(".").split())].append(text)
+        alike[_spelling(text)].append(text)
     # Single letters often differ by their case alone.
     twins = next((group for spelling, group in alike.items() if len(group) > 1 and len(spelling) > 1), None)
     if twins:
         summary.warn(f"{subject} has both {twins[0]!r} and {twins[1]!r}, which are read as different values.")
 
 
+def _spelling(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().rstrip(".").split())
+
+
+def _without(texts: pa.ChunkedArray, missing: pa.Array) -> pa.ChunkedArray:
+    if not len(missing):
+        return texts
+    return pc.if_else(pc.is_in(texts, missing), None, texts)
+
+
+def _first_texts(column: pa.ChunkedArray) -> list[str]:
+    return values.as_text(column.slice(0, _LOOKED_AT)).drop_null().to_pylist()
+
+
+def _counts_rows(column: pa.ChunkedArray) -> bool:
+    cells = _first_texts(column)
+    if len(cells) < _FEW_CLASSES or not cells[0].isdecimal():
+        return False
+    return cells == [str(int(cells[0]) + step) for step in range(len(cells))]
+
+
+def _starts_with_splits(column: pa.ChunkedArray) -> bool:
+    if not pa.types.is_string(column.type):
+        return False
+    cells = set(_first_texts(column))
+    return bool(cells) and all(map(names.split_named, cells))
+
+
+def _are_all_different_words(column: pa.ChunkedArray) -> bool:
+    """Return whether a column holds names or sentences, as the `target` of a payment or a translation does."""
+    texts = values.as_text(column).drop_null()
+    is_varied = len(texts) > 2 * _FEW_CLASSES and 10 * len(texts.unique()) > 9 * len(texts)
+    return is_varied and not any(fits.any() for fits in values.are_numbers(pa.array(_first_texts(texts))).values())
+
+
 def _are_numbers(texts: pa.Array) -> bool:
     return not np.isnan(values.to_numbers(texts.drop_null(), ".")).any()
-
-
-def _look_like_classes(distinct: np.ndarray, rows: int, key: str) -> bool:
-    if not np.isfinite(distinct).all() or (distinct != np.round(distinct)).any():
-        return False
-    counts_up = distinct[0] in (0, 1) and distinct[-1] - distinct[0] == len(distinct) - 1
-    is_so_named = not {"label", "labels", "class", "category"}.isdisjoint(names.own_words(key))
-    if 2 * len(distinct) > rows:
-        return len(distinct) <= _FEW_CLASSES and (counts_up or is_so_named)
-    return counts_up or is_so_named or len(distinct) <= _FEW_CLASSES
 
 
 def _classes(texts: list[str], codes: np.ndarray, key: str, given: Sequence[str] | None) -> tuple[np.ndarray, Spec]:

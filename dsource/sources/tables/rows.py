@@ -28,6 +28,8 @@ from dsource.sources.tables.header import Dialect
 from dsource.sources.tables.sheets import PARQUET_SUFFIXES, TABLE_SUFFIXES, read_sheet
 from dsource.sources.tables.values import as_mask, as_text
 
+_SHARD_NAME = re.compile(r"(?i)part|shard|chunk|\d[-_]of[-_]\d|0000|=")
+
 
 @dataclasses.dataclass(frozen=True)
 class Origins:
@@ -71,18 +73,33 @@ def table_files(listing: Listing) -> list[str]:
     files = listing.ending_in(TABLE_SUFFIXES)
     if listing.is_chosen:
         return files or listing.files
-    return [file for file in files if not is_aside_file(file)] or files or listing.ending_in(["txt"])
+    if not files:
+        return split_text_files(listing) or listing.ending_in(["txt"])
+    return [file for file in files if not is_aside_file(file)] or files
+
+
+def split_text_files(listing: Listing) -> list[str]:
+    """Return the .txt files that are named after a split, which may be tables."""
+    return [file for file in listing.ending_in(["txt"]) if names.split_in(stem_of(file)) and not is_aside_file(file)]
 
 
 def read_rows(listing: Listing, dialect: Dialect, label_key: str | None, summary: Summary) -> Rows:
     files = _without_twins(table_files(listing), summary)
     if not files:
         raise DsourceError(f"Found no CSV, TSV or Parquet files in {listing}. Check the path.")
-    paths = [listing.root / file for file in files]
-    check_table_size(sum(path.stat().st_size for path in paths if path.exists()), paths[-1])
+    if sum("_delta_log/" in file for file in listing.ending_in(["json"])) > 1:
+        raise DsourceError(f"{listing} is a Delta table, whose files may hold replaced rows. Export it as Parquet.")
+    sizes = {file: (listing.root / file).stat().st_size for file in files if (listing.root / file).exists()}
+    check_table_size(sum(sizes.values()), listing.root / files[-1])
     reader = _SplitReader(listing, dialect, label_key, summary)
     by_split = files_by_split(listing, sorted(files, key=natural_order), summary)
-    sheets = [(split, sheet) for split, found in by_split.items() for sheet in reader.read(found)]
+    sheets = []
+    for split, found in by_split.items():
+        empty = [file for file in found if sizes.get(file) == 0]  # Spark writes one for a partition with no rows.
+        if len(empty) < len(found):
+            summary.leave_out_files(empty, "empty")
+            found = [file for file in found if file not in empty]
+        sheets += [(split, sheet) for sheet in reader.read(found)]
     first = sheets[0][1]
     tables = [_with_columns_of(first, sheet, summary) for _, sheet in sheets]
     partial = set().union(*(set(first.table.column_names) - set(table.column_names) for table in tables))
@@ -105,7 +122,7 @@ def read_rows(listing: Listing, dialect: Dialect, label_key: str | None, summary
         if not len(sheet.table):
             summary.leave_out_files([sheet.file], "no rows")
     origins = Origins([sheet.file for _, sheet in sheets], starts, np.concatenate([s.numbers for _, s in sheets]))
-    decimal = next(filter(None, (sheet.decimal for _, sheet in sheets)), None)
+    decimal = _common_decimal([sheet for _, sheet in sheets])
     return Rows(table, splits, origins, decimal, first.has_header, sorted(partial), reader.label_file_key)
 
 
@@ -118,11 +135,13 @@ class _SplitReader:
     def read(self, files: list[str]) -> list[Sheet]:
         """Return the shards of one split, with their labels joined on if those have a file of their own."""
         label_files = [file for file in files if names.label_keys(names.own_words(stem_of(file)))]
-        if len(label_files) != 1 or len(files) != 2:
+        others = [file for file in files if file not in label_files]
+        feature_files = [file for file in others if names.feature_keys([stem_of(file)])] or others
+        if len(label_files) != 1 or len(feature_files) != 1:
             sheets = list(map(self._read, self._one_series(files)))
         else:
-            (feature_file,) = set(files) - set(label_files)
-            sheets = [self._joined(self._read(feature_file), self._read(label_files[0]))]
+            self._summary.leave_out_files([file for file in others if file not in feature_files], "other tables")
+            sheets = [self._joined(self._read(feature_files[0]), self._read(label_files[0]))]
         self._columns = self._columns or set(map(names.plain, sheets[0].table.column_names))
         return sheets
 
@@ -135,6 +154,8 @@ class _SplitReader:
         for file in files:
             series[series_of(file)].append(file)
         if len(series) == 1 or self._listing.is_chosen:
+            if len(files) > 1 and not self._listing.is_chosen and not _SHARD_NAME.search(files[0]):
+                self._summary.remarks.append(f"{names.listed(files, 3)} are read as parts of one table.")
             return files
         fitting = [shards for shards in series.values() if self._could_be_the_data(shards[0])]
         if len(fitting) == 1:
@@ -175,6 +196,9 @@ class _SplitReader:
                 self._summary.leave_out(f"{answers.file} row {names.listed(unused, 5)} (not in {features.file})")
         elif len(added) == len(features.table) + 1 and features.has_header and not answers.has_header:
             added = added.slice(1)  # pandas heads a Series with a 0, which looks like data.
+        elif len(added) == len(features.table) - 1 and answers.has_header and not features.has_header:
+            headerless = dataclasses.replace(self._dialect, header_row=0)  # Its first label looked like a name.
+            return self._joined(features, read_sheet(self._listing, answers.file, headerless, self._summary))
         elif len(added) != len(features.table):
             raise DsourceError(
                 f"{features.file} has {len(features.table):,} rows, but {answers.file} has {len(added):,}. Give both "
@@ -190,11 +214,21 @@ class _SplitReader:
         return dataclasses.replace(features, table=table)
 
 
+def _common_decimal(sheets: Sequence[Sheet]) -> str | None:
+    files = {sheet.decimal: sheet.file for sheet in sheets if sheet.decimal}
+    if len(files) > 1:
+        raise DsourceError(
+            f"{files[',']} seems to have a decimal comma, and {files['.']} a decimal point. Save them alike, or name "
+            "the mark of both, with --set decimal=. or --set decimal=,"
+        )
+    return next(iter(files), None)
+
+
 def _without_twins(files: Sequence[str], summary: Summary) -> list[str]:
     """Return one file of each that is there in several forms, such as `train.csv` and `train.parquet`."""
-    chosen: dict[tuple[str, str], str] = {}
+    chosen: dict[tuple[str, str, str | None], str] = {}
     for file in sorted(files, key=lambda file: (suffix_of(file) not in PARQUET_SUFFIXES, len(file))):
-        chosen.setdefault((folder_of(file), stem_of(file)), file)
+        chosen.setdefault((folder_of(file), stem_of(file), names.split_of_path(file)), file)
     kept = set(chosen.values())
     summary.leave_out_files([file for file in files if file not in kept], "another form of a file that is read")
     return [file for file in files if file in kept]

@@ -1,6 +1,7 @@
 """One table file of any kind, as Arrow columns with distinct names and plain types."""
 
 import collections
+import contextlib
 import dataclasses
 import json
 import unicodedata
@@ -21,7 +22,8 @@ from dsource.sources.tables.header import HEAD_ROWS, Dialect
 
 PARQUET_SUFFIXES = ("parquet", "parq", "pq")
 _TYPED_SUFFIXES = (*PARQUET_SUFFIXES, "arrow", "feather", "jsonl", "ndjson")
-TABLE_SUFFIXES = ("csv", "tsv", "tab", "psv", "data", *_TYPED_SUFFIXES)
+TABLE_SUFFIXES = ("csv", "tsv", "tab", "psv", "data", "train", "test", *_TYPED_SUFFIXES)
+_SPARK_VECTOR = ["type", "size", "indices", "values"]
 
 
 def read_sheet(listing: Listing, file: str, dialect: Dialect, summary: Summary, *, head_only: bool = False) -> Sheet:
@@ -77,6 +79,11 @@ def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
     kind = column.type
     if pa.types.is_dictionary(kind):
         return _plain(column.cast(kind.value_type))
+    if isinstance(kind, pa.BaseExtensionType):
+        return _plain(pa.chunked_array([chunk.storage for chunk in column.chunks], kind.storage_type))
+    is_spark_vector = pa.types.is_struct(kind) and [field.name for field in kind] == _SPARK_VECTOR
+    if is_spark_vector and pc.struct_field(column, "indices").null_count == len(column):  # None is sparse.
+        return pc.struct_field(column, "values")
     if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:  # A file, as Hugging Face stores it.
         content = pc.struct_field(column, "bytes")
         if content.null_count == len(content) and kind.get_field_index("path") >= 0:
@@ -84,8 +91,10 @@ def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
         return _plain(content)
     if str(kind) in ("large_string", "string_view", "null") or pa.types.is_time(kind):
         return column.cast(pa.string())
-    if str(kind) in ("large_binary", "binary_view"):
-        return column.cast(pa.binary())
+    if "binary" in str(kind) and not pa.types.is_nested(kind):
+        column = column.cast(pa.binary())
+        with contextlib.suppress(pa.ArrowInvalid):  # TensorFlow and Impala store text as bytes.
+            return column.cast(pa.string())
     if pa.types.is_duration(kind):
         return pa.chunked_array([pa.array(np.asarray(column) / np.timedelta64(1, "s"))])
     if pa.types.is_decimal(kind) or pa.types.is_float16(kind):
@@ -95,19 +104,17 @@ def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _with_distinct_names(table: pa.Table) -> pa.Table:
     """Name the columns that have no name by their place, and drop those that have no values either."""
-    keys: list[str] = []
-    columns = []
-    seen: dict[str, int] = collections.Counter()
+    columns: dict[str, pa.ChunkedArray] = {}
+    copies: dict[str, int] = collections.Counter()
     for name, column in zip(table.column_names, table.columns, strict=True):
         if not name and column.null_count == len(column):
             continue
-        key = " ".join(unicodedata.normalize("NFC", name).split()) or f"Unnamed: {len(keys)}"
-        seen[key] += 1
-        if seen[key] > 1:
-            key = f"{key}.{seen[key] - 1}"
-        keys.append(key)
-        columns.append(column)
-    return pa.table(columns, keys, metadata=table.schema.metadata)
+        key = spelled = " ".join(unicodedata.normalize("NFC", name).split()) or f"Unnamed: {len(columns)}"
+        while key in columns:
+            copies[spelled] += 1
+            key = f"{spelled}.{copies[spelled]}"
+        columns[key] = column
+    return pa.table(columns, metadata=table.schema.metadata)
 
 
 def _with_folder_columns(table: pa.Table, file: str) -> pa.Table:

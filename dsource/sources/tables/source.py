@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from dsource.errors import DsourceError
 from dsource.sources import names
@@ -18,7 +19,6 @@ from dsource.sources.listing import (
     Paths,
     is_aside_file,
     list_files,
-    stem_of,
 )
 from dsource.sources.prepare import Preparation, checked_image_size
 from dsource.sources.summary import Summary, spec_text
@@ -27,11 +27,14 @@ from dsource.sources.tables.column_source import ColumnSource, Content
 from dsource.sources.tables.columns import Column
 from dsource.sources.tables.header import Dialect
 from dsource.sources.tables.kinds import KINDS, ColumnReader
-from dsource.sources.tables.rows import Rows, read_rows, table_files
+from dsource.sources.tables.rows import Rows, read_rows, split_text_files, table_files
 from dsource.sources.tables.sheets import TABLE_SUFFIXES, read_sheet, stored_class_names
+from dsource.sources.tables.values import as_text
 from dsource.spec import Spec
 
 _LOOKED_AT = 20
+_LEAST_ROWS_FOR_LEAK, _MOST_COLUMNS_FOR_LEAK = 50, 500
+_MEDIA_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".wav", ".npy")
 
 
 class TableSource(ColumnSource):
@@ -90,7 +93,12 @@ class TableSource(ColumnSource):
         key = _choose_label(rows, reader, label_key, asked, listing)
         if key is not None:
             summary.label, class_names = key, class_names or stored_class_names(rows.table, key)
-            label = labels.read_labels(rows.table[key], key, class_names, task, reader.decimal_of(key, rows.table[key]))
+            decimal = reader.decimal_of(key, rows.table[key])
+            label = labels.read_labels(
+                labels.agreed_labels(rows.table[key], splits, summary), key, class_names, task, decimal
+            )
+            if "NA" in (label[1].class_names or ()) and class_names is None:
+                summary.warn("'NA' is read as a class. If it marks a missing label, give the others as class_names.")
             splits = _labeled_rows(rows, *label, summary)
             reader = ColumnReader(rows, next(iter(splits.values())), dialect, preparation, summary)
         cells = {name: rows.table[name] for name in asked or _feature_keys(rows, reader, key, kinds, summary)}
@@ -147,7 +155,7 @@ def _choose_label(
         found = withheld
     if not found and not features and asked is None and len(keys) <= 2:
         others = [key for key in keys if not (reader.holds_pictures(table[key]) or reader.is_prose(table[key]))]
-        if len(keys) == 1 and not others:
+        if len(keys) == 1 and reader.holds_pictures(table[keys[0]]):
             return None
         if len(others) == len(keys) - 1:  # Pictures or sentences, and one thing about each.
             found = others
@@ -194,6 +202,8 @@ def _feature_keys(
             reasons[key] = "the label again"
         elif key in rows.partial_keys:
             reasons[key] = "not in every file"
+        else:
+            _remark_on_feature(table, key, label, summary)
     for reason in dict.fromkeys(reasons.values()):
         left_out = [key for key in reasons if reasons[key] == reason]
         summary.leave_out(f"the column {names.listed(left_out, 5)} ({reason})", warn=reason == "not in every file")
@@ -201,8 +211,24 @@ def _feature_keys(
 
 
 def _is_named_after(key: str, label: str) -> bool:
-    """Return whether two names are like `label` and `label_text`."""
-    return any(names.own_words(key)[:1]) and names.own_words(key)[:1] == names.own_words(label)[:1]
+    """Return whether two names are like `label` and `label_text`, and unlike `column1` and `column2`."""
+    words, label_words = names.own_words(key), names.own_words(label)
+    return bool(words) and words[:1] == label_words[:1] and words != label_words
+
+
+def _remark_on_feature(table: pa.Table, key: str, label: str | None, summary: Summary) -> None:
+    """Warn of a column that gives the label away, or that stands for files which are not read."""
+    first = as_text(table[key].slice(0, _LOOKED_AT)).drop_null().to_pylist()
+    if first and all(cell.lower().endswith(_MEDIA_SUFFIXES) for cell in first):
+        summary.warn(
+            f"The column {key} names files, such as {first[0]}, but only the names are read. To read the files, give "
+            "a folder that holds the table and files of these very names."
+        )
+    if label is None or len(table) < _LEAST_ROWS_FOR_LEAK or table.num_columns > _MOST_COLUMNS_FOR_LEAK:
+        return
+    parts = table.slice(0, 1000), table  # The first rows rule out nearly every column, and all would take long.
+    if all(labels.says_the_same(part[key], part[label]) for part in parts) and len(table[label].unique()) > 1:
+        summary.warn(f"The column {key} says the same as the label. To leave it out, list the others as feature_key.")
 
 
 def _features_text(columns: Sequence[Column]) -> str:
@@ -215,9 +241,9 @@ def _features_text(columns: Sequence[Column]) -> str:
 
 def _claim(listing: Listing) -> Claim:
     if not listing.ending_in(TABLE_SUFFIXES):  # Text files are tables only by being named as one file or as splits.
-        texts = listing.ending_in(["txt"])
-        is_named = listing.is_chosen or all(names.split_in(stem_of(file)) for file in texts if not is_aside_file(file))
-        return Claim([file for file in texts if is_named and not is_aside_file(file)], STRAY)
+        if listing.is_chosen:
+            return Claim(listing.ending_in(["txt"]), STRAY)
+        return Claim(split_text_files(listing), STRAY)
     files, weight = table_files(listing), STRAY
     for file in (file for file in files[:_LOOKED_AT] if not is_aside_file(file)):
         weight = POSSIBLE

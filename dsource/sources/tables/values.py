@@ -23,9 +23,10 @@ _TO_BARE_NUMBER = (
     *[("(\\d)[ '\u2019](\\d{3})\\b", r"\1\2")] * 2,  # Twice, since matches cannot overlap.
 )
 _OTHER_MARK = {".": ",", ",": "."}
+_GROUPED = {".": r"[1-9]\d{0,2}(,\d{2,3})*,\d{3}", ",": r"[1-9]\d{0,2}(\.\d{3})+"}  # India writes 12,34,567.
 _NUMBER = {
-    mark: rf"(?i)^[+-]?(((\d+|[1-9]\d{{0,2}}([{other}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|inf|infinity)$"
-    for mark, other in _OTHER_MARK.items()
+    mark: rf"(?i)^[+-]?(((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|inf|infinity)$"
+    for mark, grouped in _GROUPED.items()
 }
 _DAY_FIRST, _MONTH_FIRST = ("%d/%m/%Y", "%d/%m/%y"), ("%m/%d/%Y", "%m/%d/%y")
 _CLEAR_DATES = ("%Y/%m/%d", "%d/%b/%Y", "%d/%B/%Y", "%d/%b/%y", "%b/%d/%Y", "%B/%d/%Y")

@@ -184,6 +184,16 @@ def test_each_example_is_read_once_in_its_split_with_its_label(tmp_path, kind, d
     assert {mode: read(source, mode) for mode in parts} == {mode: list(part.examples()) for mode, part in parts.items()}
 
 
+def test_texts_and_sounds_of_any_length_are_the_same_alone_and_in_a_batch(tmp_path):
+    for number in range(1, 5):
+        made(tmp_path / f"texts/{CLASSES[number % 2]}/{number}.txt").write_text(" ".join(CLASSES[:number]))
+        wavfile.write(made(tmp_path / f"sounds/{CLASSES[number % 2]}/{number}.wav"), 8000, np.ones(number, "float32"))
+    texts = from_path(tmp_path / "texts")
+    for source in texts, texts.encoded(), from_path(tmp_path / "sounds"):
+        alone = [source.get_examples("train", [row])[0][0] for row in range(4)]
+        np.testing.assert_equal(list(source.get_examples("train", range(4))[0]), alone)
+
+
 @pytest.mark.parametrize("suffix", ["npy", "npz", "h5"])
 def test_large_arrays_are_read_by_slices(tmp_path, monkeypatch, keeps_contract, suffix):
     for module in array_files, npz:

@@ -90,8 +90,9 @@ def test_every_kind_of_column(tmp_path):
         (bz2.compress(CLEAN.encode()), {"name": "d.csv.bz2"}),
         (lzma.compress(CLEAN.encode()), {"name": "d.csv.xz"}),
         (zipped(CLEAN), {"name": "d.csv.zip"}),
+        (f"# made by a, b, c, d, e, f\n# in 2024\n{HEADER}\n---,-,-,-,-,--\n{BODY}", {}),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_spreadsheets_file_reads_like_a_clean_one(tmp_path, content, options):
     np.testing.assert_equal(everything(opened(tmp_path, content, **options)), everything(opened(tmp_path, CLEAN)))
@@ -110,12 +111,15 @@ def test_a_spreadsheets_file_reads_like_a_clean_one(tmp_path, content, options):
         ("day,label\n01/02/2024,a\n03/04/2024,b\n", r"'01/02/2024' \(d.csv row 2\).*day_first"),
         (CLEAN + "1,2,3\n", "row 6 has 3 cells"),
         (CLEAN.replace('too"', "too"), "row 2 opens a quote"),
+        ("v,class,passed\n1,7,no\n2,8,yes\n", "clearly the label"),
+        ("v,target\n" + "".join(f"1,account {n}\n" for n in range(50)), "clearly the label"),
+        ("<html lang is some>\n<p>a page of many words\n", "clearly the label"),
         (HEADER, "no rows"),
         ("", "is empty"),
         (",".join(["a"] * 20_001), "limit of 20,000"),
         (f"v,label\n1,a\n{'x' * 2**22},b\n", "limit of 1,048,576 bytes"),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_what_could_be_misread_is_refused(tmp_path, content, message):
     with pytest.raises(DsourceError, match=message):
@@ -158,6 +162,9 @@ def test_quotes_in_a_tsv_file_swallow_no_rows(tmp_path):
         ("1.0 -1 1 -1", {}, [1, 0, 1, 0], ("-1", "1")),
         ("TRUE false True FALSE", {}, [1, 0, 1, 0], ("false", "true")),
         ("1 0 2 0", {"class_names": ["c", "b", "a"]}, [1, 0, 2, 0], ("c", "b", "a")),
+        ("01 1 007 01", {}, [1, 2, 0, 1], ("007", "01", "1")),
+        ("1.1 1.10 1.1", {"task": "classes"}, [0, 1, 0], ("1.1", "1.10")),
+        ("None some None", {}, [0, 1, 0], ("None", "some")),
         ("250 90 310 75", {}, [250, 90, 310, 75], None),
         ("1 0 1 0", {"task": "regression"}, [1, 0, 1, 0], None),
     ],
@@ -167,14 +174,48 @@ def test_labels(tmp_path, labels, options, values, classes):
     assert (everything(source)[1].tolist(), source.get_input_spec("train")[1].class_names) == (values, classes)
 
 
+def test_many_whole_numbers_need_a_task_unless_they_are_named_as_classes(tmp_path):
+    rows = "".join(f"0.5,{n % 40}\n" for n in range(120))
+    assert "40 classes" in str(opened(tmp_path, f"v,label\n{rows}"))
+    with pytest.raises(DsourceError, match=r"from 0 to 39.*task=classes.*task=regression"):
+        opened(tmp_path, f"v,age\n{rows}", label_key="age")
+
+
+def test_na_is_a_class_unless_the_class_names_lack_it(tmp_path):
+    content = "v,label\n1,EU\n2,NA\n3,AS\n"
+    with pytest.warns(ReadingWarning, match="'NA' is read as a class"):
+        assert everything(opened(tmp_path, content))[1].tolist() == [1, 2, 0]
+    with pytest.warns(ReadingWarning, match=r"row 3 \(no label"):
+        assert everything(opened(tmp_path, content, class_names=["EU", "AS"]))[1].tolist() == [0, 1]
+
+
+def test_counters_are_left_out_and_a_column_that_gives_the_label_away_is_named(tmp_path):
+    rows = "".join(f"{n + 1},{n},{['no', 'yes'][n % 2]},{n % 2}\n" for n in range(60))
+    with pytest.warns(ReadingWarning, match="alive says the same as the label"):
+        source = opened(tmp_path, f"S.No.,day,alive,survived\n{rows}", label_key="survived")
+    assert set(everything(source)[0]) == {"day", "alive"}
+
+
+@pytest.mark.parametrize(
+    ("content", "features"),
+    [
+        ("# a b label\n 1.5   2\t0\n-2.5  30 1 \n", {"a": [1.5, -2.5], "b": [2, 30]}),
+        ('a,a,a.1,label\n1,2,"12,34,567.5",x\n', {"a": [1], "a.1": [2], "a.1.1": [1234567.5]}),
+        ('a,label\n"he said \\"no, never\\" to it",x\n', {"a": [b'he said "no, never" to it']}),
+    ],
+)
+def test_what_numpy_and_spark_write(tmp_path, content, features):
+    np.testing.assert_equal(everything(opened(tmp_path, content))[0], features)
+
+
 def test_an_encoded_row_depends_on_the_training_split_and_itself_alone(tmp_path):
     (tmp_path / "train.csv").write_text("v,town,label\n1,a,0.5\n3,b,2.5\n,a,1.5\n")
     (tmp_path / "val.csv").write_text("v,town,label\n4,new,1.5\n,b,9\n")
     source = TableSource(tmp_path, encode=True)
     train, held_out = everything(source), everything(source, "eval")
-    np.testing.assert_equal(train[0], [[-1, 0, 1, 0, 0], [1, 0, 0, 1, 0], [0, 1, 1, 0, 0]])
+    np.testing.assert_equal(train[0], [[1, 0, 0, -1, 0], [0, 1, 0, 1, 0], [1, 0, 0, 0, 1]])
     np.testing.assert_allclose(train[1], [-(1.5**0.5), 1.5**0.5, 0], rtol=1e-6)
-    np.testing.assert_equal(held_out[0], [[2, 0, 0, 0, 1], [0, 1, 0, 1, 0]])
+    np.testing.assert_equal(held_out[0], [[0, 0, 1, 2, 0], [0, 1, 0, 0, 1]])
     np.testing.assert_equal(source.get_examples("eval", [1])[0], held_out[0][1:])
     assert source.get_examples("train", [])[0].shape == (0, 5)
 
@@ -193,6 +234,8 @@ def test_a_long_table_is_read_in_blocks_and_shuffled_anew(tmp_path, monkeypatch,
 def test_parquet_types_and_pictures(tmp_path, keeps_contract):
     moment = datetime.datetime(1970, 1, 3, 12, tzinfo=datetime.UTC)
     columns = {"at": [moment, None], "ok": [True, False], "v": [[1, 2], [3, 4]], "label": ["a", "b"]}
+    columns["v"] = [{"type": 1, "size": None, "indices": None, "values": vector} for vector in columns["v"]]  # Spark's
+    columns["label"] = [b"a", b"b"]
     pq.write_table(pa.table(columns | {"kind": pa.array(["y", "x"]).dictionary_encode()}), tmp_path / "d.parquet")
     expected = {"at": [2.5, 2.5], "at (missing)": [0, 1], "ok": [1, 0], "v": [[1, 2], [3, 4]], "kind": [1, 0]}
     np.testing.assert_equal(everything(TableSource(tmp_path / "d.parquet"))[0], expected)
