@@ -108,7 +108,7 @@ class ArrayFileSource(ArraySource):
         chosen_rows = _take_row_choices(splits)
         unnamed = splits.pop("", {})
         guesses = {}
-        if list(splits.get("unlabeled", {})) == names.label_keys(list(splits.get("unlabeled", {}))):
+        if all(names.label_keys([key]) for key in splits.get("unlabeled", {})):
             guesses = splits.pop("unlabeled", {})  # such as y_pred
         if unnamed and "train" not in splits:
             splits["train"], unnamed = unnamed, {}
@@ -185,9 +185,10 @@ def _with_single_examples_as_shards(members: Sequence[Member]) -> Sequence[Membe
         return members
 
     def as_shard(member: Member) -> Member:
-        return Member(
-            member.file, member.name, (1, *member.shape), member.dtype, lambda: np.array(member.open()[()])[None], False
-        )
+        def read() -> np.ndarray:
+            return np.array(member.open()[()])[None]
+
+        return dataclasses.replace(member, shape=(1, *member.shape), open=read, can_be_sliced=False)
 
     return list(map(as_shard, members))
 

@@ -36,7 +36,7 @@ class NpzSource(ArrayFileSource):
 
     Splits come from the arrays' names (`x_train`, `test_labels`) or the files' (`train.npz`, `y_test.npy`).
     `feature_key` and `label_key` are names without the split, and `feature_key` may be a list. Class folders may also
-    hold one .npy file for each example. The other options are ArraySource's.
+    hold one .npy file for each example. `task` is as in TableSource, and the other options are ArraySource's.
     """
 
     _format = "NumPy arrays"
@@ -80,9 +80,12 @@ def _has_file_for_each_example(listing: Listing) -> bool:
 
 def _label_tables(listing: Listing) -> list[str]:
     """Return the files such as `labels.csv` and `y_train.csv` that have one column."""
-    files = [file for file in listing.ending_in(["csv"]) if names.label_keys([stem_of(file)])]
-    heads = (read_sheet(listing, file, Dialect(), Summary(is_silent=True), head_only=True) for file in files)
-    return [head.file for head in heads if head.table.num_columns == 1]
+    found = []
+    for file in (file for file in listing.ending_in(["csv"]) if names.label_keys([stem_of(file)])):
+        with contextlib.suppress(DsourceError):  # It may belong to data of another format.
+            if read_sheet(listing, file, Dialect(), Summary(is_silent=True), head_only=True).table.num_columns == 1:
+                found.append(file)
+    return found
 
 
 def _labels_in_table(listing: Listing, file: str) -> Member:
@@ -160,8 +163,9 @@ def _claim(listing: Listing) -> Claim:
     if _has_file_for_each_example(listing):
         return claim_with_tables(listing, listing.ending_in(["npy"]))
     claim = claim_of(listing, data_files(listing, _SUFFIXES), _members_of)
-    if claim.weight == POSSIBLE and _label_tables(listing) == listing.ending_in(["csv"]) != []:
-        return Claim([*claim.files, *listing.ending_in(["csv"])], LABELED)
+    tables = listing.ending_in(["csv"])
+    if claim.weight == POSSIBLE and tables and tables == _label_tables(listing):
+        return Claim([*claim.files, *tables], LABELED)
     return claim
 
 

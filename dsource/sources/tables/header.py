@@ -84,10 +84,10 @@ class Head:
         self.width = _usual_width(self.rows)
         if self.width > MAX_COLUMNS:
             raise DsourceError(f"{path} has {self.width:,} columns, past the limit of {MAX_COLUMNS:,}. Save arrays.")
-        self._find_header(dialect.header_row)
+        self._find_header(path, dialect.header_row)
         self.decimal = dialect.decimal or self._decimal_mark()
 
-    def _find_header(self, header_row: int | None) -> None:
+    def _find_header(self, path: Path, header_row: int | None) -> None:
         place = self._header_place()
         if header_row is not None:
             place = next((place for place, row in enumerate(self.rows) if row[0] >= header_row), len(self.rows) - 1)
@@ -99,6 +99,11 @@ class Head:
         self.first_row = number
         if header_row == 0 or (header_row is None and _is_data(cells, sample, numeric)):
             return
+        if header_row is None and _could_be_a_labeled_sentence(cells):
+            raise DsourceError(
+                f"{path} row {number} could be a header or an example. Pass --set header_row={number} for a header, "
+                "or --set header_row=0 for none."
+            )
         self.header, self.first_row = [cells[0].lstrip("# "), *cells[1:]], number + 1
         if len(cells) == self.width - 1 and any(row[-1] for row in below if len(row) == self.width):
             self.header.insert(0, "")  # R names no column for the rows' names.
@@ -255,15 +260,19 @@ def _is_data(cells: list[str], below: list[list[str]], numeric: list[int]) -> bo
     new_words = [cell for cell in words if cell not in recurring]
     is_counting = len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))  # pandas' default names
     could_be_names = [cell for cell in new_words if len(cell) > 1 and re.fullmatch(_NAME, cell)]
-    if (is_counting and words == new_words) or names.label_keys(could_be_names):
+    if (is_counting and words == new_words) or "label" in words or names.label_keys(could_be_names):
         return False
     if numeric:
         known = [cell for column, cell in enumerate(cells) if column in numeric and cell.lower() not in values.NO_VALUE]
         return bool(known) and bool(number_cells([known]).all())
-    is_sentence = len(cells) == 2 and any(len(cell.split()) >= _SENTENCE_WORDS and "?" not in cell for cell in cells)
     file_names = filter(None, map(_FILE_NAME.fullmatch, cells))
     is_file = any(other.endswith(name[1]) for name in file_names for row in below[:1] for other in row)
-    return all(cells) and (bool(recurring) or is_sentence or is_file)
+    return all(cells) and (bool(recurring) or is_file)
+
+
+def _could_be_a_labeled_sentence(cells: list[str]) -> bool:
+    is_sentence = any(len(cell.split()) >= _SENTENCE_WORDS and not cell.endswith("?") for cell in cells)
+    return len(cells) == 2 and is_sentence and not names.label_keys([min(cells, key=len)])
 
 
 def _explains_header(cells: list[str], below: list[list[str]], numeric: list[int]) -> bool:
@@ -277,6 +286,8 @@ def _explains_header(cells: list[str], below: list[list[str]], numeric: list[int
 
 
 def _recurring(cells: list[str], below: list[list[str]]) -> set[str]:
-    """Return the cells that stand again further down their columns, other than in a copy of the whole row."""
+    """Return the cells that stand again further down their columns. Columns of categories count alone, if any are."""
     others = [row for row in below if row != cells]
-    return {one for row in others for one, other in zip(cells, row, strict=False) if one and one == other}
+    columns = list(zip(cells, map(set, itertools.zip_longest(*others)), strict=False))
+    categories = [(cell, found) for cell, found in columns if 2 * len(found) <= len(others)]
+    return {cell for cell, found in categories or columns if cell and cell in found}

@@ -23,7 +23,7 @@ CLASS_WORDS = {"label", "labels", "class", "classes", "category"}
 _FLAG_KEYS = {"isvalid": "val", "isval": "val", "istest": "test", "istrain": "train", "istraining": "train"}
 _INDEX_NAME = re.compile(r"index|idx|level0|row(id|number|no|names?)|uuid")
 # A column of such a name is an index if it also counts the rows.
-_COUNTER_NAME = re.compile(r"c0|column1|1|n|nr|.*(id|no|number)|serial")
+_COUNTER_NAME = re.compile(r"c0|column1|1|nr|.*(id|no|number)|serial")
 _NO_LABEL = ["", "nan", "n/a", "#n/a", "<na>", "?", "null", "\\n"]
 _STAND_INS = {"-1", "-1.0", "-100", "-999", "na", "none", "hidden", "unknown", "unlabeled", "test"}
 _LOOKED_AT = 100
@@ -187,9 +187,8 @@ def read_labels(
     if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
         raise DsourceError(f"The label {key!r} holds {column.type}. A label is one number or one name for each row.")
     column = label_texts(column)
-    if class_names is not None:  # They say whether R's NA is a class.
-        unnamed = [text for text in ["NA"] if text not in class_names]
-        column = _without(column, pa.array(unnamed, pa.string()))
+    if class_names is not None and "NA" not in class_names:  # Then it is R's mark for a missing value.
+        column = _without(column, pa.array(["NA"]))
     found = column.unique().drop_null()
     numbers = values.to_numbers(found, decimal)
     words = found.filter(np.isnan(numbers) & ~values.is_among(found, values.NO_VALUE))

@@ -94,9 +94,8 @@ class TableSource(ColumnSource):
         if key is not None:
             summary.label, class_names = key, class_names or stored_class_names(rows.table, key)
             decimal = reader.decimal_of(key, rows.table[key])
-            label = labels.read_labels(
-                labels.agreed_labels(rows.table[key], splits, summary), key, class_names, task, decimal
-            )
+            column = labels.agreed_labels(rows.table[key], splits, summary)
+            label = labels.read_labels(column, key, class_names, task, decimal)
             if "NA" in (label[1].class_names or ()) and class_names is None:
                 summary.warn("'NA' is read as a class. If it marks a missing label, give the others as class_names.")
             splits = _labeled_rows(rows, *label, summary)

@@ -114,12 +114,13 @@ def test_a_spreadsheets_file_reads_like_a_clean_one(tmp_path, content, options):
         ("v,class,passed\n1,7,no\n2,8,yes\n", "clearly the label"),
         ("v,target\n" + "".join(f"1,account {n}\n" for n in range(50)), "clearly the label"),
         ("<html lang is some>\n<p>a page of many words\n", "clearly the label"),
+        ("it was good and we liked it,rare\nbad,a\nfine,b\n", "row 1 could be a header or an example"),
         (HEADER, "no rows"),
         ("", "is empty"),
         (",".join(["a"] * 20_001), "limit of 20,000"),
         (f"v,label\n1,a\n{'x' * 2**22},b\n", "limit of 1,048,576 bytes"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_what_could_be_misread_is_refused(tmp_path, content, message):
     with pytest.raises(DsourceError, match=message):
