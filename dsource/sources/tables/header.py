@@ -199,11 +199,12 @@ def _usual_width(rows: Sequence[Row]) -> int:
 def _separator_of(text: str) -> str:
     """Return the mark that gives the most regular rows. Spaces count only between numbers, and not in prose."""
     best = max(_SEPARATORS, key=lambda mark: _regularity(text, mark))
-    if _usual_width(first_rows(text, best)) > 1:
+    width = _usual_width(first_rows(text, best))
+    if width > 1 and best != "\t":
         return best
-    rows = first_rows(rewritten(text, _ONE_SPACE), " ")[:20]
-    is_number = number_cells([cells for _, cells in rows[1:]])
-    if is_number.shape[1] > 1 and is_number.all(axis=0).sum() > 1:
+    rows = [cells for _, cells in first_rows(rewritten(text, _ONE_SPACE), " ")[:20]]
+    is_regular = width == 1 or len(set(map(len, rows))) == 1  # Old files line columns up with both spaces and tabs.
+    if is_regular and number_cells(rows[1:]).all(axis=0).sum() > width:
         return " "
     return best
 

@@ -200,7 +200,7 @@ def test_counters_are_left_out_and_a_column_that_gives_the_label_away_is_named(t
 @pytest.mark.parametrize(
     ("content", "features"),
     [
-        ("# a b label\n 1.5   2\t0\n-2.5  30 1 \n", {"a": [1.5, -2.5], "b": [2, 30]}),
+        ("# a b label\n 1.5   2\t0\n-2.5  30\t1 \n", {"a": [1.5, -2.5], "b": [2, 30]}),
         ('a,a,a.1,label\n1,2,"12,34,567.5",x\n', {"a": [1], "a.1": [2], "a.1.1": [1234567.5]}),
         ('a,label\n"he said \\"no, never\\" to it",x\n', {"a": [b'he said "no, never" to it']}),
     ],
