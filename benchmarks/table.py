@@ -39,6 +39,7 @@ def write_table(path: Path, rows: int) -> None:
 
 
 def measure_opening(path: str) -> None:
+    pa.array([""])  # Arrow imports pandas at its first use, if that is installed.
     process, done = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 
