@@ -544,7 +544,7 @@ class ArrayBatcher:
 
 
 def py_dataset_epoch(dataset: keras.utils.PyDataset, *, epoch: int, shuffle: bool) -> Iterator[Element]:
-    """Yield one epoch's batches, with the data set's workers and epoch hooks."""
+    """Yield one epoch's batches, with the data set's workers and `on_epoch_begin`. The caller calls `on_epoch_end`."""
     with _private_parts():
         from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
@@ -554,7 +554,8 @@ def py_dataset_epoch(dataset: keras.utils.PyDataset, *, epoch: int, shuffle: boo
     try:
         adapter.on_epoch_begin()
         yield from adapter._get_iterator()
-        adapter.on_epoch_end()
+        if adapter.enqueuer is not None:
+            adapter.enqueuer.stop()
     except GeneratorExit:
         if adapter.enqueuer is not None and not sys.is_finalizing():
             # Stopping raises what the workers met in batches that nobody asked for.

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import keras
 import numpy as np
@@ -13,7 +13,7 @@ from dsource import elements, keras_compat, nest
 from dsource.models.forward_backward import ForwardBackward
 from dsource.modes import Mode
 from dsource.nest import Element
-from dsource.pipeline.python.batches import Batches
+from dsource.pipeline.python.batches import Batches, PyDatasetBatches, RegeneratedBatches
 from dsource.profiling.consumers.keras_model import KerasConsumer
 from dsource.profiling.probes.tfdata.stand_in import instant_dataset
 from dsource.profiling.reports.profile import StepParts
@@ -77,12 +77,25 @@ class TensorFlowConsumer(KerasConsumer):
             return batches
         if isinstance(batches, Batches) and isinstance(batches.original, tf.data.Dataset):
             return batches.original  # One whose stages cannot be seen. A detour through Python would slow it.
-        return keras_compat.python_batches_as_dataset(batches, elements.peek(batches), _of_any_size)
+        if not isinstance(batches, PyDatasetBatches):
+            return _prefetched(batches)
+        # `fit` calls `on_epoch_end` after the last step. On the prefetching thread, it would slow the steps before.
+        dataset = _prefetched(RegeneratedBatches(batches.epoch_without_end_hook).unconverted())
+
+        def epoch() -> Iterator[Element]:
+            iterator = iter(dataset)
+            while (optional := iterator.get_next_as_optional()).has_value():
+                yield optional.get_value()
+            batches.original.on_epoch_end()
+
+        return RegeneratedBatches(epoch).unconverted()
 
     def instant_feed(self, batches: Iterable[Element]) -> tf.data.Dataset:
         return instant_dataset()
 
-    def fetch(self, iterator: tf.data.Iterator) -> Element:
+    def fetch(self, iterator: Iterator[Element]) -> Element:
+        if not isinstance(iterator, tf.data.Iterator):
+            return next(iterator)
         optional = iterator.get_next_as_optional()
         if not optional.has_value():
             raise StopIteration
@@ -130,6 +143,10 @@ class TensorFlowConsumer(KerasConsumer):
             self.synchronize()
             times.append(time.perf_counter() - start)
         return statistics.median(times)
+
+
+def _prefetched(batches: Iterable[Element]) -> tf.data.Dataset:
+    return keras_compat.python_batches_as_dataset(batches, elements.peek(batches), _of_any_size)
 
 
 def _of_any_size(spec: tf.TypeSpec) -> tf.TypeSpec:

@@ -95,10 +95,14 @@ class PyDatasetBatches(Batches):
         return self.original.num_batches
 
     def __iter__(self) -> Iterator[Element]:
+        yield from self.epoch_without_end_hook()
+        self.original.on_epoch_end()
+
+    def epoch_without_end_hook(self) -> Iterator[Element]:
         if self.num_batches == 0:
-            return iter(())
+            return
         epoch = keras_compat.py_dataset_epoch(self.original, epoch=next(self._epochs), shuffle=self.shuffle)
-        return map(self.convert, epoch)
+        yield from map(self.convert, epoch)
 
 
 class ArrayBatches(Batches):

@@ -1,5 +1,6 @@
 """Each kind of waste in a real run, with its line. Planted delays are far larger than anything that load could add."""
 
+import threading
 import time
 
 import keras
@@ -7,9 +8,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from dsource import Mode
 from dsource.inputs import open_inputs
 from dsource.pipeline.construction import watch_constructors
+from dsource.pipeline.python.batches import PyDatasetBatches
 from dsource.profiling import profile
+from dsource.profiling.consumers.on_tensorflow import TensorFlowConsumer
 from dsource.profiling.measure.front_layers import front_calls
 from dsource.profiling.measure.profiler import Settings, run_profile
 from dsource.profiling.measure.waste import Training
@@ -88,6 +92,27 @@ def test_a_hook_at_the_end_of_an_epoch_that_was_not_reached_counts():
             time.sleep(1.5)
 
     assert profile(Rows(), step_time="10ms", duration=0.3).waste[0].kind == "epoch-start"
+
+
+def test_an_epoch_hook_runs_after_the_last_step_and_not_on_the_thread_that_prefetches():
+    events = []
+
+    class Rows(keras.utils.PyDataset):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return np.zeros((2, 2)), np.zeros(2)
+
+        def on_epoch_end(self):
+            events.append(threading.current_thread())
+
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    fed = TensorFlowConsumer(model, Mode.TRAIN, "cpu:0").feed(PyDatasetBatches(Rows(), shuffle=False))
+    for _ in range(2):
+        events.extend("step" for _ in fed)
+    assert events == ["step", "step", "step", threading.current_thread()] * 2
 
 
 @pytest.mark.parametrize(("epochs", "is_cold"), [(3, True), (500, False)])
