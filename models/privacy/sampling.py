@@ -114,6 +114,13 @@ def examples_of_source(source: DataSource, class_weight: ClassWeight) -> Example
             f"{type(source).__name__} has get_examples but an unknown length. Poisson sampling needs get_epoch_length."
         )
 
+    chosen = " and ".join(getattr(source, "_options_from_data", ()))
+    if chosen:
+        raise DsourceError(
+            f"{type(source).__name__} chose {chosen} from the training files, so one file could change every example "
+            f"and no guarantee could hold. Set {chosen} yourself."
+        )
+
     def read(rows: np.ndarray) -> Element:
         return elements.to_numpy(source.get_examples(Mode.TRAIN, rows.tolist()))
 

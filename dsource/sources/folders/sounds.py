@@ -68,6 +68,11 @@ class WavFolderSource(FilesSource):
         if not 1 <= length <= MAX_SAMPLES or self.sample_rate < 1:
             raise DsourceError(f"An example must have 1 to {MAX_SAMPLES:,} samples, not {length:,.0f}. Set seconds.")
         self._length = round(length)
+        self._options_from_data = []
+        if not sample_rate:
+            self._options_from_data.append("sample_rate")
+        if not seconds:
+            self._options_from_data.append("seconds")
         cut = [file for file in files if round(durations[file] * self.sample_rate) > self._length]
         if cut and seconds is None:
             self._summary.leave_out(f"what follows {kept_seconds:.3g} s in {names.listed(cut, 3)} (set seconds)")

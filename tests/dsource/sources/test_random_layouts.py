@@ -22,6 +22,8 @@ from PIL import Image
 from scipy.io import wavfile
 
 from dsource import elements, nest
+from dsource.errors import DsourceError
+from dsource.models.privacy.sampling import examples_of_source
 from dsource.sources import array_files, from_path, npz
 
 SPLIT_NAMES = {
@@ -192,6 +194,14 @@ def test_texts_and_sounds_of_any_length_are_the_same_alone_and_in_a_batch(tmp_pa
     for source in texts, texts.encoded(), from_path(tmp_path / "sounds"):
         alone = [source.get_examples("train", [row])[0][0] for row in range(4)]
         np.testing.assert_equal(list(source.get_examples("train", range(4))[0]), alone)
+
+
+def test_sounds_are_sampled_for_private_training_only_at_a_length_and_rate_that_were_given(tmp_path):
+    for number in range(1, 5):
+        wavfile.write(made(tmp_path / f"{CLASSES[number % 2]}/{number}.wav"), 8000, np.ones(number, "float32"))
+    with pytest.raises(DsourceError, match="Set seconds yourself"):
+        examples_of_source(from_path(tmp_path, sample_rate=8000), None)
+    assert examples_of_source(from_path(tmp_path, sample_rate=8000, seconds=1), None).first[0].shape == (1, 8000)
 
 
 @pytest.mark.parametrize("suffix", ["npy", "npz", "h5"])
