@@ -38,7 +38,8 @@ def own_timer(name: str, *, private: bool = True) -> Callable[[int], float]:
         model = PrivateModel(model, clip_norm=1.0, noise_multiplier=1.1, accountant="rdp")
         data = {"x": x, "y": y, "batch_size": BATCH_SIZE}
     else:
-        data = {"x": tf.data.Dataset.from_tensor_slices((x, y)).batch(BATCH_SIZE).cache().repeat(), "shuffle": False}
+        batches = tf.data.Dataset.from_tensor_slices((x, y)).repeat().batch(BATCH_SIZE).prefetch(2)
+        data = {"x": batches, "shuffle": False}
     model.compile(keras.optimizers.SGD(0.05), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
 
     def step_ms(steps: int) -> float:

@@ -58,7 +58,9 @@ def gaussian(generator: np.random.Generator, size: int, stddev: float) -> np.nda
     past 7 deviations. TensorFlow's own end at 5.7, near enough for a shifted value to give an example away.
     """
     pairs = (size + 1) // 2
-    noise = np.empty((2, pairs), np.float32)
+    # On a 64-byte boundary, a backend can use the array without copying it.
+    room = np.empty(2 * pairs + 16, np.float32)
+    noise = room[-room.ctypes.data % 64 // 4 :][: 2 * pairs].reshape(2, pairs)
     for start in range(0, pairs, _BLOCK):
         first, second = noise[:, start : start + _BLOCK]
         words = generator.bit_generator.random_raw(len(first)).view(np.int64)

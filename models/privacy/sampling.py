@@ -21,6 +21,7 @@ from dsource.nest import Element
 ClassWeight = Mapping[int, float] | None
 _COMPARED_EXAMPLES = 8
 _REPEATED_READS = 30
+_BYTES_WORTH_A_THREAD = 2**18
 
 
 class Examples:
@@ -144,8 +145,9 @@ class PoissonSampler:
 
     @contextlib.contextmanager
     def batches(self) -> Iterator[Callable[[], Element]]:
-        """Yield a function that returns the next batch. A source is read one batch ahead, during the step."""
-        if self.examples.in_memory:
+        """Yield a function that returns the next batch. All but small ones are read ahead, during the step."""
+        example_bytes = sum(part.nbytes for part in nest.flatten(self.examples.first))
+        if self.examples.in_memory and example_bytes * self.batch_size < _BYTES_WORTH_A_THREAD:
             yield lambda: self.examples.batch(self.sample())
             return
         with concurrent.futures.ThreadPoolExecutor(1, "dsource-sampler") as reader:

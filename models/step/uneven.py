@@ -71,7 +71,12 @@ def masks_padding(network: keras.Layer, sizes: Sizes) -> bool:
     """
     if type(network) is not keras.Sequential or set(sizes[0]) != {1} or any(sizes[1:]):
         return False
-    first, *others = network.layers
+    return hides_padding(network.layers)
+
+
+def hides_padding(chain: Sequence[keras.Layer]) -> bool:
+    """Return whether zeros after the tokens are known to change nothing in layers that are called one after another."""
+    first, *others = chain
     if type(first) is not layers.Embedding or not first.mask_zero or first.activity_regularizer:
         return False
     for layer in others:

@@ -135,12 +135,12 @@ def has_fixed_examples(nest: Element) -> bool:
     return all(tensor.shape[1:].is_fully_defined() for tensor in leaves(nest))
 
 
-def dims(tensor: tf.Tensor) -> list[Size]:
-    """Return the shape, with Python integers wherever they are known."""
-    if tensor.shape.is_fully_defined():
-        return tensor.shape.as_list()
+def dims(tensor: tf.Tensor, start: int = 0) -> list[Size]:
+    """Return the shape from the axis `start` on, with Python integers wherever they are known."""
+    if tensor.shape[start:].is_fully_defined():
+        return tensor.shape[start:].as_list()
     dynamic = tf.unstack(tf.shape(tensor))
-    return [dynamic[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
+    return [dynamic[axis] if size is None else size for axis, size in enumerate(tensor.shape)][start:]
 
 
 def reshape(tensor: tf.Tensor, shape: Sequence[Size]) -> tf.Tensor:

@@ -13,6 +13,7 @@ from dsource.models.tensorflow.graphs import SHAPE_ONLY, downstream, is_random, 
 from dsource.models.tensorflow.network import given_gradients
 from dsource.models.tensorflow.passes import OUTPUT, BatchedPass, Layout, MappedPass, Recording, outline
 from dsource.models.tensorflow.probe import Probe
+from dsource.models.tensorflow.rewrites.fronts import harmless_padder
 from dsource.models.tensorflow.rules.forms import Forms, cheapest
 from dsource.models.tensorflow.sites import Site, all_sites
 from dsource.models.tensorflow.traits import Traits
@@ -116,9 +117,10 @@ def _layout(probe: Probe, of_all: tf.Tensor, of_one: tf.Tensor, interleaved: boo
     axis, rows = grown[0], of_one.shape[grown[0]]
     if len(grown) > 1 or of_all.shape[axis] != probe.size * rows:
         raise Unconfirmed("a tensor does not grow in step with the batch")
-    if rows != 1 and not batches.has_fixed_examples(probe.spec.x):
+    is_fixed = batches.has_fixed_examples(probe.spec.x) and not harmless_padder(probe.network.model)
+    if rows != 1 and not is_fixed:
         rows = None
-    return Layout(axis, rows, interleaved)
+    return Layout(axis, rows, interleaved, always_one_row=is_fixed and rows == 1)
 
 
 def _separates(layout: Layout, reached: list[np.ndarray]) -> bool:

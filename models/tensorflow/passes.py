@@ -121,9 +121,9 @@ def one_example_form(variable: tf.Variable, sites: Sequence[Site], gradients: Si
     """Apply the rules in a batch of one, where every tensor is that example's, wherever the batch axis has gone."""
 
     def gradient(site: Site) -> tf.Tensor | None:
-        return map_leaves(lambda tensor: tensor[None], gradients[site])
+        return map_leaves(lambda tensor: tf.expand_dims(tensor, 0), gradients[site])
 
-    return form_of(sites, _form_dtype(variable), gradient, lambda site, slot: site.op.inputs[slot][None])
+    return form_of(sites, _form_dtype(variable), gradient, lambda site, slot: tf.expand_dims(site.op.inputs[slot], 0))
 
 
 @dataclass(frozen=True)
@@ -135,9 +135,12 @@ class Layout:
     """Each example's share of that axis, if it is fixed."""
     interleaved: bool
     """Whether the examples take turns along the axis, as in a time-major fold, or each has its rows together."""
+    always_one_row: bool = False
 
     def stack(self, tensor: tf.Tensor, examples: Size) -> tf.Tensor:
         """Return the tensor with a new first axis that counts the examples."""
+        if self.always_one_row and self.axis == 0:
+            return tf.expand_dims(tensor, 1)  # The usual case, in the fewest ops.
         sizes = tensor.shape.as_list()
         if not self.rows or None in sizes[: self.axis] + sizes[self.axis + 1 :]:
             sizes = dims(tensor)

@@ -1,25 +1,60 @@
 """What private training needs of TensorFlow: a step traced once for every batch size, and its ties to `fit`."""
 
+import contextlib
 import math
+import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.ops import EagerTensor
 
 from dsource import keras_compat, nest
 from dsource.errors import DsourceError
 from dsource.keras_compat import Logs
-from dsource.models.step.recipe import PrivateRecipe
+from dsource.models.step.recipe import PrivateRecipe, SecretDraws
 from dsource.models.tensorflow.batches import slice_rows, specs_of
 from dsource.models.tensorflow.precision import full_float32
 from dsource.models.tensorflow.trainer import Trainer
 from dsource.nest import Element
 
-# Calling back from the graph lets the draw overlap the backward pass, but costs as much as drawing this many values.
-_MOST_DRAWN_AHEAD = 2**18
+# More noise than this is drawn from inside the graph: a GPU makes its own, and on a CPU holding it costs memory.
+_MOST_DRAWN_AHEAD, _MOST_DRAWN_FOR_A_GPU = 2**24, 2**18
+# Less is drawn in the time that waking another thread takes.
+_WORTH_A_THREAD = 2**14
 # With this expected size, one sample in 3,000 is empty.
 _HARDLY_EVER_EMPTY = 8
 _Step = Callable[[Element, tf.Tensor], Logs]
+
+
+class _NoiseAhead:
+    """Draws the next step's noise on another thread, while this step runs. Each draw is handed out at most once."""
+
+    def __init__(self, draws: SecretDraws, size: int) -> None:
+        self._draws, self._size = draws, size
+        self._process: int | None = None
+        self._by_stddev: dict[float, tf.Tensor] = {}
+
+    @contextlib.contextmanager
+    def for_step(self, stddev: float) -> Iterator[tf.Tensor]:
+        if self._size < _WORTH_A_THREAD:
+            yield self._draw(stddev)
+            return
+        if self._process != os.getpid():
+            # A forked process must not use its parent's noise, and does not inherit the thread.
+            self._process, self._by_stddev = os.getpid(), {}
+            self._thread = ThreadPoolExecutor(1, "dsource-noise")
+        noise, self._by_stddev = self._by_stddev.get(stddev), {}
+        if noise is None:
+            noise = self._draw(stddev)
+        upcoming = self._thread.submit(self._draw, stddev)
+        yield noise
+        self._by_stddev = {stddev: upcoming.result()}
+
+    def _draw(self, stddev: float) -> tf.Tensor:
+        return _as_tensor(self._draws.noise(self._size, stddev))
 
 
 class SampledStep:
@@ -32,8 +67,11 @@ class SampledStep:
         self._drawn_ahead = sum(math.prod(variable.shape) for variable in model.trainable_variables)
         # A network that is not built yet may have more weights to come.
         is_built = all(layer.built for layer in keras_compat.all_layers(model.network))
-        if not is_built or self._drawn_ahead > _MOST_DRAWN_AHEAD:
+        most = _MOST_DRAWN_FOR_A_GPU if tf.config.list_logical_devices("GPU") else _MOST_DRAWN_AHEAD
+        if not is_built or self._drawn_ahead > most:
             self._drawn_ahead = 0
+        self._noise = _NoiseAhead(recipe.draws, self._drawn_ahead)
+        _keep_freed_memory()
         self._at_most = _usual_limit(model, recipe)
         self._for_any: _Step = lambda batch, noise: self._step(batch, noise, None)
         self._for_usual: _Step = lambda batch, noise: self._step(batch, noise, self._at_most)
@@ -45,11 +83,11 @@ class SampledStep:
 
     def __call__(self, batch: Element, noise_multiplier: float) -> Logs:
         self._noise_multiplier = noise_multiplier
-        noise = self._recipe.draws.noise(self._drawn_ahead, self._recipe.noise_stddev())
         # The first graph saves a look-up. The other function traces again if, say, sequences are of another length.
         function = self._for_usual if self._is_usual(batch) else self._for_any
-        with full_float32():
-            return function(nest.map_structure(tf.constant, batch), tf.constant(noise))
+        tensors = nest.map_structure(_as_tensor, batch)
+        with full_float32(), self._noise.for_step(self._recipe.noise_stddev()) as noise:
+            return function(tensors, noise)
 
     def _is_usual(self, batch: Element) -> bool:
         if self._at_most and not 0 < len(nest.flatten(batch)[0]) <= self._at_most:
@@ -76,6 +114,19 @@ class SampledStep:
             parts = strategy.experimental_distribute_values_from_function(own_part)
         logs = strategy.run(on_replica, args=(parts,))
         return {name: strategy.experimental_local_results(value)[0] for name, value in logs.items()}
+
+
+def _as_tensor(array: np.ndarray) -> tf.Tensor:
+    """Do what `tf.constant` does, without its first copy. Nothing writes to a step's arrays afterwards."""
+    return EagerTensor(array, "")
+
+
+def _keep_freed_memory() -> None:
+    """Make the C library keep the blocks that a step frees, instead of fetching them page by page in the next one.
+
+    glibc keeps blocks up to the size of the largest that it has freed, if that is under 32 MiB.
+    """
+    np.empty(31 * 2**20, np.uint8)
 
 
 def _usual_limit(model: Trainer, recipe: PrivateRecipe) -> int | None:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras import layers
 
 from dsource import keras_compat
+from dsource.models.step.uneven import hides_padding
 from dsource.models.tensorflow.batches import leaves, map_leaves, specs_of
 from dsource.models.tensorflow.graphs import SIZED_BY_DATA, is_random, kept_apart, map_examples, trace, with_nested
 from dsource.nest import Element
@@ -32,8 +33,9 @@ def is_encoder(layer: keras.Layer) -> bool:
 
 def may_split_text(layer: keras.Layer) -> bool:
     """Return whether the layer is a leaf without weights. The layers inside another are judged one by one."""
-    is_leaf = isinstance(layer, layers.TextVectorization) or len(keras_compat.all_layers(layer)) == 1
-    return is_leaf and not layer.trainable_weights
+    if type(layer) is layers.TextVectorization:
+        return True
+    return len(keras_compat.all_layers(layer)) == 1 and not layer.weights
 
 
 def call_apart(layer: keras.Layer, call: Callable[..., Element], *arguments: Element, **options: Element) -> Element:
@@ -42,7 +44,7 @@ def call_apart(layer: keras.Layer, call: Callable[..., Element], *arguments: Ele
     if not is_plain_call or not all(isinstance(leaf, tf.Tensor) and leaf.shape.rank for leaf in leaves(arguments)):
         return call(*arguments, **options)
     (inputs,) = arguments
-    if is_encoder(layer) or _vectorizes_rows_apart(layer, inputs):
+    if is_encoder(layer) or (_splits_texts_apart(layer, inputs) and not _pads_to_longest(layer)):
         with kept_apart():
             outputs = call(inputs, **options)
         # The checks do see this op, and so an encoder that took a vector of examples for a single row.
@@ -52,12 +54,38 @@ def call_apart(layer: keras.Layer, call: Callable[..., Element], *arguments: Ele
     return call(inputs, **options)
 
 
-def _vectorizes_rows_apart(layer: keras.Layer, texts: tf.Tensor) -> bool:
+def harmless_padder(model: keras.Layer) -> keras.Layer | None:
+    """Return a first layer that pads texts to the batch's longest, if the layers after it are known to mask that."""
+    if type(model) is not keras.Sequential or len(model.layers) < 2:
+        return None
+    first, *others = model.layers
+    if _pads_to_longest(first) and hides_padding(others):
+        return first
+    return None
+
+
+def call_padder(layer: keras.Layer, call: Callable[..., tf.Tensor], texts: tf.Tensor) -> tf.Tensor:
+    """Call the `harmless_padder` on the whole batch."""
+    if not _splits_texts_apart(layer, texts):
+        return call(texts)
+    with kept_apart():
+        # One more zero keeps a batch of empty texts from failing, as no single text may decide that.
+        return tf.pad(call(texts), [[0, 0], [0, 1]])
+
+
+def _pads_to_longest(layer: keras.Layer) -> bool:
     if type(layer) is not layers.TextVectorization:
         return False
     settings = keras_compat.text_settings(layer)
-    pads_to_longest = settings.output_mode == "int" and not settings.output_sequence_length
-    if pads_to_longest or not settings.is_dense or settings.split not in ("whitespace", "character"):
+    return settings.output_mode == "int" and not settings.output_sequence_length
+
+
+def _splits_texts_apart(layer: keras.Layer, texts: tf.Tensor) -> bool:
+    """Return whether the layer is a TextVectorization in which no text affects another's tokens."""
+    if type(layer) is not layers.TextVectorization:
+        return False
+    settings = keras_compat.text_settings(layer)
+    if not settings.is_dense or settings.split not in ("whitespace", "character"):
         return False
     if not callable(settings.standardize):
         return True

@@ -38,7 +38,7 @@ def rewritten(model: keras.Layer, x: Element, *, for_batch: bool, probed: Collec
 
     On the probe, `probed` holds the ids of the variables that it differentiates. Otherwise it is empty.
     """
-    takes_text = _has_text(x)
+    takes_text, padder = _has_text(x), fronts.harmless_padder(model)
     with contextlib.ExitStack() as undo:
         undo.callback(forget_dropout_masks, model)
         for layer in all_layers(model):
@@ -47,8 +47,12 @@ def rewritten(model: keras.Layer, x: Element, *, for_batch: bool, probed: Collec
             elif for_batch and not tf.executing_eagerly():
                 if has_stock_loop(layer):
                     undo.enter_context(standing_in(layer, "inner_loop", recurrent.run_cell))
+                elif layer is padder:
+                    undo.enter_context(standing_in(layer, "call", fronts.call_padder))
                 elif fronts.is_encoder(layer) or (takes_text and layer is not model and fronts.may_split_text(layer)):
                     undo.enter_context(standing_in(layer, "call", fronts.call_apart))
+            if probed and layer is padder:
+                undo.enter_context(standing_in(layer, "call", probing.repeat_tokens))
             if probed and probing.refuses_unknown_tokens(layer):
                 undo.enter_context(standing_in(layer, "call", probing.look_up_known_tokens))
             if probed and probing.has_stored_statistics(layer):

@@ -27,6 +27,11 @@ def look_up_known_tokens(layer: keras.Layer, call: Callable[..., Element], input
     return call(tf.gather(known, tf.strings.to_hash_bucket_fast(inputs, known.shape[0])))
 
 
+def repeat_tokens(layer: keras.Layer, call: Callable[..., tf.Tensor], texts: tf.Tensor) -> tf.Tensor:
+    """Call a TextVectorization, and give each of the probe's texts the same number of tokens, but more than one."""
+    return tf.tile(call(texts)[:, :1], [1, 3])
+
+
 def has_stored_statistics(layer: keras.Layer) -> bool:
     return type(layer) is layers.BatchNormalization and layer.built
 

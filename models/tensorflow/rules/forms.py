@@ -17,6 +17,8 @@ from dsource.models.tensorflow.batches import Size, along_examples, dims, leaves
 _CANCELLATION = 1e-3
 # Writing an explicit gradient's element and reading it twice takes about as long as this many multiply-adds.
 _ELEMENT_COST = 16
+# With so few terms, going straight to float64 costs less than a branch in the graph does.
+_FEW_TERMS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +39,7 @@ class Form(abc.ABC):
     def _weighted_sum(self, weights: tf.Tensor) -> tf.Tensor | tf.IndexedSlices:
         dense = self._dense()
         rows = merge_axes(dense, 1, dense.shape.rank - 1)
-        return tf.reshape(tf.matmul(weights[None], rows), dims(dense)[1:])
+        return tf.reshape(tf.matmul(tf.expand_dims(weights, 0), rows), dims(dense, start=1))
 
     def squared_norms(self) -> tf.Tensor:
         """Return shape (examples,)."""
@@ -91,7 +93,7 @@ class Form(abc.ABC):
         return picked.map(lambda tensor: tf.reshape(tensor, [groups, width * dims(tensor)[1], *dims(tensor)[2:]]))
 
     def explicit(self) -> "Dense":
-        return Dense((self._dense()[:, None],), None, self.rearrangements)
+        return Dense((tf.expand_dims(self._dense(), 1),), None, self.rearrangements)
 
 
 class Dense(Form):
@@ -132,7 +134,7 @@ class Outer(Form):
 
     def squared_norms(self) -> tf.Tensor:
         left, right = self.tensors
-        terms = dims(left)[1]
+        terms = dims(left, start=1)[0]
         if tf.is_tensor(terms):
             cheaper = gram_is_cheaper(terms, left.shape[2], right.shape[2])
             return tf.cond(cheaper, self._gram_norms, super().squared_norms)
@@ -144,16 +146,20 @@ class Outer(Form):
         # One factor's square can vanish while the other is large enough for their product to matter.
         left, right = self.tensors
         smallest = float(np.finfo(left.dtype.as_numpy_dtype).tiny) * max(left.shape[2], right.shape[2])
-        return (sum_of_squares(left) + sum_of_squares(right)) * (smallest * tf.cast(dims(left)[1], left.dtype))
+        terms = dims(left, start=1)[0]
+        if tf.is_tensor(terms):
+            terms = tf.cast(terms, left.dtype)
+        return (sum_of_squares(left) + sum_of_squares(right)) * (smallest * terms)
 
     def _gram_norms(self) -> tf.Tensor:
-        squares, bound = _gram_sums(*self.tensors)
-
         def in_float64() -> tf.Tensor:
             exact, bound = _gram_sums(*(tf.cast(tensor, tf.float64) for tensor in self.tensors))
             # Adding what rounding can still lose keeps the result from falling below the truth.
-            return tf.cast(tf.abs(exact) + 1e-15 * bound, squares.dtype)
+            return tf.cast(tf.abs(exact) + 1e-15 * bound, self.tensors[0].dtype)
 
+        if self.tensors[0].shape[1] in range(_FEW_TERMS + 1):
+            return in_float64()
+        squares, bound = _gram_sums(*self.tensors)
         return tf.cond(tf.reduce_any(squares < _CANCELLATION * bound), in_float64, lambda: squares)
 
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 from dsource.models import PerExampleModel, per_example_gradients
+from dsource.models.gradients import _engines
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -27,6 +28,11 @@ def around(x, *middle, shape=None):
 
 def assert_batched(reasons):
     assert all(BATCHED in reason for reason in reasons), reasons
+
+
+def reasons_of_only_plan(network):
+    ((engine, _),) = _engines[network].values()
+    return [choice.reason for choice in engine.plan.choices]
 
 
 @pytest.fixture
@@ -85,16 +91,15 @@ def test_an_encoder_and_decoder_of_any_length(one_at_a_time, assert_close):
     encoded, state = layers.GRU(3, return_sequences=True, return_state=True)(start)
     network = keras.Model(start, layers.SimpleRNN(3)(encoded, initial_state=state))
     for x in (floats(1, 2), floats(4, 2)):
-        found = per_example_gradients(network, LOSS, x, LABELS, method="rules")
+        found = per_example_gradients(network, LOSS, x, LABELS)
         assert_close(found, one_at_a_time(network, LOSS, x, LABELS))
+    assert_batched(reasons_of_only_plan(network))
 
 
 def test_each_example_keeps_its_own_recurrent_dropout():
     network = around(floats(3, 32), layers.LSTM(2, dropout=0.5, recurrent_dropout=0.2))
-    model = PerExampleModel(network)
-    model.compile("sgd", LOSS)
-    assert all(BATCHED in choice.reason for choice in model.gradient_plan(floats(3, 32), LABELS))
     kernels = per_example_gradients(network, LOSS, floats(3, 32), LABELS)[0].numpy()
+    assert_batched(reasons_of_only_plan(network))
     dropped = kernels[:, :, 0] == 0  # At every step, or the gradient would not be zero.
     assert 0.3 < dropped.mean() < 0.7
     assert len({row.tobytes() for row in dropped}) == 4
@@ -155,6 +160,12 @@ def test_padding_to_the_longest_text_keeps_examples_apart(plan_of_right_step):
     split = layers.TextVectorization(vocabulary=["a", "b", "c"])
     network = around(TEXTS, split, layers.Embedding(5, 2), layers.GlobalAveragePooling1D())
     assert not any(BATCHED in reason for reason in plan_of_right_step(network, np.where(TEXTS == "", "a", TEXTS)))
+
+
+def test_padding_to_the_longest_text_is_batched_where_it_is_masked(plan_of_right_step):
+    split = layers.TextVectorization(vocabulary=["a", "b", "c"])
+    network = around(TEXTS, split, layers.Embedding(5, 2, mask_zero=True), layers.SimpleRNN(2))
+    assert_batched(plan_of_right_step(network, np.where(TEXTS == "", "a", TEXTS)))
 
 
 def test_lookups_and_hashes_of_a_table(plan_of_right_step):

@@ -7,6 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dsource.models.tensorflow.graphs import trace
+from dsource.models.tensorflow.rules import convolution, timing
 from dsource.models.tensorflow.rules.forms import Outer
 from dsource.models.tensorflow.sites import SiteFinder, ends, form_of
 
@@ -129,6 +130,24 @@ def test_3d_convolution(kernel, channels, strides, padding):
     check(lambda x, w: tf.nn.conv3d(x, w, (1, *strides, 1), padding), (4, 6, 5, channels), (*kernel, channels, 2))
 
 
+@pytest.mark.parametrize("way", range(3))
+def test_every_way_that_timing_may_choose(way, monkeypatch):
+    monkeypatch.setattr(convolution, "fastest", lambda ways, *_: ways[way])
+    check(lambda x, w: tf.nn.conv2d(x, w, 1, "SAME"), (9, 12, 2), (3, 4, 2, 3))
+    if way < 2:
+        check(lambda x, w: tf.nn.conv3d(x, w, [1] * 5, "VALID"), (6, 6, 8, 1), (2, 3, 3, 1, 2))
+
+
+def test_the_quicker_way_is_chosen_once(monkeypatch):
+    seconds = iter([3.0, 1.0, 2.0])
+    monkeypatch.setattr(timing, "_least_time", lambda *_: next(seconds))
+    monkeypatch.setattr(timing, "is_deterministic", lambda: False)
+    ways = [lambda x, _, power=power: x**power for power in range(3)]
+    assert [timing.fastest(ways, [tf.ones((size, 2))], None) for size in (1, 5)] == [ways[1]] * 2
+    monkeypatch.setattr(timing, "is_deterministic", lambda: True)
+    assert timing.fastest(ways, [tf.ones((1, 2))], None) is ways[0]
+
+
 def test_transposed_3d_convolution():
     check(lambda x, w: tf.nn.conv3d_transpose(x, w, (1, 4, 6, 4, 2), 2), (2, 3, 2, 3), (3, 2, 1, 2, 3))
 
@@ -166,6 +185,8 @@ def test_transposed_convolution(kernel, channels, stride):
 
 @settings(max_examples=6)
 @given(st.tuples(size, size), size, step, step, st.booleans(), st.sampled_from(["SAME", "VALID"]))
+@example((3, 2), 2, 2, 1, False, "SAME")
+@example((3, 2), 2, 2, 2, False, "SAME")
 def test_depthwise_convolution(kernel, channels, multiplier, amount, dilate, padding):
     strides, dilations = ([1] * 4, [amount] * 2) if dilate else ([1, amount, amount, 1], None)
     function = lambda x, w: tf.nn.depthwise_conv2d(x, w, strides, padding, dilations=dilations)  # noqa: E731

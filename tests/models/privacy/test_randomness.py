@@ -8,7 +8,7 @@ import tensorflow as tf
 from scipy import stats
 
 from dsource.models.privacy.randomness import Randomness, gaussian, poisson_sample
-from dsource.models.tensorflow import draws
+from dsource.models.tensorflow import draws, sampled_step
 
 
 def test_each_example_is_sampled_independently_at_the_rate():
@@ -64,6 +64,24 @@ def test_a_copy_of_the_state_does_not_repeat_draws():
     randomness.generator("noise").random()
     twin = copy.deepcopy(randomness)
     assert randomness.generator("noise").random() != twin.generator("noise").random()
+
+
+def test_noise_that_is_drawn_ahead_is_used_once_and_at_its_own_deviation(monkeypatch):
+    ahead, seen = sampled_step._NoiseAhead(Randomness(0), 2**15), []
+    for stddev in (1.0, 1.0, 3.0, 3.0):
+        with ahead.for_step(stddev) as noise:
+            assert noise.numpy().std() == pytest.approx(stddev, rel=0.03)
+            seen.append(float(noise[0]) / stddev)
+    with pytest.raises(KeyboardInterrupt), ahead.for_step(3.0) as noise:
+        seen.append(float(noise[0]) / 3)
+        raise KeyboardInterrupt
+    with ahead.for_step(3.0) as noise:
+        seen.append(float(noise[0]) / 3)
+    parents = ahead._by_stddev[3.0]
+    monkeypatch.setattr(sampled_step, "os", types.SimpleNamespace(getpid=lambda: -1))
+    with ahead.for_step(3.0) as noise:
+        assert noise is not parents
+    assert len(set(seen)) == 6
 
 
 def test_microbatches_are_assigned_independently():
