@@ -10,6 +10,8 @@ from dsource.models.step.recipe import SecretDraws
 from dsource.models.tensorflow.batches import Size
 
 Shapes = Sequence[Sequence[int]]
+# Rows of 64 bytes can be split off a tensor without a copy.
+_ROW = 16
 
 
 def noise_like(secret: SecretDraws, shapes: Shapes, stddev: Callable[[], float]) -> list[tf.Tensor]:
@@ -34,7 +36,7 @@ def noise_on_host(secret: SecretDraws, shapes: Shapes, stddev: Callable[[], floa
 
 def noise_on_device(secret: SecretDraws, shapes: Shapes, stddev: Callable[[], float]) -> list[tf.Tensor]:
     """Do the host's Box–Muller transform in ops, so that only a key and a counter cross to an accelerator."""
-    size = sum(map(math.prod, shapes))
+    size = noise_size(shapes)
 
     def draw() -> tuple[np.ndarray, np.ndarray, np.float32]:
         bits = secret.noise_key()
@@ -42,7 +44,7 @@ def noise_on_device(secret: SecretDraws, shapes: Shapes, stddev: Callable[[], fl
 
     key, counter, scale = tf.numpy_function(draw, [], [tf.uint64, tf.uint64, tf.float32])
     words = tf.raw_ops.StatelessRandomUniformFullIntV2(
-        shape=tf.constant([(size + 1) // 2], tf.int64),
+        shape=tf.constant([size // 2], tf.int64),
         key=tf.ensure_shape(key, [1]),
         counter=tf.ensure_shape(counter, [2]),
         alg=tf.random.Algorithm.PHILOX.value,
@@ -52,12 +54,27 @@ def noise_on_device(secret: SecretDraws, shapes: Shapes, stddev: Callable[[], fl
     radius = tf.sqrt(tf.abs(2 * tf.math.log(uniform))) * tf.ensure_shape(scale, [])
     angle = tf.cast(tf.bitwise.bitwise_and(words, 2**24 - 1), tf.float32) * (2 * math.pi / 2**24)
     flat = tf.concat([radius * tf.cos(angle), radius * tf.sin(angle)], axis=0)
-    return split(flat[:size], shapes)
+    return split(flat, shapes)
+
+
+def noise_size(shapes: Shapes) -> int:
+    """Return how many values `split` takes, which is a few more than the shapes hold."""
+    return _ROW * sum(map(_rows, shapes))
 
 
 def split(flat: tf.Tensor, shapes: Shapes) -> list[tf.Tensor]:
-    parts = tf.split(flat, [math.prod(shape) for shape in shapes])
-    return [tf.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
+    """Return a tensor of each shape. No value is in two of them."""
+    parts = []
+    for rows, shape in zip(tf.split(tf.reshape(flat, [-1, _ROW]), list(map(_rows, shapes))), shapes, strict=True):
+        size = math.prod(shape)
+        if size % _ROW:
+            rows = tf.slice(tf.reshape(rows, [-1]), [0], [size])
+        parts.append(tf.reshape(rows, shape))
+    return parts
+
+
+def _rows(shape: Sequence[int]) -> int:
+    return math.ceil(math.prod(shape) / _ROW)
 
 
 def microbatch_ids(secret: SecretDraws, examples: Size, microbatches: int) -> tf.Tensor:

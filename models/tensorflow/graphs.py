@@ -1,6 +1,7 @@
 """Tracing functions into graphs, running them on each example, and reading which ops depend on which."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
@@ -13,6 +14,7 @@ from tensorflow.python.ops.parallel_for import pfor
 from dsource.errors import DsourceError
 from dsource.models.tensorflow.batches import leaves, with_leaves
 from dsource.nest import Element
+from dsource.pipeline.patching import SharedPatch
 
 Traced: TypeAlias = tf.types.experimental.ConcreteFunction
 
@@ -36,18 +38,49 @@ def trace(function: Callable[..., Element], *signature: Element, jit_compile: bo
     return traced.get_concrete_function(*signature)
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():
+            undo.callback(gc.enable)
+            gc.disable()
+        yield
+
+
+# Tracing makes many objects that stay alive, and Python would search them for garbage again and again.
+collection_paused = SharedPatch(_without_garbage_collection).applied
+
+
+def optimizer_options(**settings: int) -> context.FunctionCallOptions:
+    """Return the program's options for calling graphs, with these fields of their `RewriterConfig` changed."""
+    current = context.context().function_call_options
+    config = tf.compat.v1.ConfigProto.FromString(current.config_proto_serialized)
+    for name, value in settings.items():
+        setattr(config.graph_options.rewrite_options, name, value)
+    return context.FunctionCallOptions(current.executor_type, config)
+
+
+@contextlib.contextmanager
+def called_with(options: context.FunctionCallOptions) -> Iterator[None]:
+    """Apply the options to the graphs that this thread calls inside the block."""
+    state = context.context()
+    before, state.function_call_options = state.function_call_options, options
+    try:
+        yield
+    finally:
+        state.function_call_options = before
+
+
 def in_isolation(function: Callable[[], None]) -> None:
     """Run eagerly and unobserved, even in mid-trace: graphs, tapes, strategies and scopes all belong to a thread."""
 
     def unoptimized() -> None:
         # Optimizing a graph takes longer than the few runs that planning makes of it.
-        config = context.context().config
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
-        context.context().function_call_options = context.FunctionCallOptions(config_proto=config)
-        function()
+        with called_with(optimizer_options(disable_meta_optimizer=True)):
+            function()
 
     try:
-        with ThreadPoolExecutor(1) as pool:
+        with collection_paused(), ThreadPoolExecutor(1) as pool:
             pool.submit(unoptimized).result()
     except tf.errors.OperatorNotAllowedInGraphError as error:
         raise DsourceError(

@@ -9,13 +9,16 @@ from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 from tensorflow.python.framework.ops import EagerTensor
 
-from dsource import keras_compat, nest
+from dsource import nest
 from dsource.errors import DsourceError
 from dsource.keras_compat import Logs
 from dsource.models.step.recipe import PrivateRecipe, SecretDraws
 from dsource.models.tensorflow.batches import slice_rows, specs_of
+from dsource.models.tensorflow.draws import noise_size
+from dsource.models.tensorflow.graphs import called_with, collection_paused, optimizer_options, trace, with_nested
 from dsource.models.tensorflow.precision import full_float32
 from dsource.models.tensorflow.trainer import Trainer
 from dsource.nest import Element
@@ -26,6 +29,15 @@ _MOST_DRAWN_AHEAD, _MOST_DRAWN_FOR_A_GPU = 2**24, 2**18
 _WORTH_A_THREAD = 2**14
 # With this expected size, one sample in 3,000 is empty.
 _HARDLY_EVER_EMPTY = 8
+# Optimizing a graph of more ops in full takes seconds, for a step that is no faster.
+_MANY_OPS = 2000
+_SLOW_OPTIMIZERS = {
+    "constant_folding": RewriterConfig.OFF,
+    "shape_optimization": RewriterConfig.OFF,
+    "arithmetic_optimization": RewriterConfig.OFF,
+    "loop_optimization": RewriterConfig.OFF,
+    "memory_optimization": RewriterConfig.NO_MEM_OPT,
+}
 _Step = Callable[[Element, tf.Tensor], Logs]
 
 
@@ -60,33 +72,42 @@ class _NoiseAhead:
 class SampledStep:
     """One update from one Poisson batch. Whoever calls it enters the step in the ledger first."""
 
+    @collection_paused()
     def __init__(self, model: Trainer, recipe: PrivateRecipe, first_batch: Element, key: object) -> None:
         self.key = key  # What the graph was made for.
         self._model, self._shapes, self._noise_multiplier = model, _example_shapes(first_batch), math.nan
         self._recipe = replace(recipe, noise_multiplier=lambda: self._noise_multiplier)
-        self._drawn_ahead = sum(math.prod(variable.shape) for variable in model.trainable_variables)
-        # A network that is not built yet may have more weights to come.
-        is_built = all(layer.built for layer in keras_compat.all_layers(model.network))
+        self._drawn_ahead = noise_size([variable.shape for variable in model.trainable_variables])
         most = _MOST_DRAWN_FOR_A_GPU if tf.config.list_logical_devices("GPU") else _MOST_DRAWN_AHEAD
-        if not is_built or self._drawn_ahead > most:
+        if self._drawn_ahead > most:
             self._drawn_ahead = 0
         self._noise = _NoiseAhead(recipe.draws, self._drawn_ahead)
         _keep_freed_memory()
         self._at_most = _usual_limit(model, recipe)
         self._for_any: _Step = lambda batch, noise: self._step(batch, noise, None)
         self._for_usual: _Step = lambda batch, noise: self._step(batch, noise, self._at_most)
+        self._options = optimizer_options(meta_optimizer_iterations=RewriterConfig.ONE)
         if not model.run_eagerly:
-            self._for_any = usual = tf.function(self._for_any, autograph=False, reduce_retracing=True)
-            if self._at_most:
-                usual = tf.function(self._for_usual, autograph=False)
-            self._for_usual = usual.get_concrete_function(specs_of(first_batch), tf.TensorSpec([self._drawn_ahead]))
+            self._for_any = tf.function(self._for_any, autograph=False, reduce_retracing=True)
+            self._for_usual = self._traced_for(first_batch)
+
+    def _traced_for(self, first_batch: Element) -> _Step:
+        """Trace the step for examples like these. The result skips TensorFlow's slow check of its arguments."""
+
+        def step(parts: list[tf.Tensor], noise: tf.Tensor) -> Logs:
+            return self._step(nest.pack_as(first_batch, parts), noise, self._at_most)
+
+        traced = trace(step, specs_of(nest.flatten(first_batch)), tf.TensorSpec([self._drawn_ahead]))
+        if len(list(with_nested(traced.graph.get_operations()))) > _MANY_OPS:
+            self._options = optimizer_options(meta_optimizer_iterations=RewriterConfig.ONE, **_SLOW_OPTIMIZERS)
+        return lambda batch, noise: traced._call_flat([*nest.flatten(batch), noise], traced.captured_inputs)
 
     def __call__(self, batch: Element, noise_multiplier: float) -> Logs:
         self._noise_multiplier = noise_multiplier
         # The first graph saves a look-up. The other function traces again if, say, sequences are of another length.
         function = self._for_usual if self._is_usual(batch) else self._for_any
         tensors = nest.map_structure(_as_tensor, batch)
-        with full_float32(), self._noise.for_step(self._recipe.noise_stddev()) as noise:
+        with full_float32(), called_with(self._options), self._noise.for_step(self._recipe.noise_stddev()) as noise:
             return function(tensors, noise)
 
     def _is_usual(self, batch: Element) -> bool:
@@ -94,10 +115,8 @@ class SampledStep:
             return False
         return _example_shapes(batch) == self._shapes
 
-    def _step(self, batch: Element, noise: tf.Tensor | None, at_most: int | None) -> Logs:
+    def _step(self, batch: Element, noise: tf.Tensor, at_most: int | None) -> Logs:
         strategy = self._model.distribute_strategy
-        if not self._drawn_ahead:
-            noise = None
 
         def own_part(replica: tf.distribute.experimental.ValueContext) -> Element:
             """Split the one sample among the replicas, whose parts may be empty."""

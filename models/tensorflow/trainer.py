@@ -183,7 +183,8 @@ def _add_noise_once(
     if tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group):
         return totals
     shapes = [variable.shape for variable in variables]
-    if drawn_noise is None:
+    # A network that was built only for this step has more weights than the caller drew for.
+    if drawn_noise is None or drawn_noise.shape != [draws.noise_size(shapes)]:
         noise = draws.noise_like(recipe.draws, shapes, recipe.noise_stddev)
     else:
         noise = draws.split(drawn_noise, shapes)

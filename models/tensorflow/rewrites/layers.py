@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from dsource.keras_compat import all_layers, forget_dropout_masks, has_stock_loop
 from dsource.models.tensorflow.batches import leaves
-from dsource.models.tensorflow.rewrites import convolution, fronts, probing, recurrent
+from dsource.models.tensorflow.rewrites import convolution, fronts, normalization, probing, recurrent
 from dsource.nest import Element
 
 
@@ -44,9 +44,13 @@ def rewritten(model: keras.Layer, x: Element, *, for_batch: bool, probed: Collec
         for layer in all_layers(model):
             if convolution.goes_to_xla(layer):
                 undo.enter_context(standing_in(layer, "call", convolution.convolve))
+            elif normalization.is_frozen(layer):
+                undo.enter_context(standing_in(layer, "call", normalization.scale_and_shift))
             elif for_batch and not tf.executing_eagerly():
                 if has_stock_loop(layer):
                     undo.enter_context(standing_in(layer, "inner_loop", recurrent.run_cell))
+                elif recurrent.slices_its_gates(layer):
+                    undo.enter_context(standing_in(layer, "call", recurrent.gru_step))
                 elif layer is padder:
                     undo.enter_context(standing_in(layer, "call", fronts.call_padder))
                 elif fronts.is_encoder(layer) or (takes_text and layer is not model and fronts.may_split_text(layer)):

@@ -13,8 +13,9 @@ import keras
 import tensorflow as tf
 
 from dsource import keras_compat
-from dsource.models.tensorflow.batches import along_examples, dims, leaves, merge_axes, with_leaves
+from dsource.models.tensorflow.batches import dims, leaves, merge_axes, with_leaves
 from dsource.models.tensorflow.graphs import kept_apart
+from dsource.models.tensorflow.rewrites.loop_gradients import differentiate_only
 from dsource.nest import Element
 
 Tensors = list[tf.Tensor]
@@ -100,15 +101,15 @@ def _run_loop(layer: keras.layers.RNN, step: _Step, sequences: tf.Tensor, starts
             mask = tf.reverse(mask, [0])
 
     def advance(time: tf.Tensor, before: Tensors, kept: list[tf.TensorArray]) -> Element:
-        results = step(tf.stop_gradient(inputs.read(time)), before[1:])
-        after = step.output_and_states(
-            [own + array.read(time) for own, array in zip(results, nudge_arrays, strict=True)]
-        )
+        results, own_nudges = step(inputs.read(time), before[1:]), [array.read(time) for array in nudge_arrays]
+        differentiate_only(before + own_nudges)
+        # Unlike `+` and `tf.where`, these two ops never broadcast, so their gradients need no shapes.
+        after = step.output_and_states([tf.add_n(pair) for pair in zip(results, own_nudges, strict=True)])
         if mask is not None:
-            is_real = mask[time]
+            is_real = tf.gather(mask, time)
             if layer.zero_output_for_mask:
                 before = [tf.zeros_like(after[0]), *before[1:]]
-            after = [tf.where(along_examples(is_real, new), new, old) for new, old in zip(after, before, strict=True)]
+            after = [tf.compat.v1.where(is_real, new, old) for new, old in zip(after, before, strict=True)]
         after = [tf.ensure_shape(new, old.shape) for new, old in zip(after, first, strict=True)]
         to_keep = [*map(tf.stop_gradient, before[1:]), after[0]]
         return time + 1, after, [array.write(time, own) for array, own in zip(kept, to_keep, strict=False)]
@@ -123,6 +124,30 @@ def _run_loop(layer: keras.layers.RNN, step: _Step, sequences: tf.Tensor, starts
     if layer.return_sequences:
         last[0] = tf.ensure_shape(_swap_time(stacked.pop()), [*sequences.shape[:2], *first[0].shape[1:]])
     return _Loop(last, stacked, nudges)
+
+
+def slices_its_gates(cell: keras.Layer) -> bool:
+    """Return whether it is a GRU cell with the usual settings, which `gru_step` covers."""
+    if type(cell) is not keras.layers.GRUCell or not cell.built:
+        return False
+    return cell.implementation == 2 and cell.reset_after and cell.use_bias and not cell.recurrent_dropout
+
+
+def gru_step(
+    cell: keras.layers.GRUCell, _: Callable[..., Element], inputs: tf.Tensor, states: Element, training: bool = False
+) -> tuple[tf.Tensor, Element]:
+    """Return what the cell's `call` does, with a split in place of three slices, whose gradients are slow."""
+    state = leaves(states)[0]
+    if training and 0 < cell.dropout < 1:
+        inputs = inputs * cell.get_dropout_mask(inputs)
+    biases = [tf.squeeze(row, 0) for row in tf.split(keras.ops.convert_to_tensor(cell.bias), 2)]
+    x_update, x_reset, x_new = tf.split(tf.nn.bias_add(keras.ops.matmul(inputs, cell.kernel), biases[0]), 3, -1)
+    update, reset, new = tf.split(tf.nn.bias_add(keras.ops.matmul(state, cell.recurrent_kernel), biases[1]), 3, -1)
+    update, reset = cell.recurrent_activation(x_update + update), cell.recurrent_activation(x_reset + reset)
+    state = update * state + (1 - update) * cell.activation(x_new + reset * new)
+    if tf.nest.is_nested(states):
+        return state, [state]
+    return state, state
 
 
 def _by_step(tensor: tf.Tensor) -> tf.TensorArray:

@@ -1,13 +1,16 @@
 """Recurrent layers, grouped convolutions and fronts go through one batched pass, and give the right gradients."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
+from tensorflow.python.eager import context
 
-from dsource.models import PerExampleModel, per_example_gradients
-from dsource.models.gradients import _engines
+from dsource.models import PerExampleModel, PrivateModel, per_example_gradients
+from dsource.models.gradients import _measurers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -31,7 +34,8 @@ def assert_batched(reasons):
 
 
 def reasons_of_only_plan(network):
-    ((engine, _),) = _engines[network].values()
+    (measurer,) = _measurers[network].values()
+    ((engine, _),) = measurer._engines.values()
     return [choice.reason for choice in engine.plan.choices]
 
 
@@ -75,8 +79,9 @@ class OwnCell(layers.Layer):
 RECURRENT = {
     "bidirectional": lambda: [layers.Bidirectional(layers.LSTM(2, return_sequences=True))],
     "backwards": lambda: [layers.GRU(2, reset_after=False, go_backwards=True, return_sequences=True)],
+    "gated": lambda: [layers.GRU(2, return_sequences=True, zero_output_for_mask=True)],
     "stacked cells": lambda: [layers.RNN([layers.SimpleRNNCell(3), layers.LSTMCell(2)])],
-    "own cell": lambda: [layers.RNN(OwnCell())],
+    "own cell": lambda: [layers.RNN(OwnCell(lambda state: (1 - state) * ops.sum(state, -1, keepdims=True) - state))],
 }
 
 
@@ -103,6 +108,13 @@ def test_each_example_keeps_its_own_recurrent_dropout():
     dropped = kernels[:, :, 0] == 0  # At every step, or the gradient would not be zero.
     assert 0.3 < dropped.mean() < 0.7
     assert len({row.tobytes() for row in dropped}) == 4
+
+
+def test_a_gru_drops_the_same_inputs_at_every_step():
+    network = around(floats(3, 32), layers.GRU(2, dropout=0.5))
+    kernels = per_example_gradients(network, LOSS, floats(3, 32), LABELS)[0].numpy()
+    assert_batched(reasons_of_only_plan(network))
+    assert 0.3 < (kernels[:, :, 0] == 0).mean() < 0.7
 
 
 def test_a_cell_that_depends_on_the_number_of_rows_stays_in_its_loop(plan_of_right_step):
@@ -190,9 +202,18 @@ def test_stored_statistics_that_do_not_fit_the_probe(trainable, plan_of_right_st
     x, norm = floats(4) * 1e-3, layers.BatchNormalization(epsilon=1e-9, trainable=trainable)
     start = keras.Input((4,))
     scaled = norm(layers.Dense(4, use_bias=False)(start), training=False)
-    norm.moving_variance.assign([1e-6] * 4)
+    norm.set_weights([[1, 2, -1, 0.5], [0, 1, 0.5, -1], [1e-3, 0, -2e-3, 0], [1e-6, 2e-6, 1e-6, 4e-6]] * np.ones(4))
     network = keras.Model(start, layers.Dense(3, "tanh")(scaled))
     assert_batched(plan_of_right_step(network, x))
+
+
+def test_a_private_step_leaves_the_programs_settings_as_they_were():
+    options = context.context().function_call_options
+    model = PrivateModel(around(floats(2)), clip_norm=1.0, noise_multiplier=1.0, accountant="rdp")
+    model.compile("sgd", LOSS)
+    model.fit(floats(2), LABELS, batch_size=4, verbose=0)
+    assert gc.isenabled()
+    assert context.context().function_call_options is options
 
 
 def test_planning_a_large_network_shows_its_stages(capsys):
