@@ -37,7 +37,7 @@ class Clipping:
 
 
 class SecretDraws(Protocol):
-    """The random numbers of a private step. A backend asks anew at every step, and keeps none."""
+    """The random numbers of a private step. A backend uses each draw in one step at most, and saves none."""
 
     def noise(self, size: int, stddev: float) -> np.ndarray: ...
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import tensorflow as tf
 
-from dsource.models.tensorflow.batches import dims, merge_axes
+from dsource.models.tensorflow.batches import Size, dims, merge_axes
 from dsource.models.tensorflow.rules.forms import Cut, Dense, Form, Outer, Pieces, gram_is_cheaper
 from dsource.models.tensorflow.rules.registry import NoRule, Use, rule
 from dsource.models.tensorflow.rules.timing import fastest
@@ -16,7 +16,10 @@ from dsource.models.tensorflow.rules.timing import fastest
 _FEW_CHANNELS, _MANY_PLACES = 8, 100
 # Up to here a depthwise kernel's patches are small, and TensorFlow's own op took up to 100 times as long as they do.
 _FEW_PLACES = 64
+# Patches with this many values for each filter are not worth transposing.
 _TALL = 4
+# The products that joining wastes grow with the number of places joined.
+_MOST_JOINED = 4
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,8 @@ def _by_wide_patches(images: tf.Tensor, gradient: tf.Tensor, window: Window) -> 
 
 
 def _neighbours(places_in_row: int, kernel_width: int) -> int:
-    return max(count for count in range(1, kernel_width + 1) if places_in_row % count == 0 and count <= 4)
+    """Return how many places to join: as many as divide the row evenly, within the limits."""
+    return max(count for count in range(1, min(kernel_width, _MOST_JOINED) + 1) if places_in_row % count == 0)
 
 
 @rule("DepthwiseConv2dNative", slots=(1,))
@@ -185,15 +189,17 @@ def _padded(use: Use, images: tf.Tensor, gradient: tf.Tensor) -> tuple[tuple[tf.
     if op.get_attr("padding") == b"EXPLICIT":
         amounts = [op.get_attr("explicit_paddings")[2 * axis : 2 * axis + 2] for axis in spatial]
     elif op.get_attr("padding") == b"SAME":
-        for axis, (places, size) in enumerate(
-            zip(dims(gradient, start=2)[:-1], dims(images, start=2)[:-1], strict=True)
-        ):
+        for axis, (places, size) in enumerate(zip(_sides(gradient), _sides(images), strict=True)):
             missing = (places - 1) * strides[axis] + (window.kernel_shape[axis] - 1) * dilations[axis] + 1 - size
             missing = tf.maximum(missing, 0) if tf.is_tensor(missing) else max(missing, 0)
             amounts.append([missing // 2, missing - missing // 2])
     if any(tf.is_tensor(after) or before or after for before, after in amounts):
         images = tf.pad(images, [[0, 0], [0, 0], *amounts, [0, 0]])
     return (images, gradient), window
+
+
+def _sides(tensor: tf.Tensor) -> list[Size]:
+    return dims(tensor, start=2)[:-1]
 
 
 def _patches(images: tf.Tensor, gradient: tf.Tensor, window: Window) -> tf.Tensor:
@@ -204,7 +210,7 @@ def _patches(images: tf.Tensor, gradient: tf.Tensor, window: Window) -> tf.Tenso
     axes = len(window.strides)
     if {*window.kernel_shape[:axes], *window.strides} == {1}:
         return merge_axes(images, 1, 1 + axes, 1)
-    places, sizes = dims(gradient, start=2)[:-1], dims(images, start=2)[:-1]
+    places, sizes = _sides(gradient), _sides(images)
     # NumPy adds no ops to the graph.
     arrays = tf.experimental.numpy if any(map(tf.is_tensor, places + sizes)) else np
 

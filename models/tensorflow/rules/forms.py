@@ -139,8 +139,12 @@ class Outer(Form):
             cheaper = gram_is_cheaper(terms, left.shape[2], right.shape[2])
             return tf.cond(cheaper, self._gram_norms, super().squared_norms)
         if terms == 1:
-            return sum_of_squares(left) * sum_of_squares(right)
+            return tf.multiply(*self._squares_of_factors)
         return self._gram_norms()
+
+    @functools.cached_property
+    def _squares_of_factors(self) -> tuple[tf.Tensor, ...]:
+        return tuple(map(sum_of_squares, self.tensors))
 
     def lost_to_underflow(self) -> tf.Tensor:
         # One factor's square can vanish while the other is large enough for their product to matter.
@@ -149,7 +153,7 @@ class Outer(Form):
         terms = dims(left, start=1)[0]
         if tf.is_tensor(terms):
             terms = tf.cast(terms, left.dtype)
-        return (sum_of_squares(left) + sum_of_squares(right)) * (smallest * terms)
+        return tf.add(*self._squares_of_factors) * (smallest * terms)
 
     def _gram_norms(self) -> tf.Tensor:
         def in_float64() -> tf.Tensor:
