@@ -153,7 +153,7 @@ def numpy_batches(
 ) -> RegeneratedBatches:
     """Return `numpy_epoch` for any number of epochs. If Keras is in use, its `fit` takes the result."""
     epoch = functools.partial(numpy_epoch, read, length, batch_size, rng)
-    if not batch_size or "keras" not in sys.modules:
+    if not batch_size or not sys.modules.get("keras"):
         return RegeneratedBatches(epoch)
     from dsource.inputs.keras_batches import KerasBatches
 

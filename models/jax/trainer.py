@@ -70,6 +70,10 @@ class Trainer(keras_compat.JaxTrainerHooks, Wrapper):
 class SampledStep:
     """One update from one Poisson batch. Whoever calls it enters the step in the ledger first."""
 
+    @staticmethod
+    def takes_every_core() -> bool:
+        return False
+
     def __init__(self, model: Trainer, recipe: PrivateRecipe, first_batch: Element, key: object) -> None:
         self.key = key  # What the step was made for.
         self._recipe, self._step = recipe, model._plan_step(first_batch, recipe)

@@ -13,7 +13,7 @@ import numpy as np
 
 from dsource import DataSource, Mode, elements, keras_compat, nest
 from dsource.errors import DsourceError, NoRandomAccessError
-from dsource.models.backend import densify
+from dsource.models.backend import SampledStep, densify
 from dsource.models.privacy.randomness import Randomness, poisson_sample
 from dsource.models.step.uneven import Uneven, join_examples
 from dsource.nest import Element
@@ -145,9 +145,10 @@ class PoissonSampler:
 
     @contextlib.contextmanager
     def batches(self) -> Iterator[Callable[[], Element]]:
-        """Yield a function that returns the next batch. All but small ones are read ahead, during the step."""
+        """Yield a function that returns the next batch. It is read during the step before, where that saves time."""
         example_bytes = sum(part.nbytes for part in nest.flatten(self.examples.first))
-        if self.examples.in_memory and example_bytes * self.batch_size < _BYTES_WORTH_A_THREAD:
+        is_small = example_bytes * self.batch_size < _BYTES_WORTH_A_THREAD
+        if self.examples.in_memory and (is_small or SampledStep.takes_every_core()):
             yield lambda: self.examples.batch(self.sample())
             return
         with concurrent.futures.ThreadPoolExecutor(1, "dsource-sampler") as reader:

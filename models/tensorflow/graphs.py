@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
 from tensorflow.python.ops.parallel_for import pfor
+from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from dsource.errors import DsourceError
 from dsource.models.tensorflow.batches import leaves, with_leaves
@@ -49,6 +50,11 @@ def _without_garbage_collection() -> Iterator[None]:
 
 # Tracing makes many objects that stay alive, and Python would search them for garbage again and again.
 collection_paused = SharedPatch(_without_garbage_collection).applied
+
+
+def runs_on_eigen() -> bool:
+    """Return whether graphs run on a CPU without oneDNN. Eigen's kernels suit any shape, and take every core."""
+    return not IsMklEnabled() and not tf.config.list_logical_devices("GPU")
 
 
 def optimizer_options(**settings: int) -> context.FunctionCallOptions:

@@ -18,7 +18,14 @@ from dsource.keras_compat import Logs
 from dsource.models.step.recipe import PrivateRecipe, SecretDraws
 from dsource.models.tensorflow.batches import slice_rows, specs_of
 from dsource.models.tensorflow.draws import noise_size
-from dsource.models.tensorflow.graphs import called_with, collection_paused, optimizer_options, trace, with_nested
+from dsource.models.tensorflow.graphs import (
+    called_with,
+    collection_paused,
+    optimizer_options,
+    runs_on_eigen,
+    trace,
+    with_nested,
+)
 from dsource.models.tensorflow.precision import full_float32
 from dsource.models.tensorflow.trainer import Trainer
 from dsource.nest import Element
@@ -71,6 +78,10 @@ class _NoiseAhead:
 
 class SampledStep:
     """One update from one Poisson batch. Whoever calls it enters the step in the ledger first."""
+
+    @staticmethod
+    def takes_every_core() -> bool:
+        return runs_on_eigen()
 
     @collection_paused()
     def __init__(self, model: Trainer, recipe: PrivateRecipe, first_batch: Element, key: object) -> None:

@@ -19,7 +19,7 @@ from dsource.models.tensorflow import batches, draws
 from dsource.models.tensorflow.batches import Batch, Size, as_batch, map_leaves, row_count, specs_of
 from dsource.models.tensorflow.chunks import Sum, dense_sum, scale_sums
 from dsource.models.tensorflow.engine import Engine
-from dsource.models.tensorflow.graphs import build_scope
+from dsource.models.tensorflow.graphs import build_scope, runs_on_eigen
 from dsource.models.tensorflow.network import Network
 from dsource.models.tensorflow.precision import full_float32
 from dsource.nest import Element
@@ -105,7 +105,9 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
         return self.compute_metrics(batch.x, batch.y, report.prediction.outputs(), sample_weight=batch.weight)
 
     def _padded(self, batch: Batch, recipe: Recipe) -> Batch:
-        """Add fillers that the sum leaves out, since CPU kernels are generated for each new shape."""
+        """Add fillers that the sum leaves out, where kernels are generated or tuned for each new shape."""
+        if runs_on_eigen() and not self.jit_compile:
+            return batch
         is_distributed = self.distribute_strategy.num_replicas_in_sync > 1
         if not recipe.size_multiple or is_distributed or batch.sizes is not None or runs_in_python(self.loss):
             return batch
