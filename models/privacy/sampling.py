@@ -146,16 +146,20 @@ class PoissonSampler:
     @contextlib.contextmanager
     def batches(self) -> Iterator[Callable[[], Element]]:
         """Yield a function that returns the next batch. It is read during the step before, where that saves time."""
+
+        def draw() -> Element:
+            return self.examples.batch(self.sample())
+
         example_bytes = sum(part.nbytes for part in nest.flatten(self.examples.first))
         is_small = example_bytes * self.batch_size < _BYTES_WORTH_A_THREAD
         if self.examples.in_memory and (is_small or SampledStep.takes_every_core()):
-            yield lambda: self.examples.batch(self.sample())
+            yield draw
             return
         with concurrent.futures.ThreadPoolExecutor(1, "dsource-sampler") as reader:
-            ahead = [reader.submit(self.examples.batch, self.sample())]
+            ahead = [reader.submit(draw)]
 
             def next_batch() -> Element:
-                ahead.append(reader.submit(self.examples.batch, self.sample()))
+                ahead.append(reader.submit(draw))
                 return ahead.pop(0).result()
 
             yield next_batch
