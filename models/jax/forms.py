@@ -148,7 +148,8 @@ class Rows(Form):
             ordered = jnp.sort(indices)
             return ordered, jax.ops.segment_sum(values, jnp.searchsorted(ordered, indices), terms)
 
-        return Rows(*jax.vmap(joined)(self.indices, self.values), self.shape)
+        indices, values = jax.vmap(joined)(self.indices, self.values)
+        return Rows(indices, values, self.shape)
 
     def _table(self, indices: jax.Array, values: jax.Array) -> jax.Array:
         return jax.ops.segment_sum(values, indices, self.shape[0]).reshape(self.shape)
