@@ -4,9 +4,7 @@ No gradient rests on this test, since each example is computed alone. But alone,
 its author meant, nor the one that `predict` runs.
 """
 
-import contextlib
 import itertools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +15,8 @@ from dsource import nest
 from dsource.keras_compat import all_layers
 from dsource.models.jax.batches import along_examples, specs_of
 from dsource.models.jax.network import Network, Values
-from dsource.models.step.independence import refuse_mixing_layer
+from dsource.models.step.independence import LayerCall, recording_layer_calls, refuse_mixing_layer
 from dsource.nest import Element
-
-_Call = tuple[keras.Layer, Element, Element]
 
 
 def refuse_mixing(network: Network, like: Element) -> None:
@@ -112,27 +108,8 @@ def _first_to_mix(network: Network, values: Values, x: Element, changed: Element
     return network.model
 
 
-def _layer_calls(network: Network, values: Values, x: Element) -> list[_Call]:
-    """Run the network eagerly, and return each layer with its inputs and outputs, in the order of finishing."""
-    calls = []
-
-    def recording(layer: keras.Layer, call: Callable[..., Element]) -> Callable[..., Element]:
-        def record(*args: object, **kwargs: object) -> Element:
-            outputs = call(*args, **kwargs)
-            if not is_traced((args, kwargs, outputs)):
-                calls.append((layer, (args, kwargs), outputs))
-            return outputs
-
-        return record
-
-    with contextlib.ExitStack() as restore:
-        for layer in all_layers(network.model)[1:]:
-            attributes = vars(layer)
-            if "call" in attributes:
-                restore.callback(attributes.update, call=attributes["call"])
-            else:
-                restore.callback(attributes.pop, "call")
-            attributes["call"] = recording(layer, layer.call)
+def _layer_calls(network: Network, values: Values, x: Element) -> list[LayerCall]:
+    with recording_layer_calls(network.model, is_eager=lambda arrays: not is_traced(arrays)) as calls:
         network.predict(*jax.device_put((values, x)))
     return calls
 

@@ -1,6 +1,7 @@
 """Which layers and losses treat each example apart from the rest of its batch."""
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import keras
 from keras import losses
@@ -8,6 +9,10 @@ from keras import losses
 from dsource import keras_compat, nest
 from dsource.errors import DsourceError
 from dsource.keras_compat import CompiledLoss, LossArgument
+from dsource.nest import Element
+
+# A layer, with its inputs and its outputs.
+LayerCall = tuple[keras.Layer, Element, Element]
 
 _NORMALIZE_ALONE = "GroupNormalization or LayerNormalization"
 # Keras' losses that treat each row on its own, unless their `axis` is the batch's.
@@ -82,6 +87,31 @@ def refuse_batch_statistics(model: keras.Model, data_updated_layers: Collection[
         f"normalizes by the whole batch in training. Replace it with {_NORMALIZE_ALONE}, or freeze it with "
         "trainable=False.",
     )
+
+
+@contextlib.contextmanager
+def recording_layer_calls(model: keras.Model, is_eager: Callable[[Element], bool]) -> Iterator[list[LayerCall]]:
+    """Yield a list that gets each call of the model's layers whose arrays are `is_eager`, in the order of finishing."""
+    calls: list[LayerCall] = []
+
+    def recording(layer: keras.Layer, call: Callable[..., Element]) -> Callable[..., Element]:
+        def record(*args: object, **kwargs: object) -> Element:
+            outputs = call(*args, **kwargs)
+            if is_eager((args, kwargs, outputs)):
+                calls.append((layer, (args, kwargs), outputs))
+            return outputs
+
+        return record
+
+    with contextlib.ExitStack() as restore:
+        for layer in keras_compat.all_layers(model)[1:]:
+            attributes = vars(layer)
+            if "call" in attributes:
+                restore.callback(attributes.update, call=attributes["call"])
+            else:
+                restore.callback(attributes.pop, "call")
+            attributes["call"] = recording(layer, layer.call)
+        yield calls
 
 
 def refuse_mixing_layer(layer: keras.Layer) -> None:

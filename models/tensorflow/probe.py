@@ -1,9 +1,8 @@
 """Synthetic examples and disturbed weights, on which a network shows whether it mixes examples."""
 
-import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import keras
@@ -12,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.framework.ops import get_gradient_function
 
 from dsource.keras_compat import all_layers
-from dsource.models.step.independence import refuse_mixing_layer
+from dsource.models.step.independence import LayerCall, recording_layer_calls, refuse_mixing_layer
 from dsource.models.tensorflow import batches
 from dsource.models.tensorflow.batches import Batch, leaves, map_leaves, slice_rows, specs_of
 from dsource.models.tensorflow.graphs import (
@@ -207,26 +206,7 @@ def _first_to_mix(network: Network, batch: Batch, changed: Element, kept: int) -
     return network.model
 
 
-def _layer_calls(network: Network, x: Element, seeds: tf.Tensor | None) -> list[tuple[keras.Layer, Element, Element]]:
-    """Run the network eagerly, and return each layer with its inputs and outputs, in the order of finishing."""
-    calls = []
-
-    def recording(layer: keras.Layer, call: Callable[..., Element]) -> Callable[..., Element]:
-        def record(*args: object, **kwargs: object) -> Element:
-            outputs = call(*args, **kwargs)
-            if tf.executing_eagerly():
-                calls.append((layer, (args, kwargs), outputs))
-            return outputs
-
-        return record
-
-    with contextlib.ExitStack() as restore:
-        for layer in all_layers(network.model)[1:]:
-            attributes = vars(layer)
-            if "call" in attributes:
-                restore.callback(attributes.update, call=attributes["call"])
-            else:
-                restore.callback(attributes.pop, "call")
-            attributes["call"] = recording(layer, layer.call)
+def _layer_calls(network: Network, x: Element, seeds: tf.Tensor | None) -> list[LayerCall]:
+    with recording_layer_calls(network.model, is_eager=lambda _: tf.executing_eagerly()) as calls:
         network.run(x, seeds)
     return calls
