@@ -123,10 +123,11 @@ class Probe(abc.ABC):
 
     def advise_overlap(self, advice: Sequence[str], *, competes: bool) -> tuple[str, ...]:
         """Return what replaces `advice` if the pipeline is fast enough by itself, and still holds the step up."""
-        first = self.read_ahead_advice
-        if competes:
-            first = "The pipeline and the model share the cores, so only less work helps, not more parallelism."
-        return (first, *advice[:2])
+        if not competes:
+            return (self.read_ahead_advice, *advice[:2])
+        # The first advice is shown alone as the fix, so it must also say what to do.
+        reason = "The pipeline and the model share the cores, so only less work helps, not more parallelism."
+        return (" ".join([reason, *advice[:1]]), *advice[1:2])
 
 
 def require_tracer() -> None:

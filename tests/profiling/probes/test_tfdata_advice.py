@@ -9,6 +9,7 @@ import tensorflow as tf
 from PIL import Image
 
 from dsource.inputs import open_inputs
+from dsource.profiling.probes import probe_for
 from dsource.profiling.probes.tfdata.advice import advise, advise_prefetch
 from dsource.profiling.probes.tfdata.costs import Cost
 from dsource.profiling.probes.tfdata.report import report_stages
@@ -91,3 +92,10 @@ def test_a_ready_made_source_has_the_line_that_made_it_and_never_one_of_dsources
     source = ArraySource(np.ones((4, 2)))
     assert lines(source) == {"source = ArraySource(np.ones((4, 2)))"}
     assert lines((np.ones((4, 2)), np.ones(4))) == {None}
+
+
+def test_the_first_advice_says_what_to_do_where_the_step_competes_for_cores():
+    with open_inputs(tf.data.Dataset.range(4).batch(2)) as inputs:
+        first, second = probe_for(inputs).advise_overlap(["Add .cache().", "Decode less."], competes=True)
+    assert "share the cores" in first and first.endswith("Add .cache().")
+    assert second == "Decode less."
