@@ -10,15 +10,13 @@ The three take turns. JAX Privacy gets the fastest of several values of its `mic
 
 import argparse
 import functools
-import json
 import statistics
-import subprocess
 import sys
 from pathlib import Path
 
 import jax
 import keras
-from step_timing import BATCH_SIZE, NETWORKS, make_data, make_network, step_timer
+from step_timing import BATCH_SIZE, NETWORKS, make_data, make_network, peer_process, step_timer
 
 from dsource.models import PrivateModel
 
@@ -54,16 +52,8 @@ def main():
     if keras.backend.backend() != "jax":
         parser.error("Set KERAS_BACKEND=jax.")
     command = [arguments.python, Path(__file__).with_name("jax_privacy_side.py")]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as side:
-
-        def answer():
-            return json.loads(side.stdout.readline() or sys.exit(f"{arguments.python} could not run JAX Privacy."))
-
-        def their_ms(*request):
-            print(json.dumps(request), file=side.stdin, flush=True)
-            return answer()
-
-        print(f"{answer()}; JAX {jax.__version__} on the {jax.default_backend().upper()}; batch {BATCH_SIZE}")
+    with peer_process("JAX Privacy", command) as (versions, their_ms):
+        print(f"{versions}; JAX {jax.__version__} on the {jax.default_backend().upper()}; batch {BATCH_SIZE}")
         met = [compare(name, their_ms, arguments.turns) for name in arguments.networks]
     sys.exit(0 if all(met) else 1)
 

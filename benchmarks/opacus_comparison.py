@@ -10,9 +10,7 @@ A mode in which Opacus cannot train a network shows as `inf`.
 """
 
 import argparse
-import json
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -20,7 +18,7 @@ from pathlib import Path
 
 import keras
 import tensorflow as tf
-from step_timing import BATCH_SIZE, EXAMPLES, NETWORKS, make_data, make_network
+from step_timing import BATCH_SIZE, EXAMPLES, NETWORKS, make_data, make_network, peer_process
 
 from dsource.models import PrivateModel
 
@@ -92,16 +90,8 @@ def main() -> None:
     arguments = parser.parse_args()
     tf.config.set_visible_devices([], "GPU")
     command = [arguments.python, Path(__file__).with_name("opacus_side.py"), str(BATCH_SIZE), str(EXAMPLES), "cpu"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as side:
-
-        def answer() -> float:
-            return json.loads(side.stdout.readline() or sys.exit(f"{arguments.python} could not run Opacus."))
-
-        def opacus_ms(*request: object) -> float:
-            print(json.dumps(request), file=side.stdin, flush=True)
-            return answer()
-
-        print(f"{answer()}; TensorFlow {tf.__version__}; batch {BATCH_SIZE}")
+    with peer_process("Opacus", command) as (versions, opacus_ms):
+        print(f"{versions}; TensorFlow {tf.__version__}; batch {BATCH_SIZE}")
         met = [compare(name, opacus_ms, arguments.turns) for name in arguments.networks]
     sys.exit(0 if all(met) else 1)
 

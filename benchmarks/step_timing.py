@@ -1,5 +1,9 @@
 """The networks on which private steps are compared, and a clock for their steps. It needs only Keras."""
 
+import contextlib
+import json
+import subprocess
+import sys
 import time
 
 import keras
@@ -74,3 +78,18 @@ def step_timer(model, data):
         return float(np.median(np.diff(ends))) * 1000
 
     return step_ms
+
+
+@contextlib.contextmanager
+def peer_process(name, command):
+    """Start a peer's side of a comparison. Yield its versions, and a function that asks it for a step's time."""
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as side:
+
+        def answer():
+            return json.loads(side.stdout.readline() or sys.exit(f"{command[0]} could not run {name}."))
+
+        def step_ms(*request):
+            print(json.dumps(request), file=side.stdin, flush=True)
+            return answer()
+
+        yield answer(), step_ms
