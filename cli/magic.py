@@ -13,7 +13,7 @@ from dsource.cells import readable_name
 from dsource.cli.main import main
 from dsource.cli.scripts.cell_lines import follow_cell_lines
 from dsource.cli.scripts.guard import KernelCell, is_guarding
-from dsource.cli.scripts.patches import Patches
+from dsource.patches import Patches
 from dsource.pipeline.tfdata.hooks import watch_call_sites
 
 COMMANDS = ("profile", "check", "tune")

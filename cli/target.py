@@ -18,9 +18,9 @@ from dsource.cli.scripts.loading import (
     run_script,
     stopping_at_fit,
 )
-from dsource.cli.scripts.patches import Function
 from dsource.cli.scripts.stops import Stop
 from dsource.errors import DsourceError
+from dsource.patches import Function
 from dsource.usercode import library_of
 
 if TYPE_CHECKING:

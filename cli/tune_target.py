@@ -22,12 +22,12 @@ from dsource import Mode
 from dsource.cli import exits
 from dsource.cli.model_option import load_model
 from dsource.cli.scripts.guard import guarding
-from dsource.cli.scripts.patches import Function, Patches
 from dsource.cli.scripts.rewriting import pin_sources
 from dsource.cli.target import load_target
 from dsource.explain import explain
 from dsource.gpu_memory import keep_tensorflow_off_gpus
 from dsource.inputs import Inputs, Source
+from dsource.patches import Function, Patches
 from dsource.pipeline.tfdata.hooks import seeding_eager_ops
 from dsource.profiling.measure.waste import Training
 from dsource.profiling.tuning.request import Request

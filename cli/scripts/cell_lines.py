@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 
 from dsource import cells
-from dsource.cli.scripts.patches import Function, Patches
+from dsource.patches import Function, Patches
 from dsource.usercode import Line
 
 _COMPILER = "IPython.core.compilerop:CachingCompiler"

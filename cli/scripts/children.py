@@ -21,9 +21,9 @@ import psutil
 
 from dsource.cli import linux
 from dsource.cli.scripts.mirror import Mirror, is_called_by_dsource
-from dsource.cli.scripts.patches import Function, Patches
 from dsource.cli.scripts.routes import divert_writes, gather_temporary_files
 from dsource.cli.scripts.stops import Stop, watch_for_training
+from dsource.patches import Function, Patches
 
 # Python imports `sitecustomize` as it starts. This one then runs the one that it hides.
 _SITE_CUSTOMIZE = """\

@@ -22,9 +22,9 @@ from greenlet import getcurrent, greenlet
 from dsource.cli import exits
 from dsource.cli.scripts import children
 from dsource.cli.scripts.mirror import Mirror
-from dsource.cli.scripts.patches import Function, Patches
 from dsource.cli.scripts.routes import divert_writes, gather_temporary_files
 from dsource.cli.scripts.stops import Stop, watch_for_training
+from dsource.patches import Function, Patches
 from dsource.usercode import library_of
 
 if TYPE_CHECKING:

@@ -17,10 +17,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from dsource.cli.scripts.guard import KernelCell, current_guard
-from dsource.cli.scripts.patches import Function
 from dsource.cli.scripts.rewriting import compile_script, read_source
 from dsource.cli.scripts.stops import Stop
 from dsource.errors import DsourceError
+from dsource.patches import Function
 
 if TYPE_CHECKING:
     from dsource.cli.scripts.loops import LoopFinder

@@ -27,7 +27,6 @@ from greenlet import GreenletExit, getcurrent, greenlet
 
 from dsource import elements
 from dsource.cli.scripts import hooks
-from dsource.cli.scripts.patches import Patches
 from dsource.cli.scripts.rewriting import rewrite_imports
 from dsource.cli.scripts.stops import OWN_LOOP, Stop
 from dsource.cli.scripts.taps import (
@@ -45,6 +44,7 @@ from dsource.cli.scripts.taps import (
 from dsource.explain import quote_line
 from dsource.inputs import Source, as_source, open_inputs
 from dsource.nest import Element
+from dsource.patches import Patches
 from dsource.pipeline.loader import Workspace
 from dsource.pipeline.python.batches import PyDatasetBatches, RegeneratedBatches
 from dsource.pipeline.python.stacks import Workers

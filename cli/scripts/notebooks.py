@@ -19,10 +19,10 @@ from traitlets.config import Config
 from dsource.cells import name_in_notebook, place
 from dsource.cli.scripts import hooks
 from dsource.cli.scripts.cell_lines import follow_cell_lines
-from dsource.cli.scripts.patches import Patches
 from dsource.cli.scripts.rewriting import HookAdder
 from dsource.errors import DsourceError
 from dsource.explain import explain
+from dsource.patches import Patches
 
 MAX_BYTES = 256 * 2**20
 _IN_COLAB = "Only Colab has that. Tag the cell skip-execution, or use %%dsource in Colab itself."

@@ -23,7 +23,7 @@ from pathlib import Path
 from types import CodeType
 
 from dsource.cli.scripts import hooks
-from dsource.cli.scripts.patches import Function, Patches
+from dsource.patches import Function, Patches
 from dsource.usercode import library_of
 
 # A global that holds a module, which cloudpickle can send to a worker.

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 from dsource.cli.scripts.mirror import WRITE_FLAGS, Access, Mirror
-from dsource.cli.scripts.patches import Function, Patches
+from dsource.patches import Function, Patches
 from dsource.usercode import library_of
 
 READ, REPLACE, UPDATE, REMOVE, MOVE = Access

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from dsource.cli.scripts.patches import Function, Patches
 from dsource.explain import quote_line
 from dsource.nest import Element
+from dsource.patches import Function, Patches
 from dsource.usercode import library_of
 
 if TYPE_CHECKING:
