@@ -148,7 +148,7 @@ def _values(spec: Spec, shape: tuple[int, ...], rng: np.random.Generator) -> np.
         return np.asarray(np.array(words, object)[rng.integers(len(words), size=shape)], object)
     if spec.class_names is not None:
         classes = len(spec.class_names)
-        if spec.one_hot:
+        if spec.one_hot or spec.multi_hot:
             return (rng.integers(classes, size=(*shape[:-1], 1)) == np.arange(classes)).astype(spec.dtype)
         return rng.integers(classes, size=shape).astype(spec.dtype)
     low, high = spec.value_range or (0, 1)

@@ -9,7 +9,7 @@ from pathlib import Path
 from dsource import elements, nest
 from dsource.errors import MissingModeError, NoRandomAccessError
 from dsource.inputs import checked_batch_size, open_inputs
-from dsource.inputs.arrays import for_mode
+from dsource.inputs.indexed import for_mode
 from dsource.inputs.sources import declared_spec, derived
 from dsource.inputs.tracing import trace_inputs
 from dsource.modes import Mode

@@ -23,6 +23,8 @@ class Spec:
         dtype: A NumPy or TensorFlow dtype, or its name. Text is held as `object`.
         value_range: The least and the greatest value, both included.
         class_names: Values are indices into these, or one-hot rows if the last dimension has one place per name.
+            With a `value_range` from -1 they are indices, of which -1 is padding.
+        multi_hot: Each row has one place per name, and any number of them may be 1.
         layout: `ragged` and `sparse` stand for TensorFlow's tensors of those kinds.
     """
 
@@ -30,6 +32,7 @@ class Spec:
     dtype: np.dtype
     value_range: tuple[float, float] | None
     class_names: tuple[str, ...] | None
+    multi_hot: bool
     layout: Layout
 
     def __init__(
@@ -39,6 +42,7 @@ class Spec:
         *,
         value_range: tuple[float, float] | None = None,
         class_names: Sequence[str] | None = None,
+        multi_hot: bool = False,
         layout: Layout = "dense",
     ) -> None:
         if value_range is not None and not (len(value_range) == 2 and value_range[0] <= value_range[1]):
@@ -56,11 +60,23 @@ class Spec:
             dtype=as_dtype(dtype),
             value_range=value_range,
             class_names=class_names,
+            multi_hot=multi_hot,
             layout=layout,
         )
+        if multi_hot and not self._has_place_for_each_class:
+            raise DsourceError("A multi_hot spec needs class_names, one for each place in its last dimension.")
 
     @property
     def one_hot(self) -> bool:
+        return self._has_place_for_each_class and not self.multi_hot and not self.is_padded
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether these are class numbers among which -1 stands for nothing, as those of a picture's boxes are."""
+        return self.class_names is not None and self.value_range is not None and self.value_range[0] == -1
+
+    @property
+    def _has_place_for_each_class(self) -> bool:
         return self.class_names is not None and self.shape[-1:] == (len(self.class_names),)
 
     def batched(self, batch_size: int | None = None) -> Self:
@@ -68,8 +84,8 @@ class Spec:
         return dataclasses.replace(self, shape=(batch_size, *self.shape))
 
     def __repr__(self) -> str:
-        extras = {name: getattr(self, name) for name in ("value_range", "class_names", "layout")}
-        given = "".join(f", {name}={value!r}" for name, value in extras.items() if value not in (None, "dense"))
+        extras = {name: getattr(self, name) for name in ("value_range", "class_names", "multi_hot", "layout")}
+        given = "".join(f", {name}={value!r}" for name, value in extras.items() if value not in (None, False, "dense"))
         return f"Spec({self.shape}, {self.dtype.name!r}{given})"
 
 

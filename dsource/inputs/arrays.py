@@ -2,122 +2,102 @@
 
 import functools
 import math
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from dsource import elements, keras_compat, nest
 from dsource.errors import DsourceError, MissingModeError
+from dsource.inputs.indexed import Indexed
 from dsource.modes import Mode
 from dsource.nest import Element
-from dsource.pipeline.python.batches import ArrayBatches, RegeneratedBatches
+from dsource.pipeline.python.batches import ArrayBatches
 from dsource.spec import Spec
 
 # What Keras uses when none is given.
 DEFAULT_BATCH_SIZE = 32
-_ROWS_READ_TOGETHER = 256
+_ONLY_TRAIN = (
+    "A bare data set is the train mode. For others, give a DataSource, a function with a `mode` parameter, or a "
+    "script that passes validation_data."
+)
 
 
 def require_train(mode: Mode | str) -> None:
     """Refuse any other mode, for data that has no modes of its own."""
     if Mode(mode) is not Mode.TRAIN:
-        raise MissingModeError(
-            f"This data has no {mode} mode: a bare data set is the train mode. For others, give a DataSource, a "
-            "function with a `mode` parameter, or a script that passes validation_data."
-        )
+        raise MissingModeError(f"This data has no {mode} mode. {_ONLY_TRAIN}")
 
 
-class BareArrays:
-    """Arrays that were given in place of a source. Each epoch has a new order, and text labels are numbered."""
+class Arrays(Indexed):
+    """Arrays that were given in place of a source, or to `fit`.
 
-    _follows_batch_size = True
+    Attributes:
+        fit_batch_size: Set for the arrays of a call to `fit`. Keras' own adapter then batches them, by default as in
+            that call, so that their timing, their order and their dtypes are those of the real training.
+    """
 
-    def __init__(self, data: Element, *, shuffle: bool) -> None:
-        features, labels, weights = as_arrays(elements.unpack(data))
-        self._length = count_rows("train", (features, labels, weights))
-        self._shuffle = shuffle
-        label_spec = row_specs(labels)
-        if is_text_column(labels):
-            class_names = sorted(set(map(label_text, labels)))
-            labels = numbered_labels(labels, class_names)
-            label_spec = Spec((), labels.dtype, class_names=class_names)
-        self._arrays = elements.pack(features, labels, weights)
-        self._spec = elements.pack(row_specs(features), label_spec, row_specs(weights))
+    _missing_hint = _ONLY_TRAIN
+
+    def __init__(self, data: Element, *, shuffle: bool | str, fit_batch_size: int | None = None) -> None:
+        self.fit_batch_size, self._fit_shuffle = fit_batch_size, shuffle
+        self._arrays, self._specs = (data, None) if fit_batch_size else _with_numbered_labels(data)
         self._gather = RowGatherer(self._arrays)
+        super().__init__({"train": int(nest.flatten(self._arrays)[0].shape[0])}, shuffle=bool(shuffle), seed=None)
 
-    def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Iterable[Element]:
-        require_train_or_infer(mode)
-        if not keras_compat.is_tensorflow_wanted():
-            rng = np.random.default_rng() if self._shuffle and mode == Mode.TRAIN else None
-            read = functools.partial(self.get_examples, mode)
-            return numpy_batches(read, self._length, batch_size, rng)
-        import tensorflow as tf
-
-        rows = tf.data.Dataset.range(self._length)
-        if self._shuffle and mode == Mode.TRAIN:
-            rows = rows.shuffle(self._length)
-        dataset = self._gather(rows, batch_size, functools.partial(for_mode, mode))
-        if batch_size:
-            return dataset.prefetch(tf.data.AUTOTUNE)
-        return dataset
-
-    def get_input_spec(self, mode: Mode | str, batch_size: int | None = None) -> Element:
-        require_train_or_infer(mode)
-        specs = for_mode(mode, self._spec)
-        if batch_size:
-            return nest.map_structure(Spec.batched, specs)
-        return specs
-
-    def get_epoch_length(self, mode: Mode | str) -> int:
-        require_train_or_infer(mode)
-        return self._length
-
-    def get_examples(self, mode: Mode | str, indices: Sequence[int]) -> Element:
-        rows = checked_indices(indices, self.get_epoch_length(mode))
-        return for_mode(mode, nest.map_structure(lambda array: array[rows], self._arrays))
-
-
-def require_train_or_infer(mode: Mode | str) -> None:
-    if Mode(mode) is not Mode.INFER:
-        require_train(mode)
-
-
-class FitArrays:
-    """The arrays of a call to `fit`, batched by Keras' own adapter: by default, in the batches of that call."""
-
-    def __init__(self, arrays: Element, *, batch_size: int | None, steps: int | None, shuffle: bool | str) -> None:
-        self._arrays, self._shuffle = arrays, shuffle
-        self._length = int(nest.flatten(arrays)[0].shape[0])
-        if self._length == 0:
+    @classmethod
+    def of_fit(cls, arrays: Element, *, batch_size: int | None, steps: int | None, shuffle: bool | str) -> "Arrays":
+        length = int(nest.flatten(arrays)[0].shape[0])
+        if length == 0:
             raise elements.empty_error()
         if batch_size is None and steps:
-            batch_size = math.ceil(self._length / steps)
-        self.batch_size = batch_size or DEFAULT_BATCH_SIZE
-        self._batcher(None)  # Keras refuses arrays of different lengths here.
+            batch_size = math.ceil(length / steps)
+        batch_size = batch_size or DEFAULT_BATCH_SIZE
+        keras_compat.ArrayBatcher(arrays, batch_size=batch_size, shuffle=shuffle)  # It refuses unequal lengths.
+        return cls(arrays, shuffle=shuffle, fit_batch_size=batch_size)
 
-    def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Iterable[Element]:
+    def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Element:
+        if not self.fit_batch_size:
+            return super().get_inputs(mode, batch_size)
         import keras
 
         require_train(mode)
+        size = batch_size or self.fit_batch_size
+        batcher = keras_compat.ArrayBatcher(self._arrays, batch_size=size, shuffle=self._fit_shuffle)
         if keras.backend.backend() == "tensorflow":
-            return self._batcher(batch_size).get_tf_dataset()
-        return ArrayBatches(self._batcher(batch_size))
+            return batcher.get_tf_dataset()
+        return ArrayBatches(batcher)
 
-    def get_epoch_length(self, mode: Mode | str) -> int:
-        require_train(mode)
-        return self._length
+    def _spec_of(self, split: str) -> Element:
+        return self._specs
 
-    def get_examples(self, mode: Mode | str, indices: Sequence[int]) -> Element:
-        rows = checked_indices(indices, self.get_epoch_length(mode))
-        return elements.pack(*self._read_rows(rows))
+    def _read(self, split: str, rows: np.ndarray) -> Element:
+        if self.fit_batch_size:
+            return elements.pack(*self._read_as_keras_does(rows))
+        return nest.map_structure(lambda array: array[rows], self._arrays)
 
     @functools.cached_property
-    def _read_rows(self) -> Callable[[np.ndarray], Element]:
+    def _read_as_keras_does(self) -> Callable[[np.ndarray], Element]:
         return keras_compat.row_reader(self._arrays, backend="numpy")
 
-    def _batcher(self, batch_size: int | None) -> keras_compat.ArrayBatcher:
-        return keras_compat.ArrayBatcher(self._arrays, batch_size=batch_size or self.batch_size, shuffle=self._shuffle)
+    def _pipeline(self, split: str, rows: Element, batch_size: int | None) -> Element:
+        return self._gather(rows, batch_size, lambda examples: examples)
+
+
+def fit_batch_size(source: object) -> int | None:
+    """Return the batch size of a call to `fit`, if the source is the arrays of one."""
+    return source.fit_batch_size if isinstance(source, Arrays) else None
+
+
+def _with_numbered_labels(data: Element) -> tuple[Element, Element]:
+    """Return checked arrays with numbers for labels that are text, and the specs of one example."""
+    features, labels, weights = as_arrays(elements.unpack(data))
+    count_rows("train", (features, labels, weights))
+    label_spec = row_specs(labels)
+    if is_text_column(labels):
+        class_names = sorted(set(map(label_text, labels)))
+        labels = numbered_labels(labels, class_names)
+        label_spec = Spec((), labels.dtype, class_names=class_names)
+    return elements.pack(features, labels, weights), elements.pack(row_specs(features), label_spec, row_specs(weights))
 
 
 class RowGatherer:
@@ -146,56 +126,6 @@ class RowGatherer:
         if batch_size:
             rows = rows.batch(batch_size)
         return rows.map(gather_examples)
-
-
-def numpy_batches(
-    read: Callable[[list[int]], Element], length: int, batch_size: int | None, rng: np.random.Generator | None
-) -> RegeneratedBatches:
-    """Return `numpy_epoch` for any number of epochs. If Keras is in use, its `fit` takes the result."""
-    epoch = functools.partial(numpy_epoch, read, length, batch_size, rng)
-    if not batch_size or not sys.modules.get("keras"):
-        return RegeneratedBatches(epoch)
-    from dsource.inputs.keras_batches import KerasBatches
-
-    return KerasBatches(epoch, read, functools.partial(_epoch_order, length, rng), length, batch_size)
-
-
-def _epoch_order(length: int, rng: np.random.Generator | None) -> np.ndarray:
-    order = np.arange(length)
-    if rng is not None:
-        rng.shuffle(order)
-    return order
-
-
-def numpy_epoch(
-    read: Callable[[list[int]], Element], length: int, batch_size: int | None, rng: np.random.Generator | None
-) -> Iterator[Element]:
-    """Yield one epoch without TensorFlow, in an order that `rng` shuffles. `read` gives the batch at some indices."""
-    order = _epoch_order(length, rng)
-    size = batch_size or _ROWS_READ_TOGETHER
-    for start in range(0, length, size):
-        batch = read(order[start : start + size].tolist())
-        if batch_size:
-            yield batch
-        else:
-            yield from elements.examples_in(batch)
-
-
-def for_mode(mode: Mode | str, element: Element) -> Element:
-    """Return an element or its specs, without labels and weights in the infer mode."""
-    if Mode(mode) is Mode.INFER:
-        return elements.pack(elements.unpack(element)[0])
-    return element
-
-
-def checked_indices(indices: Sequence[int], length: int) -> np.ndarray:
-    rows = np.asarray(indices)
-    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
-        raise DsourceError(f"indices must be a flat list of whole numbers, not {rows.dtype} of shape {rows.shape}.")
-    outside = rows[(rows < 0) | (rows >= length)]
-    if outside.size:
-        raise DsourceError(f"There is no example {outside[0]}: indices run from 0 to {length - 1}.")
-    return rows.astype(np.int64)
 
 
 def as_arrays(parts: Element) -> Element:

@@ -17,13 +17,13 @@ from dsource.errors import DsourceError, MissingModeError, NoRandomAccessError
 from dsource.explain import quote_line
 from dsource.gpu_memory import keep_tensorflow_off_gpus
 from dsource.infer import could_be_batch, infer_spec, looks_batched, with_batch_size
-from dsource.inputs.arrays import DEFAULT_BATCH_SIZE, FitArrays
+from dsource.inputs.arrays import DEFAULT_BATCH_SIZE, fit_batch_size
+from dsource.inputs.indexed import checked_batch_size
 from dsource.inputs.sources import (
     BareData,
     Delegate,
     Source,
     as_source,
-    checked_batch_size,
     declared_spec,
     own_method,
 )
@@ -107,6 +107,7 @@ class Inputs:
         source: What holds this mode: the user's DataSource, or a thin one around bare data.
         source_mode: What that source calls it. Bare validation data is its own source's train mode.
         batch_size: What the source is asked for.
+        is_batched_by_fit: Whether the data is the arrays of a call to `fit`, which Keras batches itself.
     """
 
     def __init__(
@@ -121,7 +122,8 @@ class Inputs:
                 source, mode = source.choose(mode, batch_size)
         self.source: Source = source
         self.source_mode = mode
-        self.is_bare = isinstance(source, BareData | FitArrays)
+        self.is_batched_by_fit = fit_batch_size(source) is not None
+        self.is_bare = isinstance(source, BareData) or self.is_batched_by_fit
         if batched and not self.is_bare:
             batch_size = batch_size or DEFAULT_BATCH_SIZE
         self.batch_size = batch_size
@@ -227,7 +229,7 @@ class Inputs:
     @functools.cached_property
     def is_batched(self) -> bool:
         """Whether the elements are batches: by what the source was asked for, by the graph, or else by their shapes."""
-        if isinstance(self.source, FitArrays):
+        if self.is_batched_by_fit:
             return True
         if getattr(self.source, "_follows_batch_size", False):
             return self.batch_size is not None

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 from dsource import elements, keras_compat, nest
 from dsource.errors import DsourceError, MissingModeError
 from dsource.infer import looks_batched
-from dsource.inputs.arrays import DEFAULT_BATCH_SIZE, BareArrays, FitArrays, require_train
+from dsource.inputs.arrays import DEFAULT_BATCH_SIZE, Arrays, fit_batch_size, require_train
 from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.pipeline.python.batches import as_batches
@@ -53,14 +53,6 @@ def declared_spec(source: Source, mode: Mode, batch_size: int | None = None) -> 
     if batch_size and not looks_batched(specs) and specs == as_specs(get_spec(mode, None)):
         return nest.map_structure(Spec.batched, specs)
     return specs
-
-
-def checked_batch_size(batch_size: int | None) -> int | None:
-    if batch_size is None:
-        return None
-    if isinstance(batch_size, bool) or not hasattr(batch_size, "__index__") or batch_size < 1:
-        raise DsourceError(f"batch_size must be a positive whole number, or None for no batches, not {batch_size!r}.")
-    return int(batch_size)
 
 
 class BareData:
@@ -166,7 +158,7 @@ def _as_source(data: Any, *, shuffle: bool, make_again: Callable[[], Iterable[El
     if elements.is_tf_dataset(data):
         return BareData(data)
     if _is_arrays(data):
-        return BareArrays(data, shuffle=shuffle)
+        return Arrays(data, shuffle=shuffle)
     if isinstance(data, tuple | list) and any(map(_is_data_set, data[:3])):
         raise DsourceError(
             f"Got a {type(data).__name__} of {len(data)} data sets where one was expected. Give one, or a function "
@@ -205,7 +197,7 @@ def read_fit_arguments(arguments: Mapping[str, Any]) -> tuple[Source, int | None
     if split and validation is None:
         train, validation = keras_compat.split_for_validation(train, split)
     source = _fit_source(train, batch_size, arguments.get("steps_per_epoch"), arguments.get("shuffle", True))
-    train_batch_size = source.batch_size if isinstance(source, FitArrays) else None
+    train_batch_size = fit_batch_size(source)
     if validation is not None:
         size = arguments.get("validation_batch_size") or batch_size
         held_out = _fit_source(elements.unpack(validation), size, arguments.get("validation_steps"), shuffle=False)
@@ -216,7 +208,7 @@ def read_fit_arguments(arguments: Mapping[str, Any]) -> tuple[Source, int | None
 
 def _fit_source(data: Element, batch_size: int | None, steps: int | None, shuffle: bool | str) -> Source:
     if keras_compat.are_arrays(data):
-        return FitArrays(data, batch_size=batch_size, steps=steps, shuffle=shuffle)
+        return Arrays.of_fit(data, batch_size=batch_size, steps=steps, shuffle=shuffle)
     x, y, weights = data
     if y is not None or weights is not None:
         raise DsourceError(

@@ -76,7 +76,7 @@ class ArraySource(IndexedSource):
     """
 
     _missing_hint = "Pass validation_data for an eval mode."
-    _needs_tensorflow = False
+    _prefers_dataset = False
     _ids: Mapping[str, Sequence[str]] = {}
 
     def __init__(

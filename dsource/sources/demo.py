@@ -36,7 +36,7 @@ class DemoSource(IndexedSource):
         paths, labels = self._files_of(self._split(mode))
         dataset = tf.data.Dataset.from_tensor_slices((paths, labels))
         if self._shuffle and mode is Mode.TRAIN:
-            dataset = dataset.shuffle(len(paths), seed=self._seeds.next())
+            dataset = dataset.shuffle(len(paths), seed=self._next_seed())
         dataset = dataset.map(decode)
         dataset = dataset.map(self.resize)
         dataset = dataset.map(rescale)

@@ -111,7 +111,7 @@ class TfdsSource(IndexedSource):
     def _streamed_inputs(self, mode: Mode | str, batch_size: int | None = None) -> tf.data.Dataset:
         """Return the same examples with no Python in the graph, for remote workers. A buffer does the shuffling."""
         shuffle = self._shuffle and Mode(mode) is Mode.TRAIN
-        serialized = self._records[self._split(mode)].streamed(shuffle, self._seeds.next())
+        serialized = self._records[self._split(mode)].streamed(shuffle, self._next_seed())
         if mode == "infer":
             return self._decoded(serialized, self._decode_features, batch_size)
         return self._decoded(serialized, self._decode, batch_size)

@@ -11,7 +11,7 @@ import keras
 from dsource import DataSource, DsourceError, MissingModeError, Mode
 from dsource.errors import NoRandomAccessError
 from dsource.inputs import Inputs, Source, open_inputs
-from dsource.inputs.arrays import BareArrays, FitArrays
+from dsource.inputs.arrays import Arrays
 from dsource.keras_compat import Config
 from dsource.models import prepare
 from dsource.models.backend import own_errors_unwrapped
@@ -132,7 +132,7 @@ class _Arrays(DataSource):
 
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
-        self._reads_examples_apart = isinstance(inputs.source, BareArrays | FitArrays)
+        self._reads_examples_apart = isinstance(inputs.source, Arrays)
 
     def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Element:
         return self._inputs.source.get_inputs(mode, batch_size)

@@ -13,7 +13,6 @@ from tqdm.auto import tqdm
 from dsource.elements import is_tf_dataset
 from dsource.errors import DsourceError
 from dsource.inputs import Inputs, open_inputs
-from dsource.inputs.arrays import FitArrays
 from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.pipeline.lengths import finite_length
@@ -221,7 +220,7 @@ def _search(
 
 
 def _is_own_dataset(inputs: Inputs) -> bool:
-    return is_tf_dataset(inputs.loader.original) and not isinstance(inputs.source, FitArrays)
+    return is_tf_dataset(inputs.loader.original) and not inputs.is_batched_by_fit
 
 
 def _without_rewrites(reader: Reader, trainer: Trainer | None, *, has_workers: bool) -> Results | None:
@@ -229,7 +228,7 @@ def _without_rewrites(reader: Reader, trainer: Trainer | None, *, has_workers: b
     batches = inputs.batches
     if has_workers:
         why = "this loader can only be given more threads or processes, which --no-parallel-python forbids."
-    elif isinstance(inputs.source, FitArrays) or isinstance(batches, ArrayBatches):
+    elif inputs.is_batched_by_fit or isinstance(batches, ArrayBatches):
         why = "the data is arrays in memory, which Keras batches itself."
     else:
         why = "the batches come straight from Python code, with no loader whose workers or buffers could be set."

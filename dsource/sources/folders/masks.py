@@ -34,7 +34,7 @@ class MaskFolderSource(FilesSource):
     """
 
     _missing_hint = "The modes read the folders train, val and test, each with its images and masks."
-    _needs_tensorflow = False
+    _prefers_dataset = False
 
     def __init__(
         self,

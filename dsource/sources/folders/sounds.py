@@ -32,7 +32,7 @@ class WavFolderSource(FilesSource):
             file, up to 30.
     """
 
-    _needs_tensorflow = False
+    _prefers_dataset = False
 
     def __init__(
         self,

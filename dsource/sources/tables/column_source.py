@@ -44,7 +44,7 @@ class Content:
 class ColumnSource(IndexedSource, EncodableSource):
     """Examples that are rows of some columns."""
 
-    _needs_tensorflow = False
+    _prefers_dataset = False
 
     def __init__(
         self, content: Content, *, encode: bool | None, one_hot: bool, shuffle: bool, seed: int | None
@@ -131,9 +131,7 @@ class ColumnSource(IndexedSource, EncodableSource):
             return tf.random.experimental.stateless_shuffle(tf.range(length, dtype=tf.int64), tf.stack([seed, seed]))
 
         if shuffle:
-            order = (
-                tf.data.Dataset.random(self._seeds.next(), rerandomize_each_iteration=True).take(1).map(shuffle_rows)
-            )
+            order = tf.data.Dataset.random(self._next_seed(), rerandomize_each_iteration=True).take(1).map(shuffle_rows)
         else:
             order = tf.data.Dataset.from_tensors(np.arange(length))
         blocks = order.rebatch(batches_in_block * batch_size).map(self._reader(split)).prefetch(1)

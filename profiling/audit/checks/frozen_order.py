@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from dsource.elements import is_a
-from dsource.inputs.arrays import FitArrays
 from dsource.pipeline.kinds import Yields
 from dsource.pipeline.randomness import Order, freezer_of, order_of, shuffles
 from dsource.pipeline.stage import Stage
@@ -61,7 +60,7 @@ def frozen_order(evidence: Evidence) -> Outcomes:
 
 def _unexplained(evidence: Evidence, numbers: str) -> Fault | Remark:
     train = evidence.train
-    if isinstance(train.inputs.source, FitArrays) and hidden_shuffle(train):
+    if train.inputs.is_batched_by_fit and hidden_shuffle(train):
         return Fault(
             f"{numbers} This version of Keras shuffles arrays only once on the TensorFlow backend.",
             "Give fit a Dataset: `tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(b)`.",
