@@ -7,12 +7,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from dsource.pipeline.construction import Made
-from dsource.profiling.tuning.reader import Reader
 from dsource.profiling.tuning.source import operations as ops
 from dsource.profiling.tuning.source.callers import Callers
 from dsource.profiling.tuning.source.draft import Draft, Sources
 from dsource.profiling.tuning.source.operations import Call, CannotWrite, Operation
 from dsource.profiling.tuning.source.patch import Patch
+from dsource.profiling.tuning.source.uses import Project
 
 # Says what an edit would break elsewhere, given the other calls that share a setting with it, each with its keyword.
 Harm = Callable[[Mapping[Call, str]], str | None]
@@ -32,10 +32,11 @@ class Script:
 
 
 class Patcher:
-    def __init__(self, script: Script, reader: Reader) -> None:
+    def __init__(self, script: Script) -> None:
         self.script, self.made = script, script.made
         self._sources = Sources(script.texts)
-        self._callers = Callers(self._sources, list(script.texts), script.made, reader.run)
+        self.project = Project(self._sources, script.texts)
+        self._callers = Callers(self.project, script.made)
         self._drafts: dict[tuple[Operation, ...], Draft] = {}
 
     def obstacle(self, earlier: Sequence[Operation], new: Sequence[Operation], harm_to_others: Harm) -> str | None:
@@ -46,10 +47,10 @@ class Patcher:
         also_set: dict[Call, str] = {}
         try:
             for count, operation in enumerate(new, 1):
-                self._build_others(operation)
+                self._require_known_callers(operation)
                 also_set |= self._draft((*earlier, *new[:count])).also_set
             for call in also_set:
-                self._callers.build(call)
+                self._callers.require_ran(call)
         except CannotWrite as error:
             return str(error)
         return harm_to_others(also_set)
@@ -71,11 +72,11 @@ class Patcher:
             {Call(each.file, each.line, "", each.end) for made in self.made for each in made.callers if each.end}
         )
 
-    def _build_others(self, operation: Operation) -> None:
+    def _require_known_callers(self, operation: Operation) -> None:
         call = operation.call
         if not isinstance(call, Call) or operation.suits_any_pipeline:
             return
         if operation.needs_one_use:
             self._callers.require_one_use(call)
         elif not (type(operation) is ops.SetArguments and self._callers.is_same_for_all(call)):
-            self._callers.build_others(call)
+            self._callers.require_all_ran(call)

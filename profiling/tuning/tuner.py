@@ -145,7 +145,7 @@ def _tune(
     with training(batched, request) as trainer:
         start = time.monotonic()
         reader = Reader(batched, start + _READING_SHARE * request.duration)
-        patcher = Patcher(script, reader) if script else None
+        patcher = Patcher(script) if script else None
         results = _search(reader, request, trainer, patcher, announce)
     if results is None:
         raise DsourceError(

@@ -79,8 +79,8 @@ class PyDatasetKnobs(Knobs):
             return SetArguments(call=call_of(inner), words=words, values=values, present=present)
         words = edit_line(*line, instruction, keywords(values))
         call = Call(real_name(line.file), line.number, "__init__")
-        # Such a class's other objects are not on record, and one of them may be random.
-        return CallBase(call=call, words=words, values=values, needs_one_use="use_multiprocessing" in values)
+        # Such a class's other objects are not on record.
+        return CallBase(call=call, words=words, values=values, needs_one_use=True)
 
     def _is_own_init(self, caller: Caller) -> bool:
         return caller.frame.f_code.co_name == "__init__" and caller.frame.f_locals.get("self") is self.data

@@ -2,5 +2,6 @@
 
 A rewrite says what to edit as `operations`. A `draft` carries them out on each file's `document`: `chains` adds calls,
 `moves` moves them, `arguments` changes what they are given, and `names` spells new code with the file's own imports.
-The draft's `patch` is the diff, and can be applied. `callers` finds the other pipelines that an edited line serves.
+The draft's `patch` is the diff, and can be applied. `uses` finds where a function is used, and `callers`
+whether all the pipelines that an edited line serves are known.
 """

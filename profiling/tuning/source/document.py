@@ -4,11 +4,12 @@ import copy
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 import libcst as cst
-from libcst.metadata import MetadataWrapper, PositionProvider
+from libcst import metadata
+from libcst.metadata import MetadataWrapper, PositionProvider, ScopeProvider
 
 from dsource.cells import is_cell, on_line
 from dsource.profiling.tuning.source.operations import Added, Anchor, Call, CannotWrite
@@ -43,6 +44,7 @@ class Document:
         self._typed = [node for node in walk(self.module) if isinstance(node, cst.Call)]
         self._added: dict[object, cst.CSTNode] = {}
         self._index: tuple[cst.Module | None, dict[cst.CSTNode, cst.CSTNode]] = (None, {})
+        self._analysis: tuple[cst.Module | None, Mapping[cst.CSTNode, metadata.Scope | None]] = (None, {})
 
     def copy(self) -> Self:
         twin = copy.copy(self)
@@ -93,6 +95,11 @@ class Document:
     def line_of(self, node: cst.CSTNode) -> int | None:
         """Return the line on which the node, or the first part of it that is unchanged, started."""
         return next((self._ranges[part].start.line for part in walk(node) if part in self._ranges), None)
+
+    def lines_of(self, node: cst.CSTNode) -> range:
+        """Return the lines that a node spans. An edited one has none."""
+        span = self._ranges.get(node)
+        return range(span.start.line, span.end.line + 1) if span else range(0)
 
     def where(self, node: cst.CSTNode) -> str:
         return on_line(self.file, self.line_of(node) or 1)
@@ -177,6 +184,33 @@ class Document:
         if isinstance(parent, cst.AssignTarget | cst.ImportAlias | cst.AsName):
             return False
         return all(getattr(parent, role, None) is not node for role in ("attr", "keyword", "name", "target"))
+
+    # What names stand for, by LibCST's analysis of scopes.
+
+    def namespace(self, node: cst.CSTNode) -> metadata.Scope:
+        """Return the scope in which a name at that node is looked up."""
+        if self._analysis[0] is not self.module:
+            self._analysis = (self.module, MetadataWrapper(self.module, unsafe_skip_copy=True).resolve(ScopeProvider))
+        return next(filter(None, map(self._analysis[1].get, (node, *self.ancestors(node)))))
+
+    def bindings(self, name: cst.CSTNode) -> set[metadata.BaseAssignment]:
+        """Return every assignment, parameter, import or definition that a name may stand for."""
+        if not isinstance(name, cst.Name):
+            return set()
+        return self.namespace(name)[name.value]
+
+    def imported(self, node: cst.CSTNode) -> set[str]:
+        """Return the full names for which an imported name may stand, such as `numpy.save` for `np.save`."""
+        names = self.namespace(node).get_qualified_names_for(dotted(node) or "")
+        return {each.name for each in names if each.source is metadata.QualifiedNameSource.IMPORT}
+
+    def free_names(self, expression: cst.CSTNode) -> list[cst.Name]:
+        """Return the names that an expression reads from around it."""
+        inside = list(walk(expression))
+        names = [node for node in inside if isinstance(node, cst.Name) and self.is_read(node)]
+        return [
+            name for name in names if not any(getattr(each, "node", None) in inside for each in self.bindings(name))
+        ]
 
     # Editing.
 

@@ -31,10 +31,11 @@ class Sources:
         except OSError as error:
             raise CannotWrite(f"{file} cannot be read: {error.strerror}.") from None
 
-    def document(self, file: str) -> Document:
+    def original(self, file: str) -> Document:
+        """Return the one document of the file that is only read. Edit a copy of it."""
         if file not in self._documents:
             self._documents[file] = Document(file, self.content(file))
-        return self._documents[file].copy()
+        return self._documents[file]
 
 
 class Draft:
@@ -94,7 +95,7 @@ class Draft:
 
     def _document_of(self, anchor: Anchor) -> Document:
         if isinstance(anchor, Call) and anchor.file not in self._documents:
-            self._documents[anchor.file] = self._sources.document(anchor.file)
+            self._documents[anchor.file] = self._sources.original(anchor.file).copy()
         for document in self._documents.values():
             if document.holds(anchor):
                 return document

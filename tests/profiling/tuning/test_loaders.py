@@ -53,7 +53,7 @@ def tuned(tmp_path, monkeypatch):
             with open_inputs(build, timeout=600) as inputs:
                 script = Script(texts={}, made=made, folder=tmp_path, load_seconds=0, load_bytes=0, start=None)
                 reader, settings = Reader(inputs), Settings(epochs=3, memory_budget=1e9, **options)
-                patcher = Patcher(script, reader)
+                patcher = Patcher(script)
                 search = LoaderSearch(knobs_for(inputs.loader, reader, settings, made), None, patcher)
                 search.run()
                 results = search.results(1)
@@ -122,6 +122,7 @@ def test_no_workers_on_a_line_whose_other_loader_they_would_harm(tuned):
             return load(Rows())
         def train():
             return load(Rows(noise=1))
+        train()
     """
     results, patched = tuned(TORCH, text)
     assert not patched
@@ -135,6 +136,7 @@ SETTING = """
         return td.DataLoader(Rows(), 2, num_workers=Settings.jobs)
     def other():
         return td.DataLoader(Rows(noise={}), num_workers=Settings.jobs, batch_size=2)
+    other()
 """
 
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 import runpy
+import sys
 import textwrap
 
 import numpy as np
@@ -112,7 +113,7 @@ def searching(folder, text, name="build", **options):
     with keeping_loaders() as made, open_inputs(load(folder, text.encode())[name], timeout=600) as inputs:
         script = Script(texts={}, made=made, folder=folder, load_seconds=0, load_bytes=0, start=None)
         reader = Reader(inputs)
-        patcher = Patcher(script, reader)
+        patcher = Patcher(script)
         yield Search(reader, Settings(**{"epochs": 3, "memory_budget": 1e9} | options), None, patcher), patcher
 
 
@@ -184,6 +185,9 @@ def train():
 def held_out():
     flag = False
     return make(flag)
+
+
+train(), held_out()
 """
 
 
@@ -202,11 +206,11 @@ def test_tuning_the_eval_set_does_not_freeze_training(folder):
 @pytest.mark.parametrize(
     ("other", "rewrite", "reason"),
     [
-        ("def other():\n    return make(source().shuffle(9), scale)", "cache", "would freeze shuffle"),
-        ("def other():\n    return make(source().repeat(10**9), scale)", "cache", "would freeze repeat"),
-        ("def other():\n    return make(source(), noisy)", "batch-first", "does other work"),
+        ("def other():\n    return make(source().shuffle(9), scale)\nother()", "cache", "would freeze shuffle"),
+        ("def other():\n    return make(source().repeat(10**9), scale)\nother()", "cache", "would freeze repeat"),
+        ("def other():\n    return make(source(), noisy)\nother()", "batch-first", "does other work"),
         ("def other():\n    return make(source(), scale).ignore_errors()\nother()", "batch-first", "skips errors"),
-        ("def other():\n    return make(undefined, scale)", "cache", "cannot see what it builds"),
+        ("def other():\n    return make(source(), scale)", "cache", "which did not run"),
         ("def run(m, x):\n    m.fit(make(x, scale))\nif not ROWS.size:\n    run(1, 2)", "cache", "cannot see"),
     ],
 )
@@ -218,12 +222,22 @@ def test_another_caller_can_forbid_an_edit(folder, other, rewrite, reason):
     assert reason in obstacles[0]
 
 
-def test_a_caller_in_a_file_that_never_ran_counts(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "caller",
+    [
+        "import shared_rows as r\nr.make(x)",
+        "from shared_rows import make as m\nm(x)",
+        "from shared_rows import *\nmake(x)",
+    ],
+)
+def test_a_caller_in_a_file_that_never_ran_counts_and_is_not_run(tmp_path, monkeypatch, caller):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "shared_rows.py").write_text(HEAD + "def make(ds):\n    return ds.map(scale).batch(4)\n")
-    (tmp_path / "other.py").write_text("import shared_rows as r\nds = r.source().shuffle(3)\nprint(r.make(ds))\n")
+    (tmp_path / "other.py").write_text(f"x = open({str(tmp_path / 'written')!r}, 'w')\n{caller}\n")
     text = "from shared_rows import *\ndef build():\n    return make(source())\n"
-    assert "would freeze shuffle" in patched(tmp_path, text, "cache")[1][0]
+    assert "other.py:3, which did not run" in patched(tmp_path, text, "cache")[1][0]
+    assert not (tmp_path / "written").exists()
+    del sys.modules["shared_rows"]
 
 
 def test_a_parser_with_other_users_is_wrapped_and_not_edited(bench, folder):
@@ -299,6 +313,7 @@ def test_the_windows_helper_serves_a_caller_without_targets(bench, folder):
             return windows(np.arange(20))
         def unlabelled():
             return windows(None)
+        unlabelled()
     """)
     new, _ = patched(folder, old, "whole-windows")
     assert "window_batches(" in new
