@@ -155,9 +155,16 @@ class ModeData:
 
     @property
     def length_by_graph(self) -> int | None:
-        if not self.pipeline.shows_stages:  # Its length counts batches of unknown sizes.
+        """The examples that the graph counts. Batches count only if it shows what they are made of."""
+        if not self.pipeline.shows_stages:
             return None
-        return lengths.examples_per_pass(self.root)
+        if self.batched and lengths.batching(self.root) is None:
+            return None
+        if lengths.is_endless(self.root):
+            return lengths.examples_per_pass(self.root)
+        if self.batched:
+            return lengths.examples_per_epoch(self.root)
+        return lengths.finite_length(self.root)
 
     @functools.cached_property
     def declared_length(self) -> int | None:

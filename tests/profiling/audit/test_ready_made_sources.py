@@ -109,3 +109,8 @@ def test_ready_made_source_is_sound(name, kit, tmp_path, monkeypatch):
 def test_fashion_mnist_is_sound(fashion_mnist):
     audit = assert_sound(sources.IdxSource(fashion_mnist), batch_size=500, duration=3600, timeout=3600)
     assert (audit.readings[0].examples, audit.skipped) == ((60_000, 60_000), ())
+
+
+def test_a_folder_that_is_read_in_part_keeps_its_length(tmp_path):
+    audit = assert_sound(image_folder(tmp_path), batch_size=8, max_examples=16, duration=3600, timeout=3600)
+    assert (audit.readings[0].complete, audit.readings[0].epoch_length) == (False, 72)
