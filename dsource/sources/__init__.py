@@ -1,9 +1,9 @@
-"""Ready-made sources, one module for each format, all read by index through `indexed`.
+"""Ready-made sources. Each resolves its files into one `layout`, and then reads by index through `indexed`.
 
 `opening.from_path` takes one `listing` of a path, asks each format what it would read there, and opens the one that
-fits. `names` is the vocabulary of splits and labels that they all use, and `summary` their account of what they read.
-`tables` holds the formats of rows and columns, and `folders` those with a file for each example. The rest share
-`array_files` (NumPy and HDF5), `prepare` (features and labels), `images` and `records`.
+fits. The decisions that formats share are made once: `names` is the vocabulary of splits and features, and `labels`
+chooses the label and its task. `tables` holds the formats of rows and columns, and `folders` those with a file for
+each example. The rest share `array_files` (NumPy and HDF5), `preparation`, `images` and `records`.
 """
 
 from typing import TYPE_CHECKING
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from dsource.sources.demo import DemoSource
     from dsource.sources.folders.pictures import ImageFolderSource
     from dsource.sources.idx import IdxSource
+    from dsource.sources.indexed import for_inspection as for_inspection
+    from dsource.sources.layout import Layout as Layout
     from dsource.sources.npz import NpzSource
     from dsource.sources.opening import from_path
     from dsource.sources.tables.source import TableSource
@@ -43,6 +45,8 @@ __getattr__ = lazy_exports(
         "TFRecordSource": "tfrecord",
         "TableSource": "tables.source",
         "TfdsSource": "tfds",
+        "Layout": "layout",
+        "for_inspection": "indexed",
         "from_path": "opening",
     },
 )

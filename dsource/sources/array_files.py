@@ -17,7 +17,8 @@ from dsource.errors import DsourceError
 from dsource.inputs.arrays import as_arrays, label_text
 from dsource.nest import Element
 from dsource.sources import names
-from dsource.sources.arrays import ArraySource, SlicedArray, reading
+from dsource.sources.arrays import ArraySource, SlicedArray, Stored, as_dtype, reading
+from dsource.sources.labels import Labeling, choose_label
 from dsource.sources.listing import (
     LABELED,
     POSSIBLE,
@@ -33,10 +34,9 @@ from dsource.sources.listing import (
     series_of,
     stem_of,
 )
-from dsource.sources.prepare import Preparation, check_array_size, check_pixels, checked_image_size
-from dsource.sources.summary import Summary, spec_text
-from dsource.sources.tables.labels import CLASS_WORDS, checked_task, split_column, task_of
-from dsource.spec import Spec
+from dsource.sources.preparation import Preparation, check_array_size, check_pixels, checked_image_size
+from dsource.sources.summary import Summary
+from dsource.sources.tables.roles import split_column
 
 # Larger arrays stay on the disk, if their file lets a part be read.
 SLICED_BYTES = 2**25
@@ -82,29 +82,24 @@ class ArrayFileSource(ArraySource):
         rescale: bool = True,
         flatten: bool = False,
         one_hot: bool = False,
+        exclude: str | Sequence[str] = (),
         shuffle: bool = True,
         seed: int | None = None,
     ) -> None:
         preparation = Preparation(checked_image_size(image_size), rescale, flatten, one_hot)
-        self._summary = Summary(self._format)
-        listing = list_files(path)
-        splits, class_names = self._read_splits(listing, feature_key, label_key, class_names)
-        if class_names is None and (listing.is_strict or checked_task(task)):
-            splits = _with_labels_for_task(splits, checked_task(task), self._summary)
-        self._hold(_with_common_dtypes(splits), class_names, preparation, shuffle=shuffle, seed=seed)
+        labeling, summary = Labeling(label_key, task, class_names), Summary()
+        stored = self._resolve(list_files(path, exclude), feature_key, labeling, summary)
+        self._hold(stored, labeling, preparation, summary, shuffle=shuffle, seed=seed)
 
     @abc.abstractmethod
     def _members(self, listing: Listing) -> list[Member]: ...
 
-    def _read_splits(
-        self, listing: Listing, feature_key: Element, label_key: str | None, class_names: Sequence[str] | None
-    ) -> tuple[dict[str, Element], Sequence[str] | None]:
-        """Return each split's features, labels and weights, and the names of the classes."""
-        summary, members = self._summary, self._members(listing)
+    def _resolve(self, listing: Listing, feature_key: Element, labeling: Labeling, summary: Summary) -> Stored:
+        members = self._members(listing)
         summary.files.update(member.file for member in members)
         name_missing_shards(sorted({member.file for member in members}), summary)
         splits = _by_split_and_key(listing, _with_single_examples_as_shards(members))
-        class_list = _take_class_list(splits, label_key)
+        class_list = _take_class_list(splits, labeling.key)
         chosen_rows = _take_row_choices(splits)
         unnamed = splits.pop("", {})
         guesses = {}
@@ -115,24 +110,30 @@ class ArrayFileSource(ArraySource):
         if not splits:
             raise DsourceError(f"{listing} holds no arrays. Save the features as x, and the labels as y.")
         splits = names.train_first(splits)
-        keys = _choose_keys(next(iter(splits.values())), feature_key, label_key, listing)
-        used = {*nest.flatten((keys.features, keys.label)), *_WEIGHTS}
+        features, label = _choose_keys(next(iter(splits.values())), feature_key, labeling.key, str(listing))
+        used = {*nest.flatten((features, label)), *_WEIGHTS}
         unused = [shards[0] for found in splits.values() for key, shards in found.items() if key not in used]
         unused += [shards[0] for shards in [*unnamed.values(), *guesses.values()]]
         if unused:
             summary.leave_out(names.listed(unused, 5), warn=bool(used.intersection(unnamed)))
-        loaded = {split: _load_split(split, found, keys) for split, found in splits.items()}
+        loaded = {split: _load_split(split, found, features, label) for split, found in splits.items()}
         if chosen_rows:
             loaded = _with_chosen_rows(loaded["train"], chosen_rows, summary)
-        if keys.label and "test" in loaded and loaded["test"][1] is None:
+        if label and "test" in loaded and loaded["test"][1] is None:
             loaded["unlabeled"] = loaded.pop("test")
-        if isinstance(keys.features, str):
-            stored = next(iter(loaded.values()))[0]
-            summary.features = f"{keys.features} ({spec_text(Spec(stored.shape[1:], stored.dtype))})"
-        summary.label = keys.label or ""
-        if class_names is None and class_list:
-            class_names = _class_names(class_list)
-        return loaded, class_names
+        files = {}
+        for split in loaded:
+            owner = splits.get(split) or splits.get("test") or splits["train"]
+            files[split] = list(dict.fromkeys(one.file for key in owner if key in used for one in owner[key]))
+        return Stored(
+            _with_common_dtypes(loaded),
+            self._format,
+            listing,
+            files,
+            feature_key=features if isinstance(features, str) else "",
+            label_key=label or "",
+            class_names=_class_names(class_list) if class_list and labeling.class_names is None else None,
+        )
 
 
 def data_files(listing: Listing, suffixes: Sequence[str]) -> list[str]:
@@ -218,7 +219,7 @@ def _by_split_and_key(listing: Listing, members: Sequence[Member]) -> dict[str, 
     return {split: dict(found) for split, found in splits.items()}
 
 
-def _take_class_list(splits: dict[str, _Arrays], label_key: str | None) -> Member | None:
+def _take_class_list(splits: dict[str, _Arrays], label_key: object) -> Member | None:
     """Take the array that names the classes out of `splits`. `classes` with a row for each example is the label."""
     found = None
     for arrays in splits.values():
@@ -278,39 +279,28 @@ def _with_chosen_rows(whole: Element, choices: dict[str, np.ndarray], summary: S
     }
 
 
-def _choose_keys(arrays: _Arrays, feature_key: Element, label_key: str | None, listing: Listing) -> names.Keys:
-    available = [key for key in arrays if key not in _WEIGHTS and arrays[key][0].shape]
-    if sorted(available) == ["arr_0", "arr_1"] and feature_key is None and label_key is None:
-        labels, features = sorted(["arr_1", "arr_0"], key=lambda key: len(arrays[key][0].shape) > 1)
-        return names.Keys(features, labels)
+def _choose_keys(arrays: _Arrays, feature_key: Element, label_key: Element, where: str) -> tuple[Element, str | None]:
+    """Return the key of the features or a dict of them, and the label's."""
+    lengths = {key: shards[0].shape[0] for key, shards in arrays.items() if key not in _WEIGHTS and shards[0].shape}
 
     def stored_key(asked: str) -> str:
         spellings = asked, names.without_split(str(asked)), names.without_split(f"train_{asked}")
         return next((key for key in spellings if key in arrays and asked), asked)
 
     feature_key, label_key = nest.map_structure(stored_key, (feature_key, label_key))
-    masks = [key for key in available if names.own_words(key) in (("mask",), ("masks",))]
-    if (
-        label_key is None
-        and len(masks) == 1
-        and len(available) == 2
-        and listing.is_strict
-        and not names.label_keys(available)
-    ):
-        label_key = masks[0]
-    keys = names.choose_keys(available, feature_key, label_key, str(listing), strict=listing.is_strict)
-    length = arrays[nest.flatten(keys.features)[0]][0].shape[0]
-    is_several = isinstance(keys.features, list) or sum(arrays[key][0].shape[0] == length for key in available) > 1
-    if listing.is_strict and is_several and keys.label is None and label_key is None and feature_key is None:
-        raise DsourceError(
-            f"No array of {listing} is clearly the label. It has: {names.listed(available)}. Choose one with "
-            "--set label_key=NAME, or pass --set label_key='' to read no label."
-        )
-    if feature_key is None and keys.label and isinstance(keys.features, list):  # Arrays of other lengths are notes.
-        fitting = [key for key in keys.features if arrays[key][0].shape[0] == arrays[keys.label][0].shape[0]]
-        if fitting and len(fitting) < len(keys.features):
-            return names.choose_keys([*fitting, keys.label], None, keys.label, str(listing))
-    return keys
+    keys = [key for key in lengths if label_key or key not in nest.flatten(feature_key)]
+    otherwise = [key for key in keys if names.own_words(key) in (("mask",), ("masks",)) and len(keys) == 2]
+    if sorted(keys) == ["arr_0", "arr_1"]:
+        otherwise = [min(["arr_1", "arr_0"], key=lambda key: len(arrays[key][0].shape) > 1)]
+    usual = nest.flatten(names.choose_features(list(lengths), feature_key, where))
+    could_be_labeled = len(usual) > 1 or list(lengths.values()).count(lengths[usual[0]]) > 1
+    is_needed = could_be_labeled and feature_key is None
+    label = next(iter(choose_label(keys, label_key, where, otherwise=otherwise[:1], is_needed=is_needed)), None)
+    rest = [key for key in lengths if key != label]
+    if label and feature_key is None:  # Arrays of other lengths are notes.
+        fitting = [key for key in rest if lengths[key] == lengths[label]]
+        rest = rest if names.feature_keys(rest) else fitting or rest
+    return names.choose_features(rest, feature_key, where), label
 
 
 def _class_names(member: Member) -> list[str]:
@@ -320,21 +310,21 @@ def _class_names(member: Member) -> list[str]:
         raise DsourceError(f"{error} Or pass class_names, and it is not read.") from None
 
 
-def _load_split(split: str, arrays: _Arrays, keys: names.Keys) -> Element:
-    wanted = nest.flatten(keys.features)
+def _load_split(split: str, arrays: _Arrays, feature_keys: Element, label: str | None) -> Element:
+    wanted = nest.flatten(feature_keys)
     for key in wanted:
         if key not in arrays:
             raise DsourceError(f"The {split} split has no array {key!r}. It has: {names.listed(list(arrays))}.")
-    features = keys.select_features({key: _opened(arrays[key]) for key in wanted})
+    features = nest.map_structure(lambda key: _opened(arrays[key]), feature_keys)
     weights = next((_loaded(arrays[key]) for key in _WEIGHTS if key in arrays), None)
-    if keys.label not in arrays:
+    if label not in arrays:
         rivals = names.label_keys(list(arrays))
-        if keys.label and rivals:
-            raise DsourceError(f"The {split} split has {rivals[0]!r} where train has {keys.label!r}. Name them alike.")
+        if label and rivals:
+            raise DsourceError(f"The {split} split has {rivals[0]!r} where train has {label!r}. Name them alike.")
         return features, None, weights
-    shards, length = arrays[str(keys.label)], nest.flatten(features)[0].shape[0]
+    shards, length = arrays[str(label)], nest.flatten(features)[0].shape[0]
     if [member.shape[0] for member in shards] != [member.shape[0] for member in arrays[wanted[0]]] and len(shards) > 1:
-        raise DsourceError(f"The shards of {keys.label!r} and {wanted[0]!r} in the {split} split differ in length.")
+        raise DsourceError(f"The shards of {label!r} and {wanted[0]!r} in the {split} split differ in length.")
     for one, other in zip(shards, arrays[wanted[0]], strict=False):
         numbers = [re.findall(r"\d+", stem_of(member.file))[-1:] for member in (one, other)]
         if len(shards) > 1 and numbers[0] != numbers[1]:
@@ -378,30 +368,6 @@ def _check_alike(shards: Sequence[Member]) -> None:
             raise DsourceError(f"{one} has the shape {one.shape}, and {other} has {other.shape}. Save shards alike.")
 
 
-def _with_labels_for_task(splits: dict[str, Element], task: str | None, summary: Summary) -> dict[str, Element]:
-    """Return the splits with floats for a quantity, and with names for class numbers that do not count from 0."""
-    labels = [y for _, y, _ in splits.values() if y is not None]
-    if not labels or not all(isinstance(y, np.ndarray) and y.size == len(y) and y.dtype.kind in "iuf" for y in labels):
-        return splits
-    distinct = np.unique(np.concatenate([y.ravel() for y in labels]))
-    if task is None and labels[0].dtype.kind != "f" and not CLASS_WORDS.intersection(names.own_words(summary.label)):
-        is_sparse = distinct[0] > 1 or distinct[-1] > 1000  # A sample of many classes has gaps too.
-        if is_sparse and task_of(distinct, sum(map(len, labels)), summary.label) == "regression":
-            summary.remarks.append("The label is read as a quantity. For classes, pass --set task=classes.")
-            task = "regression"
-
-    def converted(y: np.ndarray) -> np.ndarray:
-        if task == "regression":
-            return y.astype(np.float32)
-        if task == "classes" or distinct.tolist() == [-1, 1]:
-            if distinct[0] >= 0 and (distinct == np.round(distinct)).all():
-                return y.astype(np.int64)
-            return np.char.mod("%.15g", y.ravel()).astype(object)
-        return y
-
-    return {split: (x, nest.map_structure(converted, y), weights) for split, (x, y, weights) in splits.items()}
-
-
 def _with_common_dtypes(splits: dict[str, Element]) -> dict[str, Element]:
     """Return the splits with train's dtypes where another differs only in width. Bytes and floats mean other things."""
 
@@ -409,12 +375,9 @@ def _with_common_dtypes(splits: dict[str, Element]) -> dict[str, Element]:
         pair = array.dtype.kind + model.dtype.kind
         if array.dtype == model.dtype or not any(set(pair) <= set(group) for group in kinds):
             return array
-        if isinstance(array, SlicedArray):
-            return dataclasses.replace(array, read_as=model.dtype)
-        converted = array.astype(model.dtype)
-        if pair == "ff" or np.array_equal(converted, array):
-            return converted
-        return array
+        converted = as_dtype(array, model.dtype)
+        is_alike = isinstance(array, SlicedArray) or pair == "ff" or np.array_equal(converted, array)  # type: ignore[arg-type]
+        return converted if is_alike else array
 
     (features, labels, _), cast_splits = next(iter(splits.values())), {}
     for split, (x, y, weights) in splits.items():

@@ -11,8 +11,10 @@ from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.sources.digits import drawn_digits
 from dsource.sources.indexed import IndexedSource
+from dsource.sources.labels import numbered
+from dsource.sources.layout import Label, Layout, feature_kinds
 from dsource.sources.lazy_tf import tf
-from dsource.sources.prepare import checked_image_size, numbered
+from dsource.sources.preparation import checked_image_size
 from dsource.spec import Spec
 
 
@@ -25,11 +27,11 @@ class DemoSource(IndexedSource):
         self._size = checked_image_size(image_size) or (32, 32)
         self._files = drawn_digits(["train"])  # A profile should not wait for the rest.
         self._drawn = {"train"}
-        super().__init__({split: len(labels) for split, (_, labels) in self._files.items()}, shuffle=shuffle, seed=seed)
-        self.example_spec = (
-            Spec((*self._size, 3), "float32", value_range=(0, 1)),
-            Spec((), "int64", class_names=numbered(10)),
-        )
+        features = Spec((*self._size, 3), "float32", value_range=(0, 1))
+        label = Label("", "classes", Spec((), "int64", class_names=numbered(10)))
+        lengths = {split: len(labels) for split, (_, labels) in self._files.items()}
+        layout = Layout("DemoSource", lengths, feature_kinds(features), label)
+        super().__init__(layout, features, one_hot=False, shuffle=shuffle, seed=seed)
 
     def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> tf.data.Dataset:
         mode, batch_size = Mode(mode), checked_batch_size(batch_size)

@@ -1,6 +1,8 @@
 """What training and scoring ask of a source whose examples no network can read as they are."""
 
 import abc
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from dsource.source import DataSource
@@ -9,6 +11,16 @@ from dsource.source import DataSource
 Scales: TypeAlias = dict[str, tuple[tuple[float, ...], tuple[float, ...]]]
 # The key of a label that is a quantity. No column has an empty name.
 LABEL_SCALE = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recorded:
+    """What a run stored about its data. `columns` has the categories of each, or None for one of another kind."""
+
+    columns: Mapping[str, Sequence[str] | None]
+    scales: Scales
+    label_shape: tuple[int | None, ...] | None
+    class_names: Sequence[str] | None
 
 
 class EncodableSource(DataSource):

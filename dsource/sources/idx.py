@@ -14,10 +14,11 @@ import numpy as np
 
 from dsource.errors import DsourceError
 from dsource.inputs.arrays import as_arrays
-from dsource.sources.arrays import ArraySource
-from dsource.sources.listing import LABELED, Claim, Format, Listing, is_litter, list_files, set_folders
+from dsource.sources.arrays import ArraySource, Stored
+from dsource.sources.labels import Labeling
+from dsource.sources.listing import LABELED, Claim, Listing, is_litter, list_files, set_folders
 from dsource.sources.names import listed, split_in, split_of_path, train_first
-from dsource.sources.prepare import Preparation, check_array_size, checked_image_size
+from dsource.sources.preparation import Preparation, check_array_size, checked_image_size
 from dsource.sources.summary import Summary
 
 _NAME = re.compile(r"(?P<part>.*?)(?P<kind>images?|labels?)[-._]idx\d.*?(\.gz)?", re.IGNORECASE)
@@ -49,17 +50,22 @@ class IdxSource(ArraySource):
         flatten: bool = False,
         one_hot: bool = False,
         labeled: bool = True,
+        exclude: str | Sequence[str] = (),
         shuffle: bool = True,
         seed: int | None = None,
     ) -> None:
         preparation = Preparation(checked_image_size(image_size), rescale, flatten, one_hot)
-        self._summary = Summary("IDX files")
-        found = _find_splits(list_files(path), self._summary)
+        listing, summary = list_files(path, exclude), Summary()
+        found = _find_splits(listing, summary)
         splits = {split: as_arrays(_read_pair(files, labeled)) for split, files in found.items()}
         for _, labels, _ in splits.values():
             if class_names is None and labels is not None and _is_fashion_mnist(labels):
                 class_names = _FASHION
-        self._hold(splits, class_names, preparation, shuffle=shuffle, seed=seed)
+        files = {
+            split: [path.relative_to(listing.root).as_posix() for path in found[split].values()] for split in found
+        }
+        stored = Stored(splits, "IDX files", listing, files)
+        self._hold(stored, Labeling(class_names=class_names), preparation, summary, shuffle=shuffle, seed=seed)
 
 
 def _idx_files(listing: Listing) -> list[str]:
@@ -183,4 +189,5 @@ def _read_pair(files: dict[str, Path], labeled: bool) -> tuple[np.ndarray, np.nd
     return images, labels.astype(np.int64 if labels.dtype.kind in "iu" else np.float32), None
 
 
-FORMAT = Format("idx", lambda listing: Claim(_idx_files(listing), LABELED), IdxSource)
+def claim(listing: Listing) -> Claim:
+    return Claim(_idx_files(listing), LABELED)

@@ -1,43 +1,160 @@
-"""What the finite ready-made sources share."""
+"""What the ready-made sources share: each has a `Layout`, and reads its examples by index."""
 
-import functools
-from collections.abc import Mapping, Sequence
+import abc
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar, overload
 
+import numpy as np
+
+from dsource import elements, nest
 from dsource.inputs.indexed import Indexed
 from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.pipeline.construction import record_construction
 from dsource.source import DataSource
-from dsource.sources.summary import Summary
+from dsource.sources.encoding import Recorded
+from dsource.sources.labels import Labels, options_for_recorded
+from dsource.sources.layout import Layout
+from dsource.sources.preparation import Preparation
+
+_AnySource = TypeVar("_AnySource")
 
 
 class IndexedSource(Indexed, DataSource):
-    """A source whose splits (`train`, `val`, `test`) have known lengths and are read by index."""
+    """A source that reads what its `layout` says. `features` are the specs of one example's features."""
 
-    _prefers_dataset = True
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
-    def __init__(self, lengths: Mapping[str, int], *, shuffle: bool, seed: int | None) -> None:
-        super().__init__(lengths, shuffle=shuffle, seed=seed)
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        source = super().__new__(cls)
+        source._arguments = args, options
+        return source
+
+    def __init__(self, layout: Layout, features: Element, *, one_hot: bool, shuffle: bool, seed: int | None) -> None:
+        super().__init__(layout.splits, shuffle=shuffle, seed=seed)
+        self.layout = layout
+        self._label_form = Preparation(one_hot=one_hot)
+        self._stored_label = layout.label.spec if layout.label else None
+        self.example_spec = elements.pack(features, nest.map_structure(self._label_form.label_spec, self._stored_label))
         record_construction(self)  # That is the user's only line in this source's pipeline.
 
     def describe(self) -> str:
         """Return what was read: the format, each split's size, the features, the label and what was left out."""
-        return self._summary.text(self._lengths, self.example_spec)
+        return str(self.layout)
 
     def __str__(self) -> str:
         return self.describe()
-
-    @functools.cached_property
-    def _summary(self) -> Summary:
-        return Summary(type(self).__name__)
-
-    @property
-    def _reads_examples_apart(self) -> bool:
-        return not any(map(self._varies_in_size, self._lengths))
 
     def get_example_ids(self, mode: Mode | str) -> Sequence[str]:
         split = self._split(mode)
         return [f"{split}[{index}]" for index in range(self._lengths[split])]
 
+    def reopened(self, **options: object) -> Self:
+        """Return the same files, opened with some options changed."""
+        args, given = self._arguments
+        return type(self)(*args, **given | options)
+
+    def as_recorded(self, recorded: Recorded) -> Self:
+        """Return the source as it was when a run was trained on it, where the defaults have changed since."""
+        options = self._options_for(recorded) if is_ready_made(self) else {}
+        return self.reopened(**options) if options else self
+
+    def _options_for(self, recorded: Recorded) -> dict[str, object]:
+        return options_for_recorded(self.layout.label, recorded)
+
+    def _for_inspection(self) -> Self:
+        source = copy.copy(self)
+        source._avoids_tensorflow = True
+        return source
+
+    @property
+    def _reads_examples_apart(self) -> bool:
+        """Whether an example is the same in any batch."""
+        return not any(map(self._varies_in_size, self._lengths))
+
     def _spec_of(self, split: str) -> Element:
+        if split == "unlabeled":
+            return elements.pack(elements.unpack(self.example_spec)[0])
         return self.example_spec
+
+    def _prepared_labels(self, labels: Element) -> Element:
+        return nest.map_structure(self._label_form.label, labels, self._stored_label)
+
+
+class RowSource(IndexedSource):
+    """Examples that are numbered across all splits, as the rows of a table or the files of a folder are.
+
+    Args:
+        rows: The numbers of each split's examples.
+        name_of: Gives the name of the example with a number.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        features: Element,
+        rows: Mapping[str, np.ndarray],
+        labels: Labels | None,
+        name_of: Callable[[int], str],
+        **options: Any,
+    ) -> None:
+        super().__init__(layout, features, **options)
+        self._rows, self._labels, self._name_of = rows, labels, name_of
+
+    @abc.abstractmethod
+    def _read_features(self, rows: np.ndarray) -> Element: ...
+
+    def _read_labels(self, rows: np.ndarray) -> Element:
+        assert self._labels is not None
+        return nest.map_structure(_as_declared, self._prepared_labels(self._labels.read(rows)), self.example_spec[1])
+
+    def _read(self, split: str, rows: np.ndarray) -> Element:
+        rows = self._rows[split][rows].astype(np.intp)
+        if self._labels is None or split == "unlabeled":
+            return self._read_features(rows)
+        return self._read_features(rows), self._read_labels(rows)
+
+    def get_example_ids(self, mode: Mode | str) -> Sequence[str]:
+        return LazyNames(self._rows[self._split(mode)], self._name_of)
+
+
+class LazyNames(Sequence[str]):
+    """The names of some rows, each made when it is asked for."""
+
+    def __init__(self, rows: np.ndarray, name_of: Callable[[int], str]) -> None:
+        self._rows, self._name_of = rows, name_of
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+    def __getitem__(self, index: int | slice) -> str | list[str]:
+        if isinstance(index, slice):
+            return list(map(self._name_of, self._rows[index]))
+        return self._name_of(self._rows[index])
+
+
+def is_ready_made(source: object) -> bool:
+    """Return whether a source is one of dsource's own. A user's subclass may have changed how it opens and reads."""
+    return isinstance(source, IndexedSource) and type(source).__module__.startswith("dsource.")
+
+
+def for_inspection(source: _AnySource) -> _AnySource:
+    """Return a source for a command that only looks at examples, and has no model whose input they must fit.
+
+    A ready-made one then imports no TensorFlow, and gives small pictures at their own size unless another was asked.
+    """
+    if is_ready_made(source):
+        return source._for_inspection()  # type: ignore[attr-defined]
+    return source
+
+
+def _as_declared(values: np.ndarray, spec: Element) -> np.ndarray:
+    return values.astype(spec.dtype, copy=False)

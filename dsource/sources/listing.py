@@ -7,13 +7,12 @@ import functools
 import glob
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 from dsource.errors import DsourceError
 from dsource.sources import names
-from dsource.sources.indexed import IndexedSource
 from dsource.sources.summary import Summary
 
 MAX_FILES = 2_000_000
@@ -39,7 +38,6 @@ class Listing:
     Attributes:
         files: Paths from `root`, with forward slashes.
         is_chosen: Whether the user named these files, one by one or by a pattern.
-        is_strict: Whether to refuse some doubtful layouts that a source class, when it is called itself, reads.
         excluded: The files that the user asked to leave out.
     """
 
@@ -47,7 +45,6 @@ class Listing:
     files: list[str]
     given: str
     is_chosen: bool = False
-    is_strict: bool = False
     excluded: Sequence[str] = ()
     litter: int = 0
 
@@ -61,11 +58,18 @@ class Listing:
         return f"{self.root}{os.sep}{file.replace('/', os.sep)}"
 
     def ending_in(self, suffixes: Collection[str]) -> list[str]:
-        return [file for file, suffix in zip(self.files, self._suffixes, strict=True) if suffix in suffixes]
+        groups = [files for suffix, files in self.by_suffix.items() if suffix in suffixes]
+        if len(groups) < 2:
+            return list(*groups)
+        chosen = set().union(*groups)
+        return [file for file in self.files if file in chosen]
 
     @functools.cached_property
-    def _suffixes(self) -> list[str]:
-        return list(map(suffix_of, self.files))
+    def by_suffix(self) -> dict[str, list[str]]:
+        groups = collections.defaultdict(list)
+        for file in self.files:
+            groups[suffix_of(file)].append(file)
+        return dict(groups)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,15 +78,6 @@ class Claim:
 
     files: Sequence[str]
     weight: int = STRAY
-
-
-@dataclasses.dataclass(frozen=True)
-class Format:
-    """An entry of `opening.FORMATS`. `claim` is quick, and leaves it to `source` to refuse files that are wrong."""
-
-    name: str
-    claim: Callable[[Listing], Claim]
-    source: Callable[..., IndexedSource]
 
 
 def existing(path: str | os.PathLike[str]) -> Path:
@@ -96,7 +91,7 @@ def existing(path: str | os.PathLike[str]) -> Path:
 def list_files(path: Paths, exclude: str | Sequence[str] = ()) -> Listing:
     """List a file, a folder, a pattern or several files, without the files and folders that match `exclude`."""
     if isinstance(path, Listing):
-        return path
+        return without(path, exclude)
     if isinstance(path, str | os.PathLike) and not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
         matches = sorted(glob.glob(os.path.expanduser(path), recursive=True))  # noqa: PTH111, PTH207
         listing = _list_several(matches or [path], os.fspath(path))
@@ -108,15 +103,15 @@ def list_files(path: Paths, exclude: str | Sequence[str] = ()) -> Listing:
         listing = Listing(existing(path), files, os.fspath(path), litter=litter)
     else:
         listing = _list_several([path], os.fspath(path))
-    return _without(listing, exclude)
+    return without(listing, exclude)
 
 
 def suffix_of(file: str) -> str:
     """Return a file's suffix in lower case, or the one before it if the file is compressed."""
-    _, *suffixes = file.rpartition("/")[2].lower().rsplit(".", 2)
-    if len(suffixes) == 2 and suffixes[1] in _COMPRESSED:
-        return suffixes[0]
-    return "".join(suffixes[-1:])
+    before, dot, suffix = file.rpartition("/")[2].lower().rpartition(".")
+    if suffix in _COMPRESSED and "." in before:
+        return before.rpartition(".")[2]
+    return suffix if dot else ""
 
 
 def stem_of(file: str) -> str:
@@ -160,11 +155,12 @@ def files_by_split(listing: Listing, files: Sequence[str], summary: Summary) -> 
     if len(splits) != 1:
         return names.train_first({str(split): found for split, found in splits.items()})
     split, found = splits.popitem()
-    if split != "train" and listing.is_strict and not listing.is_chosen:
-        for file in (file for file in listing.files if names.split_of_path(file) == "train" and not is_code(file)):
+    if split != "train" and not listing.is_chosen:
+        unread_train_files = [one for one in listing.files if names.split_of_path(one) == "train" and not is_code(one)]
+        if unread_train_files:
             raise DsourceError(
-                f"{listing} has only {split} data that can be read ({found[0]}), and {file} would be passed over. "
-                "Rename or convert that file, or give the one to train on as the path."
+                f"{listing} has only {split} data that can be read ({found[0]}), and {unread_train_files[0]} would be "
+                "passed over. Rename or convert that file, or give the one to train on as the path."
             )
     return {"train": found}  # These files are all that there is, whatever their names.
 
@@ -265,10 +261,14 @@ def _walk(folder: Path, prefix: str, files: list[str], above: set[str]) -> int:
 
 
 def is_litter(name: str) -> bool:
-    return name.lower().startswith(_LITTER_STARTS) or name.lower() in _LITTER
+    name = name.lower()
+    return name.startswith(_LITTER_STARTS) or name in _LITTER
 
 
-def _without(listing: Listing, exclude: str | Sequence[str]) -> Listing:
+def without(listing: Listing, exclude: str | Sequence[str]) -> Listing:
+    """Return the listing without the files and folders that match these names or patterns."""
+    if exclude in ((), []):
+        return listing
     if not isinstance(exclude, list | tuple):
         exclude = [str(exclude)]
     excluded: set[str] = set()

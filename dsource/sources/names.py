@@ -3,7 +3,6 @@
 Names are matched by their words, whatever the letter case and the separators, so `contest` names no split.
 """
 
-import dataclasses
 import functools
 import itertools
 import re
@@ -35,7 +34,7 @@ PICTURE_WORDS = _vocabulary("image images img imgs photo photos picture pictures
 # These say that a folder holds data, and not of which class.
 GENERIC_WORDS = PICTURE_WORDS | _vocabulary(
     "data dataset datasets set sets files raw all input inputs original resized archive split splits x "
-    "audio wav wavs clips recordings text texts txt"
+    "audio wav wavs flac mp3 ogg clips recordings text texts txt"
 )
 PART_WORDS = _vocabulary("part parts shard chunk batch fold")
 MASK_WORDS = _vocabulary(
@@ -52,6 +51,7 @@ _ASIDE_NAMES = _vocabulary("meta sample samples example examples output outputs 
 
 _LABEL_WORDS = _vocabulary("label labels lbl lbls target targets")
 _CLASS_WORDS = _vocabulary("y ys class classes")
+_TAG_WORDS = _vocabulary("tags genres topics keywords attributes categories findings")
 _FEATURE_WORDS = PICTURE_WORDS | _vocabulary("x xs features inputs input")
 _KEY_AFFIXES = _vocabulary("id ids idx index name set data true gt code value variable column orig image encoded")
 _CLASS_NAME_KEYS = _vocabulary("classnames classes labelnames targetnames listclasses classlist categories")
@@ -149,6 +149,10 @@ def is_class_list(key: str) -> bool:
     return plain(key) in _CLASS_NAME_KEYS
 
 
+def is_tag_key(key: str) -> bool:
+    return not _TAG_WORDS.isdisjoint(own_words(key))
+
+
 def label_keys(keys: Sequence[str]) -> list[str]:
     """Return the keys that most clearly name a label: `label` or `class_id`, or else `fine_label`."""
     clear, likely = [], []
@@ -189,57 +193,34 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}s"
 
 
-@dataclasses.dataclass(frozen=True)
-class Keys:
-    """The keys of the features and the label. One feature key gives a bare array, and a list of them gives a dict."""
-
-    features: str | list[str]
-    label: str | None
-
-    def select_features(self, values: Mapping[str, Element]) -> Element:
-        if isinstance(self.features, str):
-            return values[self.features]
-        return {key: values[key] for key in self.features}
+def key_like(asked: object, keys: Sequence[str]) -> str | None:
+    """Return the key of this name, or the only one that differs from it just in letter case and separators."""
+    if str(asked) in keys:
+        return str(asked)
+    alike = [key for key in keys if plain(key) == plain(str(asked))]
+    return alike[0] if len(alike) == 1 else None
 
 
-def choose_keys(
-    available: Sequence[str],
-    feature_key: Element,
-    label_key: str | None,
-    where: str,
-    images: Sequence[str] = (),
-    *,
-    strict: bool = False,
-) -> Keys:
-    """Fill in the keys that are not given from the usual names. An only image is the features, and the rest notes.
+def asked_keys(asked: object, keys: Sequence[str], where: str) -> list[str]:
+    """Return the keys that an option names: one, a list, or several with commas between them."""
+    if not isinstance(asked, list | tuple):
+        asked = [asked] if str(asked) in keys else str(asked).split(",")
+    for name in asked:
+        if key_like(name, keys) is None:
+            raise DsourceError(f"{where} has no {name!r}. It has: {listed(keys, 100)}.")
+    return [str(key_like(name, keys)) for name in asked]
 
-    Of several keys that could be the label, the shortest is taken. With `strict` they are refused.
-    """
-    asked = [feature_key] if isinstance(feature_key, str) else list(feature_key or ())
-    for key in [*asked, label_key or None]:
-        if key is not None and key not in available:
-            raise DsourceError(f"{where} has no {key!r}. It has: {listed(available)}.")
-    if label_key is None:
-        labels = label_keys([key for key in available if key not in asked])
-        # `label_name` only spells `label` out.
-        labels = [key for key in labels if "name" not in own_words(key)] or labels
-        if strict and len(labels) > 1:
-            raise DsourceError(
-                f"In {where}, {' and '.join(map(repr, labels))} could each be the label. Choose one, as in "
-                f"--set label_key={labels[0]}."
-            )
-        label_key = min(labels, key=lambda key: (plain(key) not in ("label", "labels"), len(key)), default=None)
-    label_key = label_key or None  # An empty key asks for no label.
-    if isinstance(feature_key, str):
-        return Keys(feature_key, label_key)
+
+def choose_features(keys: Sequence[str], asked: object, where: str, images: Sequence[str] = ()) -> Element:
+    """Return the one key of the features, or a dict of several. Beside an only image, the other keys are notes."""
     if asked:
-        return Keys(asked, label_key)
-    rest = [key for key in available if key != label_key]
-    if not rest:
-        raise DsourceError(f"{where} has no features beside its label. It has: {listed(available) or 'nothing'}.")
-    usual = feature_keys(rest)
-    for candidates in ([key for key in images if key != label_key], rest, usual):
+        found = asked_keys(asked, keys, where)
+        return found[0] if isinstance(asked, str) and len(found) == 1 else {key: key for key in found}
+    if not keys:
+        raise DsourceError(f"{where} has no features beside its label. Pass --set label_key='' if it has no label.")
+    usual = feature_keys(keys)
+    for candidates in ([key for key in images if key in keys], keys, usual):
         if len(candidates) == 1:
-            return Keys(candidates[0], label_key)
+            return candidates[0]
     bare = [key for key in usual if key.isalpha()]
-    return Keys(min(bare, key=len, default=None) or rest, label_key)
+    return min(bare, key=len, default=None) or {key: key for key in keys}

@@ -7,7 +7,7 @@ import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -19,13 +19,15 @@ from dsource.inputs.arrays import as_arrays
 from dsource.nest import Element
 from dsource.sources import names
 from dsource.sources.array_files import SLICED_BYTES, ArrayFileSource, Member, claim_of, data_files
+from dsource.sources.arrays import Stored
 from dsource.sources.folders.classes import weight_of
-from dsource.sources.folders.label_tables import Labeling, claim_with_tables, find_examples, naming_tables
-from dsource.sources.listing import LABELED, POSSIBLE, Claim, Format, Listing, set_folders, stem_of, suffix_of
-from dsource.sources.prepare import check_array_size
+from dsource.sources.folders.label_tables import claim_with_tables, find_examples, naming_tables
+from dsource.sources.labels import Labeling
+from dsource.sources.listing import LABELED, POSSIBLE, Claim, Listing, set_folders, stem_of, suffix_of
+from dsource.sources.preparation import check_array_size
 from dsource.sources.summary import Summary
 from dsource.sources.tables.header import Dialect
-from dsource.sources.tables.sheets import read_sheet
+from dsource.sources.tables.sheets import read_head, read_sheet
 
 _SUFFIXES = ("npz", "npy")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip file's member: the lengths of its name and of its extras
@@ -47,26 +49,26 @@ class NpzSource(ArrayFileSource):
             return members
         return members + [_labels_in_table(listing, file) for file in _label_tables(listing)]
 
-    def _read_splits(
-        self, listing: Listing, feature_key: Element, label_key: str | None, class_names: Sequence[str] | None
-    ) -> tuple[dict[str, Element], Sequence[str] | None]:
+    def _resolve(self, listing: Listing, feature_key: Element, labeling: Labeling, summary: Summary) -> Stored:
         if not _has_file_for_each_example(listing):
-            return super()._read_splits(listing, feature_key, label_key, class_names)
-        labeling = Labeling(class_names, label_key=label_key)
-        examples, splits = find_examples(listing, listing.ending_in(["npy"]), self._summary, labeling), {}
-        for split, files in examples.files.items():
-            members = [_members_of(listing, file)[0] for file in files]
-            shape = members[0].shape
-            for member in (member for member in members if member.shape != shape):
-                raise DsourceError(f"{members[0]} has the shape {shape}, and {member} has {member.shape}. Pad them.")
-            check_array_size(
-                (len(files), *shape), len(files) * math.prod(shape) * members[0].dtype.itemsize, str(listing)
-            )
-            splits[split] = as_arrays(np.stack([member.open() for member in members])), examples.labels.get(split), None
-        self._ids = examples.files
-        if examples.label_spec is None:
-            return splits, None
-        return splits, examples.label_spec.class_names
+            return super()._resolve(listing, feature_key, labeling, summary)
+        examples = find_examples(listing, listing.ending_in(["npy"]), labeling, None, "utf-8", summary)
+        files, labels, splits = examples.layout(self._format, "").files, examples.labels, {}
+        for split, rows in examples.rows.items():
+            y = labels.read(rows).astype(labels.label.spec.dtype) if labels and split != "unlabeled" else None
+            splits[split] = _stacked([_members_of(listing, file)[0] for file in files[split]]), y, None
+        class_names = labels.label.spec.class_names if labels else None
+        return Stored(splits, self._format, listing, files, class_names=class_names, ids=files)
+
+
+def _stacked(members: list[Member]) -> np.ndarray:
+    first = members[0]
+    for member in members:
+        if member.shape != first.shape:
+            raise DsourceError(f"{first} has the shape {first.shape}, and {member} has {member.shape}. Pad them.")
+    shape = len(members), *first.shape
+    check_array_size(shape, math.prod(shape) * first.dtype.itemsize, str(first))
+    return as_arrays(np.stack([member.open() for member in members]))
 
 
 def _has_file_for_each_example(listing: Listing) -> bool:
@@ -83,7 +85,7 @@ def _label_tables(listing: Listing) -> list[str]:
     found = []
     for file in (file for file in listing.ending_in(["csv"]) if names.label_keys([stem_of(file)])):
         with contextlib.suppress(DsourceError):  # It may belong to data of another format.
-            if read_sheet(listing, file, Dialect(), Summary(is_silent=True), head_only=True).table.num_columns == 1:
+            if read_head(listing, file).table.num_columns == 1:
                 found.append(file)
     return found
 
@@ -157,16 +159,13 @@ def _blaming(path: Path) -> Iterator[None]:
         raise DsourceError(f"{path} is truncated, corrupt or no NumPy file ({error}). Save it again.") from None
 
 
-def _claim(listing: Listing) -> Claim:
+def claim(listing: Listing) -> Claim:
     if not listing.ending_in(_SUFFIXES):
         return Claim([])
     if _has_file_for_each_example(listing):
         return claim_with_tables(listing, listing.ending_in(["npy"]))
-    claim = claim_of(listing, data_files(listing, _SUFFIXES), _members_of)
+    found = claim_of(listing, data_files(listing, _SUFFIXES), _members_of)
     tables = listing.ending_in(["csv"])
-    if claim.weight == POSSIBLE and tables and tables == _label_tables(listing):
-        return Claim([*claim.files, *tables], LABELED)
-    return claim
-
-
-FORMAT = Format("numpy", _claim, NpzSource)
+    if found.weight == POSSIBLE and tables and tables == _label_tables(listing):
+        return Claim([*found.files, *tables], LABELED)
+    return found

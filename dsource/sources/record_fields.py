@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import io
 import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -12,8 +11,9 @@ import numpy as np
 
 from dsource.errors import DsourceError
 from dsource.nest import Element
-from dsource.sources.images import DEFAULT_SIZE, common_spec, opened, resized, starts_like_image, to_pixels
+from dsource.sources.images import DEFAULT_SIZE, Decoding, starts_like_image
 from dsource.sources.lazy_tf import tf
+from dsource.sources.summary import Summary
 from dsource.spec import Spec, as_specs
 
 _DTYPES = {"bytes_list": "string", "int64_list": "int64", "float_list": "float32"}
@@ -29,26 +29,23 @@ class Field:
     spec: Spec
     parser: object
     content: Literal["values", "image", "raw"] = "values"
+    decoding: Decoding | None = None  # for image files
 
     def decode(self, values: np.ndarray, key: str) -> np.ndarray:
         """Turn a parsed batch into the form of `spec`."""
         spec: Element = self.spec  # Images and raw arrays have every size.
         if self.content == "values":
             return values.astype(spec.dtype, copy=False)
-        if self.content == "raw":
-            size = math.prod(spec.shape) * spec.dtype.itemsize
-            wrong = set(map(len, values)) - {size}
-            if wrong:
-                raise DsourceError(f"{key!r} has {wrong.pop():,} bytes, where {spec} takes {size:,}.")
-            return np.frombuffer(b"".join(values), spec.dtype).reshape(len(values), *spec.shape).copy()
-        images = np.empty((len(values), *spec.shape), np.uint8)
-        for place, data in enumerate(values):
-            with opened(io.BytesIO(data), f"The image {key!r}") as image:
-                images[place] = resized(to_pixels(image, spec.shape[2], spec.shape[:2]), spec.shape[:2])
-        return images
+        if self.decoding:
+            return self.decoding.decode_all(list(values), lambda _: f"The image {key!r}")
+        size = math.prod(spec.shape) * spec.dtype.itemsize
+        wrong = set(map(len, values)) - {size}
+        if wrong:
+            raise DsourceError(f"{key!r} has {wrong.pop():,} bytes, where {spec} takes {size:,}.")
+        return np.frombuffer(b"".join(values), spec.dtype).reshape(len(values), *spec.shape).copy()
 
 
-def infer_field(key: str, sample: Sequence[Example], image_size: tuple[int, int] | None) -> Field:
+def infer_field(key: str, sample: Sequence[Example], decoding: Decoding, summary: Summary) -> Field:
     """Work out how to read a feature from a sample of the examples."""
     kind, lists = _stored(key, sample)
     dtype, lengths = tf.as_dtype(_DTYPES[kind]), set(map(len, lists))
@@ -61,17 +58,20 @@ def infer_field(key: str, sample: Sequence[Example], image_size: tuple[int, int]
         blobs = [values[0] for values in lists]
         images = list(filter(starts_like_image, blobs))
         if images:
-            return Field(common_spec(images, image_size), parser, "image")
+            decoding = decoding.fitted(images, summary)
+            return Field(decoding.spec, parser, "image", decoding)
         if len(set(map(len, blobs))) == 1 and not all(map(_is_text, blobs)):
             return Field(Spec(_raw_shape(key, len(blobs[0]), sample[0]), "uint8"), parser, "raw")
     return Field(Spec((), dtype), parser)
 
 
-def declared_field(key: str, declared: Element, sample: Sequence[Example], image_size: tuple[int, int] | None) -> Field:
+def declared_field(
+    key: str, declared: Element, sample: Sequence[Example], decoding: Decoding, summary: Summary
+) -> Field:
     """Work out how to read a feature as a Spec, a `(shape, dtype)` pair or one of `tf.io`'s classes declares it."""
     kind, lists = _stored(key, sample)
     if isinstance(declared, tf.io.FixedLenFeature):
-        found = infer_field(key, sample, image_size)
+        found = infer_field(key, sample, decoding, summary)
         if declared.dtype == tf.string and found.content != "values":
             return dataclasses.replace(found, parser=declared)
         return Field(Spec(declared.shape, declared.dtype), declared)
@@ -88,9 +88,9 @@ def declared_field(key: str, declared: Element, sample: Sequence[Example], image
             height, width, channels = (*spec.shape, 1, None, None)[:3]
             if len(spec.shape) not in (2, 3) or channels not in (1, 3):
                 raise DsourceError(f"{key!r} holds image files. Declare its shape as (height, width, 1 or 3).")
-            if height and width and not image_size:
-                image_size = height, width
-            return Field(Spec((*(image_size or DEFAULT_SIZE), channels), "uint8"), parser, "image")
+            size = decoding.size or ((height, width) if height and width else DEFAULT_SIZE)
+            decoding = Decoding(size, channels, decoding.bit_depth).fitted([one[0] for one in lists if one], summary)
+            return Field(decoding.spec, parser, "image", decoding)
         if None in spec.shape:
             raise DsourceError(f"{key!r} holds an array's raw bytes, so its declared shape must give every size.")
         return Field(spec, parser, "raw")

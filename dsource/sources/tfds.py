@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import difflib
 import functools
 import os
@@ -15,15 +16,17 @@ import numpy as np
 
 from dsource import elements, nest
 from dsource.errors import DsourceError
-from dsource.explain import summary
+from dsource.explain import summary as error_summary
 from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.sources.images import DEFAULT_SIZE
 from dsource.sources.indexed import IndexedSource
+from dsource.sources.labels import choose_label
+from dsource.sources.layout import Label, Layout, feature_kinds
 from dsource.sources.lazy_tf import tf
-from dsource.sources.listing import LABELED, Claim, Format, Listing, folder_of
-from dsource.sources.names import choose_keys, listed, split_named
-from dsource.sources.prepare import Preparation, checked_image_size, is_image
+from dsource.sources.listing import LABELED, Claim, Listing, folder_of
+from dsource.sources.names import choose_features, listed, split_named
+from dsource.sources.preparation import Preparation, checked_image_size, is_image
 from dsource.sources.records import RecordFiles
 from dsource.sources.summary import Summary
 from dsource.spec import Spec
@@ -47,6 +50,7 @@ class TfdsSource(IndexedSource):
         download: Whether to download and prepare a data set that is not yet in `data_dir`.
     """
 
+    _prefers_dataset = True
     _missing_hint = "Choose the splits, as in --set 'train_split=train[:90%]' --set 'eval_split=train[90%:]'."
 
     def __init__(
@@ -66,32 +70,34 @@ class TfdsSource(IndexedSource):
         seed: int | None = None,
     ) -> None:
         size = checked_image_size(image_size)
-        self._summary = Summary("a tensorflow-datasets data set")
+        summary, listing = Summary(), None
         if isinstance(name, Listing):
-            name = self._only_prepared_folder(name)
+            listing, name = name, _only_prepared_folder(name, summary)
         builder = _prepared_builder(name, data_dir, download)
         self._features = builder.info.features
         splits = _choose_splits(list(builder.info.splits), train_split, eval_split)
         unread = [split for split in builder.info.splits if not any(split in chosen for chosen in splits.values())]
         if unread:
-            self._summary.leave_out(f"the split {listed(unread)}", warn=False)
+            summary.leave_out(f"the split {listed(unread)}", warn=False)
         self._records = {split: _SplitRecords(builder, slices) for split, slices in splits.items()}
-        super().__init__({split: len(records) for split, records in self._records.items()}, shuffle=shuffle, seed=seed)
 
         specs = _specs_by_key(self._features)
         self._keys = _choose_keys(specs, builder.info, feature_key, label_key)
         self._stored = nest.map_structure(specs.__getitem__, self._keys)
         if size is None and any(is_image(spec) and None in spec.shape for spec in nest.flatten(self._stored[0])):
             size = DEFAULT_SIZE
-        self._preparation = Preparation(size, rescale, one_hot=one_hot)
-        self.example_spec = self._preparation.example_spec(*self._stored)
+        self._preparation = Preparation(size, rescale)
+        features, label = nest.map_structure(self._preparation.feature_spec, self._stored[0]), None
+        if self._stored[1] is not None:
+            task = "classes" if getattr(self._stored[1], "class_names", None) else None
+            label = Label("", task, self._stored[1], tuple(nest.flatten(self._keys[1])))
+        lengths = {split: len(records) for split, records in self._records.items()}
+        layout = Layout("a tensorflow-datasets data set", lengths, feature_kinds(features), label)
+        layout = dataclasses.replace(layout.completed(summary, listing), root=Path(builder.data_dir))
+        super().__init__(layout, features, one_hot=one_hot, shuffle=shuffle, seed=seed)
 
-    def _only_prepared_folder(self, listing: Listing) -> Path:
-        folders = _prepared_folders(listing)
-        if len(folders) != 1:
-            raise DsourceError(f"{listing} holds {len(folders)} prepared data sets ({listed(folders, 5)}). Give one.")
-        self._summary.files.update(file for file in listing.files if folder_of(file) == folders[0])
-        return listing.root / folders[0]
+    def _spec_of(self, split: str) -> Element:
+        return self.example_spec
 
     def _pipeline(self, split: str, rows: tf.data.Dataset, batch_size: int | None) -> tf.data.Dataset:
         records = self._records[split]
@@ -153,7 +159,7 @@ class TfdsSource(IndexedSource):
         features, labels = nest.map_structure(dense, self._keys)
         return elements.pack(
             nest.map_structure(self._preparation.feature, features, self._stored[0]),
-            nest.map_structure(self._preparation.label, labels, self._stored[1]),
+            self._prepared_labels(labels),
         )
 
 
@@ -166,7 +172,15 @@ def _prepared_folders(listing: Listing) -> list[str]:
     return [folder_of(file) for file in infos if is_prepared_folder(listing.root / folder_of(file))]
 
 
-def _claim(listing: Listing) -> Claim:
+def _only_prepared_folder(listing: Listing, summary: Summary) -> Path:
+    folders = _prepared_folders(listing)
+    if len(folders) != 1:
+        raise DsourceError(f"{listing} holds {len(folders)} prepared data sets ({listed(folders, 5)}). Give one.")
+    summary.files.update(file for file in listing.files if folder_of(file) == folders[0])
+    return listing.root / folders[0]
+
+
+def claim(listing: Listing) -> Claim:
     folders = set(_prepared_folders(listing))
     return Claim([file for file in listing.files if folders and folder_of(file) in folders], LABELED)
 
@@ -205,7 +219,7 @@ def _prepared_builder(
         builder.download_and_prepare()
     # Each data set brings its own downloads and parsers.
     except Exception as error:
-        raise DsourceError(f"Could not download and prepare {name} in {folder}. {summary(error)}") from error
+        raise DsourceError(f"Could not download and prepare {name} in {folder}. {error_summary(error)}") from error
     return builder
 
 
@@ -311,12 +325,12 @@ def _choose_keys(
     groups = [key for key in nest.flatten((feature_key, label_key)) if members(key)]
     available = [key for key in specs if not any(key.startswith(f"{group}/") for group in groups)] + groups
     images = [key for key, spec in specs.items() if is_image(spec)]
-    keys = choose_keys(available, feature_key, label_key, info.name, images)
-    features, label = keys.select_features({key: key for key in available}), keys.label
-    if info.supervised_keys and feature_key is None:
-        features = info.supervised_keys[0]
-    if info.supervised_keys and label_key is None:
-        label = info.supervised_keys[1]
+    features, label = (info.supervised_keys or (None, None))[:2]
+    if label is None or label_key is not None:
+        others = [key for key in available if key not in nest.flatten(feature_key)]
+        label = next(iter(choose_label(others, label_key, info.name)), None)
+    if features is None or feature_key is not None:
+        features = choose_features([key for key in available if key != label], feature_key, info.name, images)
     return nest.map_structure(lambda key: members(key) or key, (features, label or None))
 
 
@@ -329,6 +343,3 @@ def _padded_batch(spec: Spec, *examples: np.ndarray) -> np.ndarray:
         filled: Element = (place, *map(slice, example.shape))
         batch[filled] = example[()]
     return batch
-
-
-FORMAT = Format("tfds", _claim, TfdsSource)

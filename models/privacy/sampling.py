@@ -115,7 +115,8 @@ def examples_of_source(source: DataSource, class_weight: ClassWeight) -> Example
             f"{type(source).__name__} has get_examples but an unknown length. Poisson sampling needs get_epoch_length."
         )
 
-    chosen = " and ".join(getattr(source, "_options_from_data", ()))
+    by_data = getattr(getattr(source, "layout", None), "chosen_by_data", ())
+    chosen = " and ".join(sorted({"sample_rate", "seconds", "bit_depth"}.intersection(by_data)))
     if chosen:
         raise DsourceError(
             f"{type(source).__name__} chose {chosen} from the training files, so one file could change every example "

@@ -1,5 +1,6 @@
 """The data of a run: encoded for a network, recorded in the run's folder, and held against that record later."""
 
+import ast
 import dataclasses
 
 from dsource import DsourceError, Mode, elements, nest
@@ -7,7 +8,8 @@ from dsource.inputs import Inputs, Source, open_inputs
 from dsource.inputs.sources import Delegate, declared_spec
 from dsource.models.training.settings import RunData, StoredSpec
 from dsource.nest import Element
-from dsource.sources.encoding import EncodableSource, Scales
+from dsource.sources.encoding import EncodableSource, Recorded, Scales
+from dsource.sources.indexed import IndexedSource
 
 _LISTED = 5
 
@@ -28,6 +30,8 @@ class EncodedData(Delegate):
 
 def for_network(source: Source, batch_size: int, earlier: RunData | None) -> Source:
     """Return the data as a network takes it. A table is scaled as it was in the `earlier` run, if there is one."""
+    if earlier is not None and isinstance(source, IndexedSource):
+        source = source.as_recorded(_as_recorded(earlier))
     with open_inputs(source, Mode.TRAIN, batch_size) as inputs:
         training = inputs.source
     if not isinstance(training, EncodableSource) or not training.wants_encoding:
@@ -66,6 +70,15 @@ def refuse_if_changed(earlier: RunData | None, now: RunData) -> None:
             f"The data has changed since the run was trained: {'; '.join(changes[:_LISTED])}. "
             f"Give the data that it was trained on ({earlier.as_arguments()}), or start a new run."
         )
+
+
+def _as_recorded(earlier: RunData) -> Recorded:
+    columns, label = {}, earlier.specs.get("label")
+    for name, spec in earlier.specs.items():
+        role, _, key = name.partition(" ")
+        if role == "column":
+            columns[ast.literal_eval(key or "''")] = spec.class_names
+    return Recorded(columns, earlier.scales, label.shape if label else None, label.class_names if label else None)
 
 
 def _example_specs(inputs: Inputs) -> dict[str, StoredSpec]:

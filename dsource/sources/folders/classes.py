@@ -1,11 +1,12 @@
 """The split and the class of each file, from the names of its folders."""
 
 import collections
+import contextlib
 import dataclasses
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Self
 
 from dsource.errors import DsourceError
@@ -15,6 +16,7 @@ from dsource.sources.summary import Summary
 
 # Fewer files than this, with no classes, more likely illustrate other data.
 _LEAST_UNLABELED = 10
+_BY_FOLDER = "the folder"
 _NUMBERED_NAME = re.compile(r"(?P<name>[^\W\d_][^\d]*?)[-_. (]+\d+\)?")
 _MASK_FOLDER_WORDS = frozenset({"masks", "gt", "groundtruth", "annotations", "segmentations", "trimaps"})
 _CAMERA_WORDS = {"dsc", "dscn", "dscf", "pxl", "frame", "screenshot", "scan", "file", "sample", "copy"}
@@ -49,17 +51,28 @@ def weight_of(files: Sequence[str]) -> int:
 
 def place_by_folders(
     listing: Listing, files: Sequence[str], summary: Summary, class_level: int | None = None
-) -> dict[str, Place]:
-    """Return the place of each file that is read. The others are named in `summary`."""
-    summary.label = "the folder"
+) -> tuple[dict[str, Place], str]:
+    """Return the place of each file that is read, and where the classes come from. `summary` names the other files."""
     if class_level is not None:
-        return _place_at_level(files, summary, class_level)
+        return _place_at_level(files, summary, class_level), _BY_FOLDER
     reader = _FolderReader(listing, summary)
     places = reader.read(_tree(files))
     places = _with_splits_from_file_names(places)
     if all(place.label is None for place in places.values()):
-        return _with_classes_from_file_names(places, summary)
-    return _with_agreed_classes(places)
+        return _with_classes_from_file_names(places), "the start of the file's name"
+    return _with_agreed_classes(places), _BY_FOLDER
+
+
+def has_class_folders(listing: Listing, files: Sequence[str]) -> bool:
+    with contextlib.suppress(DsourceError):
+        places, origin = place_by_folders(listing, files, Summary(is_silent=True))
+        return origin == _BY_FOLDER and len({place.label for place in places.values()} - {None}) > 1
+    return False
+
+
+def are_shards(folders: Collection[str]) -> bool:
+    """Return whether folders are numbered as the shards of a download are: `00000`, `00001` and so on."""
+    return all(re.fullmatch(r"0\d{3,}", name) for name in folders) and min(map(int, folders), default=1) == 0
 
 
 class _FolderReader:
@@ -136,8 +149,6 @@ class _FolderReader:
             return False
         if (len(by_split) == 1 or (not is_deep and len(rests) > 1)) and any(_rest(folder.name) for folder in named):
             return False
-        if is_deep and not self._listing.is_strict:
-            return True
         level = named[0].path.count("/") + 1
         raise DsourceError(
             f"In {self._listing}, {names.listed([folder.path for folder in named])} could be splits, or classes like "
@@ -189,11 +200,12 @@ class _FolderReader:
             return
         if len(classes) == 1 and len(folder.files) > len(classes[0].all_files()):
             self._leave_out(folder, classes.pop(), "below the folder that holds most files")
-        if not classes or (len(classes) == 1 and is_alone and self._listing.is_strict):
+        if not classes or (len(classes) == 1 and is_alone):
             self._place(folder.all_files(), split, None)  # An only folder wraps the files, and is no class.
             return
         self._summary.leave_out_files(folder.files, "in no class folder")
         self._refuse_masks_as_class(classes)
+        self._refuse_shards_as_classes(classes)
         self._remark_on_twin_subfolders(classes)
         for inner in classes:
             if is_alone and _is_only_a_split(inner.name) and names.split_in(inner.name) == "test":
@@ -208,12 +220,23 @@ class _FolderReader:
         if has_pictures:
             words = names.MASK_WORDS
         masks = [folder for folder in classes if words.intersection(names.own_words(folder.name))]
-        if self._listing.is_strict and 0 < len(masks) < len(classes):
+        if 0 < len(masks) < len(classes):
             raise DsourceError(
                 f"{masks[0].path} could be a class, or hold masks. Masks must be pictures that are named as theirs "
                 f"are, or like 7_mask.png. For a class, pass --set class_level={masks[0].path.count('/') + 1}. To "
                 f"read no masks, pass --set exclude={_exclusion(masks)}."
             )
+
+    def _refuse_shards_as_classes(self, classes: list[_Folder]) -> None:
+        """Some data sets do number their classes so. In a shard, the files' numbers go on from the folder's."""
+        if not are_shards([folder.name for folder in classes]):
+            return
+        doubt = f"{names.listed([folder.path for folder in classes], 3)} could be shards, and no classes."
+        stems = [(stem_of(file), folder.name) for folder in classes for file in folder.files[:3]]
+        if all(stem.isdigit() and stem.startswith(shard) and stem != shard for stem, shard in stems):
+            level = classes[0].path.count("/") + 1
+            raise DsourceError(f"{doubt} For shards, pass --set class_level=0. For classes, --set class_level={level}.")
+        self._summary.warn(f"{doubt} To read them as shards, pass --set class_level=0.")
 
     def _remark_on_twin_subfolders(self, classes: list[_Folder]) -> None:
         inner = sorted(set(classes[0].inner).intersection(*(folder.inner for folder in classes)))
@@ -319,19 +342,20 @@ def _with_splits_from_file_names(places: dict[str, Place]) -> dict[str, Place]:
     return splits
 
 
-def _with_classes_from_file_names(places: dict[str, Place], summary: Summary) -> dict[str, Place]:
+def _with_classes_from_file_names(places: dict[str, Place]) -> dict[str, Place]:
     """Return the places with classes from names such as `cat.12.jpg`, if every training file has one."""
     labels = {}
-    for file in places:
+    for file, place in places.items():
         numbered = _NUMBERED_NAME.fullmatch(stem_of(file))
         if numbered and not names.is_generic(numbered["name"]):
             labels[file] = class_name(names.without_split(numbered["name"]))
+        elif place.split == "train":
+            return places
     counts = collections.Counter(labels.get(file) for file, place in places.items() if place.split == "train")
-    if None in counts or len(counts) < 2 or min(counts.values()) < 2:
+    if len(counts) < 2 or min(counts.values()) < 2:
         return places
     if any(_CAMERA_WORDS.intersection(names.own_words(str(label))) for label in counts):
         return places
-    summary.label = "the start of the file's name"
     return {file: Place(place.split, labels.get(file)) for file, place in places.items()}
 
 

@@ -5,48 +5,66 @@ import contextlib
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsource.errors import DsourceError
-from dsource.sources import names
-from dsource.sources.folders.classes import Place, class_name, place_by_folders, weight_of
+from dsource.sources import labels, names, tags
+from dsource.sources.folders.classes import Place, are_shards, place_by_folders, weight_of
+from dsource.sources.labels import Labeling, Labels
+from dsource.sources.layout import Layout, feature_kinds
 from dsource.sources.listing import LABELED, Claim, Listing, folder_of, is_aside_file, stem_of, suffix_of
 from dsource.sources.summary import Summary
-from dsource.sources.tables import labels as table_labels
+from dsource.sources.tables import roles
 from dsource.sources.tables.delimited import Sheet, read_text
 from dsource.sources.tables.header import HEAD_ROWS, Dialect
-from dsource.sources.tables.sheets import TABLE_SUFFIXES, read_sheet
-from dsource.sources.tables.values import as_text
+from dsource.sources.tables.sheets import read_sheet, tables_in
+from dsource.sources.values import as_text
 from dsource.spec import Spec
 
 _MAX_TABLES = 30
 # Tables of these names list the files too, but with made-up labels or a model's.
 _GUESSES = {"submission", "submissions", "submit", "scores", "results", "predictions"}
+_SIDECARS = ("cls", "txt", "json", "caption")
+_BOX_KEYS = {"xmin", "x1", "bbox", "box", "boxes", "left"}
 _FILE_WORDS = names.GENERIC_WORDS | {"id", "file", "filename", "fname", "name", "path", "filepath"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Labeling:
-    """The options that say where labels come from."""
-
-    class_names: Sequence[str] | None = None
-    class_level: int | None = None
-    label_key: str | None = None
-    task: str | None = None
-    encoding: str = "utf-8"
-
-
-@dataclasses.dataclass(frozen=True)
 class Examples:
-    """Each split's files, with their labels where it has them."""
+    """Files that each hold one example. `rows` are the places of each split's examples in `files` and `labels`."""
 
-    files: dict[str, list[str]]
-    labels: dict[str, np.ndarray]
-    label_spec: Spec | None
+    files: list[str]
+    rows: dict[str, np.ndarray]
+    labels: Labels | None
+
+    @classmethod
+    def of(cls, files: list[str], splits: Iterable[str], found: Labels | None, summary: Summary) -> Self:
+        """Return the files in their splits, without those that lack the label which others there have."""
+        summary.files.update(files)
+        owners = np.array(list(map(names.SPLITS.index, splits)))
+        rows = {names.SPLITS[owner]: np.flatnonzero(owners == owner) for owner in np.unique(owners)}
+        if found:
+            rows = labels.labeled_rows(rows, found, summary, lambda bare: names.listed([files[n] for n in bare], 3))
+        return cls(files, rows, found)
+
+    def sample(self, size: int) -> np.ndarray:
+        """Return some of the rows, the same each time."""
+        rows = np.concatenate(list(self.rows.values()))
+        return np.sort(np.random.default_rng(0).permutation(rows)[:size])
+
+    def layout(self, kind: str, features: Spec | str) -> Layout:
+        return Layout(
+            kind,
+            {split: len(rows) for split, rows in self.rows.items()},
+            {"": features} if isinstance(features, str) else feature_kinds(features),
+            self.labels.label if self.labels else None,
+            files={split: [self.files[row] for row in rows.tolist()] for split, rows in self.rows.items()},
+        )
 
 
 class FileIndex:
@@ -66,7 +84,9 @@ class FileIndex:
             stem = stem_of(name)
         found = self._by_stem.get(_comparable(stem), [])
         split = split or names.split_of_path(table)
-        if not folders and split not in (None, "train"):  # `0.jpg` in test.csv is not train/0.jpg, if there is another.
+        if (
+            len(found) > 1 and not folders and split not in (None, "train")
+        ):  # `0.jpg` in test.csv is not train/0.jpg, if there is another.
             found = [file for file in found if names.split_of_path(folder_of(file)) == split] or found
         if len(found) < 2:
             return found
@@ -85,140 +105,223 @@ class FileIndex:
 
 def claim_with_tables(listing: Listing, files: Sequence[str]) -> Claim:
     """Return the claim to these files, to the tables that name them, and to the captions that each may have."""
-    tables = list(naming_tables(listing, files, "utf-8"))
-    stems, own = set(map(stem_of, files)), set(files)
-    captions = [file for file in listing.ending_in(["txt"]) if file not in own and stem_of(file) in stems]
-    if tables:
-        return Claim([*files, *tables, *captions], LABELED)
-    return Claim([*files, *captions], weight_of(files))
+    tables, sidecars = naming_tables(listing, files, "utf-8"), _sidecars(listing, files)
+    return Claim([*files, *tables, *sidecars], LABELED if tables else weight_of(files))
 
 
-def find_examples(listing: Listing, files: Sequence[str], summary: Summary, labeling: Labeling) -> Examples:
+def find_examples(
+    listing: Listing, files: Sequence[str], labeling: Labeling, class_level: int | None, encoding: str, summary: Summary
+) -> Examples:
     """Return the examples among `files`. What is left out is named in `summary`."""
-    tables = {}
-    if labeling.class_level is None:
-        tables = naming_tables(listing, files, labeling.encoding)
-    if labeling.label_key and not tables:
-        raise DsourceError(f"label_key names a column, but no table in {listing} names the files. Leave it out.")
-    is_from_table = False
+    tables = naming_tables(listing, files, encoding) if class_level is None else {}
     if tables:
-        places, is_from_table = _TableJoiner(listing, files, summary, labeling).join(tables)
-    else:
-        places = place_by_folders(listing, files, summary, labeling.class_level)
-    summary.files.update(places)
-    if not tables and labeling.class_level is None and all(place.label is None for place in places.values()):
-        unmatched = [file for file in listing.ending_in(TABLE_SUFFIXES) if not is_aside_file(file)][:_MAX_TABLES]
+        return _TableJoiner(listing, files, summary, labeling, encoding).examples(tables)
+    if labeling.key:
+        raise DsourceError(f"label_key names a column, but no table in {listing} names the files. Leave it out.")
+    sidecars = _sidecars(listing, files) if class_level is None else []
+    class_files = {file.rpartition(".")[0]: file for file in sidecars if suffix_of(file) == "cls"}
+    if class_files:  # as WebDataset stores a class
+        places, _ = place_by_folders(listing, files, summary, class_level=0)
+        summary.files.update(class_files.values())
+        texts = {stem: read_text(listing.root / file, encoding).strip() for stem, file in class_files.items()}
+        places = {file: Place(place.split, texts.get(file.rpartition(".")[0])) for file, place in places.items()}
+        return _from_cells(places, "the .cls files", labeling, summary)
+    if sidecars and are_shards({folder_of(file).rpartition("/")[2] for file in files}):
+        summary.leave_out_files(sidecars, "captions or notes, which are no labels; the folders are shards")
+        class_level = 0
+    examples = _from_folders(*place_by_folders(listing, files, summary, class_level), labeling, summary)
+    if class_level is None and examples.labels is None:
+        unmatched = [file for file in tables_in(listing) if not is_aside_file(file)][:_MAX_TABLES]
         for file in unmatched:  # This names the fault of a table of labels that cannot be read.
-            _read(listing, file, labeling.encoding, Summary(is_silent=True), head_only=True)
+            _read(listing, file, encoding, Summary(is_silent=True), head_only=True)
         summary.leave_out_files(unmatched, "no column names the files, so they have no labels")
-    return _numbered(places, summary, labeling, is_from_table)
+    return examples
+
+
+def _sidecars(listing: Listing, files: Sequence[str]) -> list[str]:
+    """Return the files that are named as an example is, and say something about it."""
+    others = listing.ending_in(_SIDECARS)
+    if not others:
+        return []
+    stems, own = set(map(stem_of, files)), set(files)
+    return [file for file in others if file not in own and stem_of(file) in stems]
+
+
+def _from_folders(places: dict[str, Place], origin: str, labeling: Labeling, summary: Summary) -> Examples:
+    if labeling.task not in (None, "classes"):
+        return _from_cells(places, origin, labeling, summary)
+    texts, found = sorted({place.label for place in places.values() if place.label is not None}), None
+    if texts:
+        code_of = {None: -1} | {text: code for code, text in enumerate(texts)}
+        codes = np.array([code_of[place.label] for place in places.values()])
+        found = labels.class_labels(texts, codes, origin, labeling.class_names, summary)
+    return Examples.of(list(places), (place.split for place in places.values()), found, summary)
+
+
+def _from_cells(places: dict[str, Place], origin: str, labeling: Labeling, summary: Summary) -> Examples:
+    cells = pa.chunked_array([[place.label for place in places.values()]], pa.string())
+    found = labels.read_labels(cells, origin, labeling, summary, ".")
+    if found.label.task == "multi_label":  # A row with an empty cell has none of the tags.
+        tagged = {place.split for place in places.values() if place.label}
+        is_known = np.array([place.label is not None and place.split in tagged for place in places.values()])
+        found = dataclasses.replace(found, is_known=is_known)
+    return Examples.of(list(places), (place.split for place in places.values()), found, summary)
 
 
 class _TableJoiner:
-    def __init__(self, listing: Listing, files: Sequence[str], summary: Summary, labeling: Labeling) -> None:
-        self._listing, self._files, self._summary, self._labeling = listing, files, summary, labeling
+    """Gathers what the rows of tables say about the files that they name."""
+
+    def __init__(
+        self, listing: Listing, files: Sequence[str], summary: Summary, labeling: Labeling, encoding: str = "utf-8"
+    ) -> None:
+        self._listing, self._files, self._summary = listing, files, summary
+        self._labeling, self._encoding = labeling, encoding
         self._index = FileIndex(files)
         self._in_folders: dict[str, Place] = {}
         with contextlib.suppress(DsourceError):  # The tables may settle what the folders leave open.
-            self._in_folders = place_by_folders(listing, files, Summary(is_silent=True))
+            self._in_folders, _ = place_by_folders(listing, files, Summary(is_silent=True))
         self._folder_classes = {place.label for place in self._in_folders.values()} - {None}
-        self._splits: dict[str, str] = {}
-        self._labels: dict[str, str] = {}
-        self._named: set[str] = set()
+        self._splits: dict[str, str | None] = {}
+        self._rows: dict[str, dict[str, str]] = collections.defaultdict(dict)  # each file's labels, and their rows
+        self._origin, self._holds_lists = "", False
 
-    def join(self, tables: dict[str, str]) -> tuple[dict[str, Place], bool]:
-        """Return the places, and whether their labels are a table's."""
+    def examples(self, tables: dict[str, str]) -> Examples:
+        self.add_all(tables)
+        cells = self._label_cells()
+        if not any(cells.values()) or (not self._labeling.key and self._folders_name_the_labels(cells)):
+            places, origin = place_by_folders(self._listing, self._files, self._summary)
+            return _from_folders(self.in_listed_splits(places), origin, self._labeling, self._summary)
+        trained, classes = {self._split_of(file) for file in cells if cells[file]}, set(cells.values())
+        places = {}
+        for file in self._files:
+            split, label = self._split_of(file), cells.get(file)
+            in_folder = self._in_folders.get(file, Place(split, None)).label
+            if not label and (in_folder in classes or (split not in trained and classes & self._folder_classes)):
+                label = in_folder
+            elif not label and in_folder and split not in trained and len(self._folder_classes) > 1:
+                raise DsourceError(
+                    f"{file} is labeled {in_folder!r} by its folder, but the tables use other names, such as "
+                    f"{max(classes)!r}. Use the same names, or pass --set exclude={next(iter(tables))}."
+                )
+            places[file] = Place(split, label)
+        return _from_cells(places, self._origin, self._labeling, self._summary)
+
+    def add_all(self, tables: dict[str, str]) -> None:
         if any(names.split_of_path(table) == "val" for table in tables):
             tables = {table: key for table, key in tables.items() if "trainval" not in names.plain(table)}
         for table, key in tables.items():
-            self._add(_read(self._listing, table, self._labeling.encoding, self._summary), key)
-        if self._labels and not self._labeling.label_key and self._folders_name_the_labels():
-            self._labels = {}
-        if not self._labels:
-            return self._by_folders(), False
-        trained = {self._split_of(file) for file in self._labels}
-        classes = set(self._labels.values())
-        places = {}
-        for file in self._files:
-            split, label = self._split_of(file), self._labels.get(file)
-            in_folder = self._in_folders.get(file, Place(split, None)).label
-            if label is None and (in_folder in classes or (split not in trained and classes & self._folder_classes)):
-                label = in_folder
-            elif label is None and in_folder and split not in trained and len(self._folder_classes) > 1:
-                raise DsourceError(
-                    f"{file} is labeled {in_folder!r} by its folder, but the tables use other names, such as "
-                    f"{min(classes)!r}. Use the same names, or pass --set exclude={next(iter(tables))}."
-                )
-            if label is not None or split not in trained:
-                places[file] = Place(split, label)
-        self._summary.leave_out_files([file for file in self._files if file not in places], "no row gives a label")
-        return places, True
+            self._add(_read(self._listing, table, self._encoding, self._summary), key)
+
+    def in_listed_splits(self, places: dict[str, Place]) -> dict[str, Place]:
+        """Return the places with the tables' splits. Where they list the training files, others are left out."""
+        if "train" in self._splits.values():
+            unlisted = [file for file, place in places.items() if file not in self._splits and place.split == "train"]
+            self._summary.leave_out_files(unlisted, "in no split's list")
+            for file in unlisted:
+                del places[file]
+        return {file: Place(self._splits.get(file) or place.split, place.label) for file, place in places.items()}
 
     def _add(self, sheet: Sheet, file_key: str) -> None:
         self._summary.files.add(sheet.file)
-        split_key, splits = table_labels.split_column(sheet.table)
-        labels = self._labels_in(sheet, [key for key in sheet.table.column_names if key not in (file_key, split_key)])
-        lost = []
-        for row, cell in enumerate(as_text(sheet.table[file_key]).to_pylist()):
-            where, split = f"{sheet.file} row {sheet.numbers[row]}", names.split_of_path(sheet.file)
-            if splits is not None:
-                split = names.SPLITS[splits[row]]
-            found = self._index.candidates(cell or "", sheet.file, split)
+        split_key, splits = roles.split_column(sheet.table)
+        cells = self._labels_in(sheet, [key for key in sheet.table.column_names if key not in (file_key, split_key)])
+        lost, own_split = [], names.split_of_path(sheet.file)
+        for row, name in enumerate(as_text(sheet.table[file_key]).to_pylist()):
+            where = f"{sheet.file} row {sheet.numbers[row]}"
+            split = own_split if splits is None else names.SPLITS[splits[row]]
+            found = self._index.candidates(name or "", sheet.file, split)
             if len(found) > 1:
-                found = [file for file in found if folder_of(file).rpartition("/")[2] == labels[row]] or found
+                found = [file for file in found if folder_of(file).rpartition("/")[2] == cells[row]] or found
             if len(found) > 1:
                 raise DsourceError(
-                    f"{where} names {cell!r}, which could be {names.listed(found, 3)}. Write its folder into the "
+                    f"{where} names {name!r}, which could be {names.listed(found, 3)}. Write its folder into the "
                     f"table, or leave one out, as in --set exclude={folder_of(found[-1]) or found[-1]}."
                 )
             if found:
-                self._note(found[0], split, labels[row], where)
+                self._note(found[0], split, cells[row], where)
             else:
-                lost.append(f"{where} ({cell or 'empty'})")
+                lost.append(f"{where} ({name or 'empty'})")
         if lost:
             self._summary.leave_out(f"{names.listed(lost, 5)}, for which there is no file")
 
     def _note(self, file: str, split: str | None, label: str | None, where: str) -> None:
-        for known, value, what in ((self._splits, split, "split"), (self._labels, label, "label")):
-            if value is not None and known.setdefault(file, value) != value:
-                raise DsourceError(
-                    f"{where} gives {file} the {what} {value!r}, and an earlier row gives it {known[file]!r}. A file "
-                    f"can have one {what}: remove a row, or leave a table out with --set exclude=FILE."
-                )
-        self._named.add(file)
+        earlier = self._splits.get(file)
+        if split and earlier and split != earlier:
+            raise DsourceError(
+                f"{where} puts {file} into the {split} split, and an earlier row into {earlier}. Remove a row, or "
+                "leave a table out with --set exclude=FILE."
+            )
+        self._splits[file] = split or earlier
+        if label is not None:
+            self._rows[file].setdefault(label, where)
+
+    def _label_cells(self) -> dict[str, str]:
+        """Return each file's label. Several rows for a file give it several classes, unless they look like a slip."""
+        found = {file: list(filter(None, rows)) for file, rows in self._rows.items()}
+        repeated = [file for file in found if len(found[file]) > 1]
+        tables = [{self._rows[file][label].rpartition(" row ")[0] for label in found[file]} for file in repeated]
+        is_meant = len(repeated) >= max(2, len(found) / 20) and all(len(one) == 1 for one in tables)
+        task = self._labeling.task
+        if repeated and task != "multi_label" and (task or not is_meant):
+            first, second = found[repeated[0]][:2]
+            raise DsourceError(
+                f"{self._rows[repeated[0]][second]} gives {repeated[0]} the label {second!r}, and an earlier row gives "
+                f"it {first!r}. Remove a row, or a table with --set exclude=FILE, or pass --set task=multi_label."
+            )
+        cells = {file: "|".join(found[file]) for file in found}
+        if repeated or self._holds_lists:
+            has_one_each = all(cell and "|" not in cell for cell in cells.values())
+            task = task or ("classes" if has_one_each else "multi_label")
+            self._labeling = dataclasses.replace(self._labeling, task=task)
+            if task == "multi_label":  # The mark keeps a name such as `sea lion` from being cut at its space.
+                return {file: cell and f"{cell}|" for file, cell in cells.items()}
+        return cells
 
     def _labels_in(self, sheet: Sheet, others: list[str]) -> list[str | None]:
-        """Return each row's label, or None for each if the table has none and need not have one."""
-        asked = self._labeling.label_key
-        others = [key for key in others if key == asked or not table_labels.is_identifier(key, sheet.table[key])]
+        """Return each row's label, "" for an empty cell, or None for each if the table has no labels."""
+        asked, table = self._labeling.key, sheet.table
         is_training = names.split_of_path(sheet.file) in (None, "train")
-        key = table_labels.key_like(asked, others)
-        if asked is None and others:
-            one_hot = table_labels.one_hot_labels(sheet.table.select(others))
-            if one_hot is not None:
-                self._summary.label = f"the one-hot columns of {sheet.file}"
-                return list(one_hot)
-            clear = table_labels.clear_labels(sheet.table.select(others), is_about_files=True)
-            cells = set(as_text(sheet.table[others[0]]).to_pylist())
-            adds_to_folders = len(self._folder_classes) > 1 and cells.isdisjoint(self._folder_classes)
-            if len(clear) == 1 or (len(others) == 1 and not adds_to_folders and (is_training or not self._labels)):
-                key = (clear or others)[0]
-        if key is not None:
-            if is_training or not self._labels:
-                self._summary.label = f"{key} in {sheet.file}"
-            texts = table_labels.label_texts(sheet.table[key])
-            if sheet.decimal == ",":
-                texts = pc.replace_substring_regex(texts, r"^(-?\d+),(\d+)$", r"\1.\2")
-            return texts.to_pylist()
-        if is_training and (asked or (asked is None and others and len(self._folder_classes) < 2)):
-            raise table_labels.unclear_label_error(sheet.file, sheet.table.column_names, asked)
-        return [None] * len(sheet.numbers)
+        candidates = [key for key in others if not roles.is_identifier(key, table[key])]
+        otherwise = [key for key in candidates if names.own_words(key)[:1] == ("category",) or names.is_tag_key(key)][
+            :1
+        ]
+        if len(candidates) == 1 and (is_training or not self._rows):
+            cells = set(as_text(table[candidates[0]]).to_pylist())
+            only_adds_to_folders = len(self._folder_classes) > 1 and cells.isdisjoint(self._folder_classes)
+            otherwise = [] if only_adds_to_folders else candidates
+        try:
+            keys = labels.choose_label(
+                others,
+                asked,
+                sheet.file,
+                cells=table.select(candidates),
+                stated=candidates if tags.are_flags(table.select(candidates)) and len(self._folder_classes) < 2 else (),
+                otherwise=otherwise,
+                is_needed=bool(candidates),
+            )
+        except DsourceError:
+            if is_training and (asked or len(self._folder_classes) < 2):
+                raise
+            keys = ()  # The folders give the classes, or this is a test split with no answers.
+        if not keys:
+            return [None] * len(sheet.numbers)
+        if is_training or not self._rows:
+            self._origin = f"{names.listed(keys, 3)} in {sheet.file}"
+        if _BOX_KEYS.intersection(map(names.plain, others)):
+            self._summary.leave_out(f"the boxes in {sheet.file} (save them in the COCO, Pascal VOC or YOLO form)")
+        column = table[keys[0]] if len(keys) == 1 else tags.from_flags(table.select(keys))
+        if tags.are_lists(column):
+            self._holds_lists, column = True, tags.joined(column, "|")
+        texts = as_text(column).fill_null("")
+        if sheet.decimal == ",":
+            texts = pc.replace_substring_regex(texts, r"^(-?\d+),(\d+)$", r"\1.\2")
+        return texts.to_pylist()
 
-    def _folders_name_the_labels(self) -> bool:
+    def _folders_name_the_labels(self, cells: dict[str, str]) -> bool:
         """Return whether the class folders say the same as the tables, and in better words. Refuse if they differ."""
-        pairs = {}
-        for file, label in self._labels.items():
-            pairs[self._in_folders.get(file, Place("", None)).label, label] = file
+        pairs = {
+            (self._in_folders.get(file, Place("", None)).label, cells[file]): file for file in cells if cells[file]
+        }
         in_folders, in_tables = ({pair[side] for pair in pairs} for side in (0, 1))
         if None in in_folders or len(in_folders) < 2:
             return False
@@ -227,33 +330,33 @@ class _TableJoiner:
         for (folder, label), file in pairs.items():
             if folder != label and in_folders & in_tables:
                 raise DsourceError(
-                    f"{file} is labeled {folder!r} by its folder, and {label!r} by {self._summary.label}. For the "
+                    f"{file} is labeled {folder!r} by its folder, and {label!r} by {self._origin}. For the "
                     f"table, name its column with --set label_key=NAME. For the folders, pass --set label_key=''."
                 )
         return False
 
-    def _by_folders(self) -> dict[str, Place]:
-        places = place_by_folders(self._listing, self._files, self._summary)
-        if "train" in self._splits.values():
-            unlisted = [file for file, place in places.items() if file not in self._named and place.split == "train"]
-            self._summary.leave_out_files(unlisted, "in no split's list")
-            for file in unlisted:
-                del places[file]
-        return {file: Place(self._split_of(file, place.split), place.label) for file, place in places.items()}
-
-    def _split_of(self, file: str, by_folder: str | None = None) -> str:
-        if file in self._in_folders:
-            by_folder = self._in_folders[file].split
-        return self._splits.get(file) or by_folder or names.split_of_path(folder_of(file)) or "train"
+    def _split_of(self, file: str) -> str:
+        by_folder = self._in_folders[file].split if file in self._in_folders else names.split_of_path(folder_of(file))
+        return self._splits.get(file) or by_folder or "train"
 
 
-def listed_splits(listing: Listing, files: Sequence[str], summary: Summary) -> dict[str, str] | None:
-    """Return the split of each file that is read, if lists such as `val.txt` give them."""
-    tables = {table: key for table, key in naming_tables(listing, files, "utf-8").items() if names.split_in(table)}
+def listed_splits(
+    listing: Listing, files: Sequence[str], summary: Summary, *, preferred_folder: str
+) -> dict[str, str] | None:
+    """Return the split of each file that is read, if lists such as `val.txt` give them.
+
+    Pascal VOC has such lists for each of its tasks, in folders of their names, and more for each class.
+    """
+    lists = [file for file in listing.ending_in(["txt", "csv"]) if names.split_in(stem_of(file))]
+    lists = [file for file in lists if folder_of(file).endswith(preferred_folder)] or lists
+    lists = [file for file in lists if not names.own_words(stem_of(file))] or lists
+    tables = naming_tables(dataclasses.replace(listing, files=lists), files, "utf-8")
     if not tables:
         return None
-    places, _ = _TableJoiner(listing, files, summary, Labeling(label_key="")).join(tables)
-    return {file: place.split for file, place in places.items()}
+    joiner = _TableJoiner(listing, files, summary, Labeling(key=""))
+    joiner.add_all(tables)
+    places, _ = place_by_folders(listing, files, summary, class_level=0)
+    return {file: place.split for file, place in joiner.in_listed_splits(places).items()}
 
 
 def file_column(head: Sheet, index: FileIndex) -> str | None:
@@ -274,14 +377,13 @@ def file_column(head: Sheet, index: FileIndex) -> str | None:
 
 def naming_tables(listing: Listing, files: Sequence[str], encoding: str) -> dict[str, str]:
     """Return the tables and lists that name the files, training ones first, each with the column that does."""
-    own = set(files)
+    if not files or listing.files == files:
+        return {}
+    own = {*files, *_sidecars(listing, files)}
     lists = [file for file in listing.ending_in(["txt"]) if file not in own and _is_list_name(stem_of(file))]
-    tables = [
-        file
-        for file in listing.ending_in(TABLE_SUFFIXES) + lists
-        if _GUESSES.isdisjoint(names.own_words(stem_of(file)))
-    ]
-    if not tables or not files or len(tables) > max(_MAX_TABLES, len(files) // 2):
+    tables = [file for file in tables_in(listing) + lists if file not in own]
+    tables = [file for file in tables if _GUESSES.isdisjoint(names.own_words(stem_of(file)))]
+    if not tables or len(tables) > max(_MAX_TABLES, len(files) // 2):
         return {}
     index, found = FileIndex(files), {}
     for table in sorted(tables, key=lambda file: names.split_of_path(file) not in (None, "train")):
@@ -322,42 +424,3 @@ def _comparable(stem: str) -> str:
     if stem.isdigit():
         return stem.lstrip("0")
     return unicodedata.normalize("NFC", stem).casefold()
-
-
-def _numbered(places: dict[str, Place], summary: Summary, labeling: Labeling, is_from_table: bool) -> Examples:
-    has_labels = any(place.label is not None for place in places.values())
-    labeled_splits = {place.split for place in places.values() if place.label is not None}
-    files, texts, bare = collections.defaultdict(list), collections.defaultdict(list), []
-    for file, (split, label) in places.items():
-        if label is not None:
-            texts[split].append(label)
-        elif split in labeled_splits:
-            bare.append(file)
-            continue
-        elif has_labels and split == "test":
-            split = "unlabeled"
-        files[split].append(file)
-    summary.leave_out_files(bare, "no label")
-    if not has_labels:
-        return Examples(names.train_first(files), {}, None)
-    everything = [text for split in texts for text in texts[split]]
-    if is_from_table:
-        column = pa.chunked_array([pa.array(everything, pa.string())])
-        values, spec = table_labels.read_labels(column, summary.label, labeling.class_names, labeling.task)
-    else:
-        values, spec = _class_numbers(everything, labeling.class_names)
-    values = values.astype(spec.dtype)
-    labels = dict(zip(texts, np.split(values, np.cumsum([len(part) for part in texts.values()])), strict=False))
-    table_labels.remark_on_classes(labels, spec, summary)
-    return Examples(names.train_first(files), labels, spec)
-
-
-def _class_numbers(texts: list[str], given: Sequence[str] | None) -> tuple[np.ndarray, Spec]:
-    classes = sorted(set(texts))
-    if given is not None:
-        classes = [class_name(str(name)) for name in given]
-    unnamed = sorted(set(texts) - set(classes))
-    if unnamed:
-        raise DsourceError(f"The class folder {unnamed[0]!r} is not in class_names. Add it, or leave class_names out.")
-    numbers = {name: number for number, name in enumerate(classes)}
-    return np.array([numbers[text] for text in texts], np.int64), Spec((), "int64", class_names=classes)

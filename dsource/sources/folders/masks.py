@@ -2,88 +2,70 @@
 
 import collections
 import functools
+import re
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from tqdm import tqdm
 
 from dsource.errors import DsourceError
-from dsource.nest import Element
 from dsource.sources import names
-from dsource.sources.folders.files_source import FilesSource
 from dsource.sources.folders.label_tables import Examples, listed_splits
-from dsource.sources.folders.pictures import picture_files, stored_spec
-from dsource.sources.images import DEFAULT_SIZE, opened, resized, to_pixels
-from dsource.sources.listing import LABELED, Claim, Format, Listing, Paths, folder_of, list_files, stem_of
-from dsource.sources.prepare import Preparation
+from dsource.sources.images import opened, orientation_of, upright
+from dsource.sources.labels import Labels
+from dsource.sources.layout import Label
+from dsource.sources.listing import Listing, folder_of, stem_of
 from dsource.sources.summary import Summary
 from dsource.spec import Spec
 
 MAX_MASK_VALUES = 256
+_MASK_WORD = re.compile("|".join(names.MASK_WORDS))
 _FIRST_COLOUR = 2**32
 _FOLDER_FILLERS = names.GENERIC_WORDS | {"ground", "class", "fine", "semantic", "binary", "map", "maps"}
 _NAME_FILLERS = names.MASK_WORDS | names.PICTURE_WORDS | {"sat"}
 
 
-class MaskFolderSource(FilesSource):
-    """Pictures whose labels are masks of class numbers, of the shape (height, width, 1).
+def are_among(files: Sequence[str]) -> bool:
+    """Return whether these are pictures with their masks. Where most have none, `mask` is one class among others."""
+    pairs = _pairs(files)
+    paired = [file for file, found in pairs.items() if found]
+    splits = {names.split_of_path(folder_of(file)) for file in paired}
+    unpaired = [file for file, found in pairs.items() if not found and names.split_of_path(folder_of(file)) in splits]
+    return len(paired) > sum(not names.is_generic(folder_of(file).rpartition("/")[2]) for file in unpaired)
 
-    The masks' grey values, palette numbers or colours are the classes, in sorted order. A JPEG mask has two. The
-    options are ImageFolderSource's.
+
+def find_examples(
+    listing: Listing, files: Sequence[str], size: tuple[int, int], class_names: Sequence[str] | None, summary: Summary
+) -> Examples:
+    """Return the pictures, whose labels are class numbers of the shape (height, width, 1).
+
+    The masks' grey values, palette numbers or colours are the classes, in sorted order. A JPEG mask has two.
     """
+    pairs = _checked_pairs(listing, files)
+    splits = listed_splits(listing, list(pairs), summary, preferred_folder="Segmentation")
+    if splits is None:
+        splits = {file: names.split_of_path(folder_of(file)) or "train" for file in pairs}
+    paths = [listing.path_of(pairs[file][0]) if pairs[file] else "" for file in splits]
+    summary.files.update(splits, *(pairs[file] for file in splits))
+    summary.leave_out_files([file for file in files if file not in summary.files], "a mask with no picture")
+    values = _values_in(list(filter(None, paths)))
+    value_names = list(map(_value_text, values))
+    summary.chose_unless_given(class_names=class_names)
+    if class_names is not None and len(class_names) != len(values):
+        raise DsourceError(
+            f"The masks hold {len(values)} values ({names.listed(value_names, 8)}), but class_names has "
+            f"{len(class_names)} names. Give one for each, in that order."
+        )
 
-    _missing_hint = "The modes read the folders train, val and test, each with its images and masks."
-    _prefers_dataset = False
+    def read_masks(rows: np.ndarray) -> np.ndarray:
+        masks = np.empty((len(rows), *size, 1), np.int32)
+        for mask, row in zip(masks, rows, strict=True):
+            mask[..., 0] = np.searchsorted(values, _mask_values(paths[row], size))
+        return masks
 
-    def __init__(
-        self,
-        path: Paths,
-        *,
-        image_size: int | tuple[int, int] = DEFAULT_SIZE,
-        channels: int = 3,
-        class_names: Sequence[str] | None = None,
-        rescale: bool = True,
-        shuffle: bool = True,
-        seed: int | None = None,
-    ) -> None:
-        listing, self._stored = list_files(path), stored_spec(image_size, channels)
-        self._summary = Summary("pictures with masks")
-        self._size, self._channels = (self._stored.shape[0] or 0, self._stored.shape[1] or 0), channels
-        files, masks = _pairs_by_split(listing, self._summary)
-        self._summary.label = "a mask"
-        self._masks = {
-            split: [listing.path_of(masks[file]) for file in files[split]] for split in files if split != "unlabeled"
-        }
-        self._values = _values_in([path for paths in self._masks.values() for path in paths])
-        if class_names is not None and len(class_names) != len(self._values):
-            raise DsourceError(
-                f"The masks hold {len(self._values)} values ({names.listed(list(map(_value_text, self._values)), 8)}), "
-                f"but class_names has {len(class_names)} names. Give one for each, in that order."
-            )
-        self._rescaling = Preparation(rescale=rescale)
-        features = self._rescaling.feature_spec(self._stored)
-        super().__init__(listing, Examples(files, {}, None), features, one_hot=False, shuffle=shuffle, seed=seed)
-        class_names = class_names or list(map(_value_text, self._values))
-        self.example_spec = features, Spec((*self._size, 1), "int32", class_names=class_names)
-
-    def _spec_of(self, split: str) -> Element:
-        if split in self._masks:
-            return self.example_spec
-        return self._feature_spec
-
-    def _read(self, split: str, rows: np.ndarray) -> Element:
-        pictures = np.empty((len(rows), *self._size, self._channels), np.uint8)
-        masks = np.empty((len(rows), *self._size, 1), np.int32)
-        for place, row in enumerate(rows):
-            path = self._paths[split][row]
-            with opened(path, path) as image:
-                pictures[place] = resized(to_pixels(image, self._channels, self._size), self._size)
-            if split in self._masks:
-                masks[place, ..., 0] = np.searchsorted(self._values, _mask_values(self._masks[split][row], self._size))
-        if split not in self._masks:
-            return self._rescaling.feature(pictures, self._stored)
-        return self._rescaling.feature(pictures, self._stored), masks
+    label = Label("a mask", "masks", Spec((*size, 1), "int32", class_names=class_names or value_names))
+    return Examples.of(list(splits), splits.values(), Labels(label, np.array(paths) != "", read_masks), summary)
 
 
 @functools.lru_cache(4096)
@@ -92,11 +74,17 @@ def _is_mask_folder(name: str) -> bool:
     return bool(words & names.MASK_WORDS) and words <= names.MASK_WORDS | _FOLDER_FILLERS
 
 
+@functools.lru_cache(4096)
+def _lies_among_masks(folder: str) -> bool:
+    return any(map(_is_mask_folder, folder.split("/")))
+
+
 def _is_mask(file: str) -> bool:
     """Return whether a file is named as a mask. `seg_train/cat/1.jpg` and `labels/cat/1.jpg` will match no picture."""
-    words = names.own_words(stem_of(file))
+    name = file.rpartition("/")[2]
+    words = names.own_words(stem_of(name)) if _MASK_WORD.search(name.lower()) else ()  # That is slow for all files.
     is_so_named = bool(words) and not {words[0], words[-1]}.isdisjoint(names.MASK_WORDS - {"target"})
-    return is_so_named or any(map(_is_mask_folder, folder_of(file).split("/")))
+    return is_so_named or _lies_among_masks(folder_of(file))
 
 
 def _pair_key(file: str) -> tuple[str | None, tuple[str, ...], tuple[str, ...]]:
@@ -140,12 +128,9 @@ def _could_hold_any_class(folder: str) -> bool:
     )
 
 
-def _pairs_by_split(listing: Listing, summary: Summary) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """Return each split's pictures, and the mask of each that has one."""
-    everything = picture_files(listing)
-    pairs = _pairs(everything)
-    masks = {file: found[0] for file, found in pairs.items() if found}
-    if not masks:
+def _checked_pairs(listing: Listing, files: Sequence[str]) -> dict[str, list[str]]:
+    pairs = _pairs(files)
+    if not any(pairs.values()):
         raise DsourceError(f"No picture in {listing} has a mask. Name them alike, in folders `images` and `masks`.")
     for file, found in pairs.items():
         if len(found) > 1:
@@ -153,28 +138,13 @@ def _pairs_by_split(listing: Listing, summary: Summary) -> tuple[dict[str, list[
                 f"{file} has several masks: {names.listed(found, 3)}. Leave out all but one kind, as in "
                 f"--set exclude={folder_of(found[-1]) or found[-1]}."
             )
-    splits = listed_splits(listing, list(pairs), summary)
-    if splits is None:
-        splits = {file: names.split_of_path(folder_of(file)) or "train" for file in pairs}
-    with_masks = {splits[file] for file in masks if file in splits}
-    files, bare = collections.defaultdict(list), []
-    for file, split in splits.items():
-        if file in masks:
-            files[split].append(file)
-        elif split not in with_masks and split != "train":
-            files["unlabeled"].append(file)
-        else:
-            bare.append(file)
-    summary.leave_out_files(bare, "no mask")
-    summary.files.update(splits, masks.values())
-    summary.leave_out_files([file for file in everything if file not in summary.files], "a mask with no picture")
-    return names.train_first(files), masks
+    return pairs
 
 
 def _mask_values(path: str, size: tuple[int, int] | None = None) -> np.ndarray:
     """Return a mask's grey values or palette numbers. Colours are numbered past all of those."""
     with opened(path, path) as file:
-        image = ImageOps.exif_transpose(file)
+        image = upright(file, orientation_of(file))
         if size:
             image = image.resize(size[::-1], Image.Resampling.NEAREST)
         if file.format == "JPEG":  # Compression blurs the edges.
@@ -195,7 +165,7 @@ def _values_in(paths: Sequence[str]) -> np.ndarray:
         if len(values) > MAX_MASK_VALUES:
             raise DsourceError(
                 f"With {path}, the masks are past the limit of {MAX_MASK_VALUES} values. Save them without smoothing, "
-                "or pass --set format=pictures if they are no masks."
+                "or pass --set task=classes if they are no masks."
             )
     return values
 
@@ -204,18 +174,3 @@ def _value_text(value: int) -> str:
     if value >= _FIRST_COLOUR:
         return f"#{value - _FIRST_COLOUR:06x}"
     return str(value)
-
-
-def _claim(listing: Listing) -> Claim:
-    files = picture_files(listing)
-    pairs = _pairs(files)
-    paired = [file for file, found in pairs.items() if found]
-    splits = {names.split_of_path(folder_of(file)) for file in paired}
-    # Where most pictures have no mask, `mask` or `target` is one class among others.
-    unpaired = [file for file, found in pairs.items() if not found and names.split_of_path(folder_of(file)) in splits]
-    if len(paired) <= sum(not names.is_generic(folder_of(file).rpartition("/")[2]) for file in unpaired):
-        return Claim([])
-    return Claim([*files, *listing.ending_in(["txt", "csv"])], LABELED)
-
-
-FORMAT = Format("masks", _claim, MaskFolderSource)

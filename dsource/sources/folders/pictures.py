@@ -1,51 +1,67 @@
-"""Pictures in a folder for each class, or with a table of their labels."""
+"""Picture files: in a folder for each class, with a table of their labels, or with masks or boxes."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from dsource import nest
 from dsource.errors import DsourceError
+from dsource.inputs.indexed import tensor_reader
+from dsource.modes import Mode
 from dsource.nest import Element
-from dsource.sources import names
-from dsource.sources.folders.files_source import FilesSource
-from dsource.sources.folders.image_loader import ADVICE, ImageLoader
-from dsource.sources.folders.label_tables import FileIndex, Labeling, claim_with_tables, file_column, find_examples
-from dsource.sources.images import DEFAULT_SIZE, BrokenImageError, starts_like_image
+from dsource.sources import names, values
+from dsource.sources.folders import annotations, boxes, masks
+from dsource.sources.folders.classes import has_class_folders
+from dsource.sources.folders.image_loader import ADVICE, DECODERS, ImageLoader
+from dsource.sources.folders.label_tables import Examples, FileIndex, claim_with_tables, file_column, find_examples
+from dsource.sources.images import DEFAULT_SIZE, BrokenImageError, Decoding, opened, starts_like_image, upright_size
+from dsource.sources.indexed import RowSource
+from dsource.sources.labels import Labeling
 from dsource.sources.lazy_tf import tf
-from dsource.sources.listing import Claim, Format, Listing, Paths, list_files, suffix_of
-from dsource.sources.prepare import Preparation, checked_image_size
+from dsource.sources.listing import LABELED, Claim, Listing, Paths, list_files, suffix_of
+from dsource.sources.preparation import Preparation, checked_image_size
 from dsource.sources.summary import Summary
-from dsource.sources.tables.header import Dialect
-from dsource.sources.tables.sheets import TABLE_SUFFIXES, read_sheet
-from dsource.sources.tables.values import as_text
+from dsource.sources.tables.sheets import read_head, tables_in
 from dsource.spec import Spec
 
 _UNBATCHED_TOGETHER = 32
+# Opening checks the header of each picture, unless there are more than this. Each is then checked when it is read.
+MOST_CHECKED = 10_000
+_SAMPLE = 500
+_UNCHECKED = -1
+_SMALL_LABELS = 2**26
+_DRAWN_TASKS = ("masks", "boxes")
 _SUFFIXES = {"jpg", "jpeg", "jpe", "jfif", "png", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm", "pbm", "avif"}
 _SUFFIXES.add("heic")  # It cannot be read, and is listed so that it is refused aloud and not passed over.
 
 
-class ImageFolderSource(FilesSource):
-    """One folder of images per class, with or without train, val and test folders, or images with a table of labels.
+class ImageFolderSource(RowSource):
+    """Pictures, with or without train, val and test folders. Their folders, a table, masks or boxes label them.
 
     Args:
         channels: 3 for colour or 1 for grey, whatever the files hold.
+        bit_depth: How many bits of a 16-bit picture are in use. By default the brightest in a sample shows it.
         class_names: The classes in the order of their numbers. By default they are sorted.
         class_level: How many folders below `path` the classes are, or 0 for none. By default the layout shows it.
-        label_key, task, encoding: For a table that names the files, as in TableSource.
+        task: "classes", "multi_label", "regression", "masks" or "boxes", where the files allow more than one.
+        label_key, encoding: For a table that names the files, as in TableSource.
+        max_boxes: The number that each picture's boxes are padded to. By default the most that any has.
         rescale: float32 in [0, 1], or else uint8.
         skip_broken: Decode every file once, and leave out those that fail. `skipped` then lists them.
     """
+
+    _missing_hint = "The modes read the folders train, val and test, each with one folder per class."
 
     def __init__(
         self,
@@ -53,70 +69,120 @@ class ImageFolderSource(FilesSource):
         *,
         image_size: int | tuple[int, int] = DEFAULT_SIZE,
         channels: int = 3,
+        bit_depth: int | None = None,
         class_names: Sequence[str] | None = None,
         class_level: int | None = None,
-        label_key: str | None = None,
+        label_key: str | Sequence[str] | None = None,
         task: str | None = None,
         encoding: str = "utf-8",
+        max_boxes: int | None = None,
         rescale: bool = True,
         one_hot: bool = False,
         skip_broken: bool = False,
+        exclude: str | Sequence[str] = (),
         shuffle: bool = True,
         seed: int | None = None,
     ) -> None:
-        stored = stored_spec(image_size, channels)
-        self._loader = ImageLoader(checked_image_size(image_size) or DEFAULT_SIZE, channels, rescale)
-        self._summary = Summary("pictures")
-        listing = list_files(path)
-        labeling = Labeling(class_names, class_level, label_key, task, encoding)
-        examples = find_examples(listing, _all_pictures(listing), self._summary, labeling)
-        problems: dict[str, str] = {}
-        self._decoders = {}
-        for split, files in examples.files.items():
-            decoders = self._scan(list(map(listing.path_of, files)), skip_broken, problems)
-            is_sound = decoders >= 0
-            self._decoders[split] = decoders[is_sound]
-            examples.files[split] = [file for file, keep in zip(files, is_sound, strict=True) if keep]
-            if split in examples.labels:
-                examples.labels[split] = examples.labels[split][is_sound]
-        self.skipped = list(problems)
-        self._report_broken(list(problems.values()), skipping=skip_broken and any(examples.files.values()))
-        features = Preparation(rescale=rescale).feature_spec(stored)
-        super().__init__(listing, examples, features, one_hot=one_hot, shuffle=shuffle, seed=seed)
+        listing, summary = list_with_named_pictures(path, exclude), Summary()
+        size, labeling = checked_image_size(image_size) or DEFAULT_SIZE, Labeling(label_key, task, class_names)
+        files = _all_pictures(listing)
+        task = _task_of(listing, files, labeling, class_level, summary)
+        if task in _DRAWN_TASKS and one_hot:
+            raise DsourceError(f"one_hot does not apply to {task}. Leave it out.")
+        if task == "masks":
+            examples = masks.find_examples(listing, files, size, class_names, summary)
+        elif task == "boxes":
+            examples = boxes.find_examples(listing, files, size, class_names, max_boxes, summary)
+        else:
+            examples = find_examples(listing, files, labeling, class_level, encoding, summary)
+        self._paths = list(map(listing.path_of, examples.files))
+        self._sample = examples.sample(_SAMPLE)
+        decoding = Decoding(size, channels, bit_depth).fitted(map(self._paths.__getitem__, self._sample), summary)
+        self._loader = ImageLoader(decoding, rescale)
+        self._decoders = np.full(len(self._paths), _UNCHECKED, np.int32)
+        examples = self._without_broken_files(examples, summary, skip_broken=skip_broken)
 
-    def _scan(self, paths: list[str], thorough: bool, problems: dict[str, str]) -> np.ndarray:
-        """Return a decoder for each file. A broken file gets -1, and goes into `problems`."""
-        decoders = np.full(len(paths), -1, np.int32)
+        features = Preparation(rescale=rescale).feature_spec(decoding.spec)
+        kind = f"pictures with {task}" if task in _DRAWN_TASKS else "pictures"
+        self._prefers_dataset = kind == "pictures"
+        layout = examples.layout(kind, features).completed(summary, listing)
+        options = {"one_hot": one_hot, "shuffle": shuffle, "seed": seed}
+        super().__init__(layout, features, examples.rows, examples.labels, self._paths.__getitem__, **options)
+
+    def _without_broken_files(self, examples: Examples, summary: Summary, *, skip_broken: bool) -> Examples:
+        rows, problems = np.concatenate(list(examples.rows.values())), {}
+        if len(rows) > MOST_CHECKED and not skip_broken:
+            rows = self._sample
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             warnings.simplefilter("error", Image.DecompressionBombWarning)
-            for place, path in enumerate(tqdm(paths, "Reading image headers", delay=1, leave=False, disable=None)):
+            for row in tqdm(rows.tolist(), "Checking pictures", delay=1, leave=False, disable=None):
                 try:
-                    decoders[place] = self._loader.choose_decoder(path, thorough=thorough)
+                    self._decoders[row] = self._loader.choose_decoder(self._paths[row], thorough=skip_broken)
                 except BrokenImageError as error:
-                    problems[path] = str(error)
-        return decoders
-
-    def _report_broken(self, problems: list[str], *, skipping: bool) -> None:
+                    problems[row] = str(error)
+        self.skipped = [self._paths[row] for row in problems]
         if not problems:
-            return
+            return examples
         count = names.counted(len(problems), "broken file")
-        if not skipping:
-            raise DsourceError("\n  ".join([f"Found {count}:", *problems[:5]]) + f"\n{ADVICE}")
-        self._summary.warn(f"Skipped {count}: {names.listed(self.skipped, 5)}.")
+        if not skip_broken or len(problems) == len(rows):
+            raise DsourceError("\n  ".join([f"Found {count}:", *list(problems.values())[:5]]) + f"\n{ADVICE}")
+        summary.warn(f"Skipped {count}: {names.listed(self.skipped, 5)}.")
+        sound = {split: rows[~np.isin(rows, list(problems))] for split, rows in examples.rows.items()}
+        return dataclasses.replace(examples, rows={split: rows for split, rows in sound.items() if len(rows)})
+
+    def _for_inspection(self) -> Self:
+        source, sizes = self, set()
+        if "image_size" not in self._arguments[1]:
+            for row in self._sample:
+                with opened(self._paths[row], self._paths[row]) as image:
+                    sizes.add(upright_size(image))
+            largest = tuple(np.max(list(sizes), axis=0).tolist())
+            if max(largest) < max(DEFAULT_SIZE):
+                with warnings.catch_warnings(action="ignore"):  # They were raised the first time.
+                    source = self.reopened(image_size=largest)
+        return RowSource._for_inspection(source)
+
+    def _read_features(self, rows: np.ndarray) -> Element:
+        return self._loader.read([self._paths[row] for row in rows])
+
+    def _checked_decoders(self, rows: np.ndarray) -> np.ndarray:
+        for row in rows[self._decoders[rows] == _UNCHECKED]:
+            self._decoders[row] = self._loader.choose_decoder(self._paths[row])
+        return self._decoders[rows]
+
+    def _streamed_inputs(self, mode: Mode | str, batch_size: int | None = None) -> tf.data.Dataset:
+        """Return a pipeline for remote workers, which could not run the Python that checks a file as it is read."""
+        self._checked_decoders(self._rows[self._split(mode)])
+        return self.get_inputs(mode, batch_size)
 
     def _pipeline(self, split: str, rows: tf.data.Dataset, batch_size: int | None) -> tf.data.Dataset:
-        decoders, positions = np.unique(self._decoders[split], return_inverse=True)
-        paths, choices = tf.constant(list(map(os.fsencode, self._paths[split]))), tf.constant(positions, tf.int32)
-        labels = nest.map_structure(tf.constant, self._labels.get(split))
+        own = self._rows[split]
+        paths, known = tf.constant([os.fsencode(self._paths[row]) for row in own]), self._decoders[own]
+        decoders = DECODERS if _UNCHECKED in known else np.unique(known).tolist()
+        is_labeled = self._labels is not None and split != "unlabeled"
+
+        def choices(indices: np.ndarray) -> np.ndarray:
+            return np.searchsorted(decoders, self._checked_decoders(own[indices])).astype(np.int32)
+
+        def labels(indices: np.ndarray) -> Element:
+            return self._read_labels(own[indices])
+
+        # What is known and small becomes a constant, which leaves no Python in the pipeline.
+        choices_of = _looked_up(choices, len(own), Spec((), "int32"), is_constant=_UNCHECKED not in known)
+        if is_labeled:
+            is_small = (
+                self.layout.task not in _DRAWN_TASKS
+                and len(own) * math.prod(self.example_spec[1].shape) < _SMALL_LABELS
+            )
+            labels_of = _looked_up(labels, len(own), self.example_spec[1], is_constant=is_small)
 
         @tf.autograph.experimental.do_not_convert
         def read_batch(indices: tf.Tensor) -> tf.data.Dataset:
-            images = self._loader.one_batch(tf.gather(paths, indices), tf.gather(choices, indices), decoders.tolist())
-            if labels is None or self._label_spec is None:
+            images = self._loader.one_batch(tf.gather(paths, indices), choices_of(indices), decoders)
+            if not is_labeled:
                 return images
-            batch_labels = self._preparation.label(tf.gather(labels, indices), self._label_spec)
-            return tf.data.Dataset.zip(images, tf.data.Dataset.from_tensors(batch_labels))
+            return tf.data.Dataset.zip(images, tf.data.Dataset.from_tensors(labels_of(indices)))
 
         batches = rows.batch(batch_size or _UNBATCHED_TOGETHER)
         dataset = batches.interleave(read_batch, cycle_length=2, num_parallel_calls=2)
@@ -124,41 +190,59 @@ class ImageFolderSource(FilesSource):
             return dataset.apply(tf.data.experimental.assert_cardinality(batches.cardinality()))
         return dataset.unbatch().apply(tf.data.experimental.assert_cardinality(self._lengths[split]))
 
-    def _read(self, split: str, rows: np.ndarray) -> Element:
-        images = self._loader.read([self._paths[split][row] for row in rows], self._decoders[split][rows])
-        return self._with_labels(images, split, rows)
+
+def _looked_up(
+    read: Callable[[np.ndarray], Element], length: int, spec: Element, *, is_constant: bool
+) -> Callable[[tf.Tensor], Element]:
+    if not is_constant:
+        return tensor_reader(read, spec)
+    return functools.partial(tf.gather, tf.constant(read(np.arange(length))))
 
 
-def stored_spec(image_size: int | Sequence[int] | None, channels: int) -> Spec:
-    if channels not in (1, 3):
-        raise DsourceError(f"channels must be 1 (grey) or 3 (colour), not {channels!r}.")
-    return Spec((*(checked_image_size(image_size) or DEFAULT_SIZE), channels), "uint8")
+def _task_of(
+    listing: Listing, files: Sequence[str], labeling: Labeling, class_level: int | None, summary: Summary
+) -> str | None:
+    """Return `masks` or `boxes` if the files have those, and no option or class folder says otherwise."""
+    if labeling.task or labeling.key is not None or class_level is not None:
+        return labeling.task
+    if masks.are_among(files):
+        return "masks"
+    found = annotations.find(listing, files)
+    if not found.files:
+        return None
+    if not has_class_folders(listing, files):
+        return "boxes"
+    summary.leave_out_files(found.files, "boxes, beside class folders; for them, pass --set task=boxes")
+    return None
 
 
 def picture_files(listing: Listing) -> list[str]:
     """Return the files that are named as pictures are, or that have no suffix and begin like one."""
-    return [
-        file
-        for file in listing.ending_in({*_SUFFIXES, ""})
-        if suffix_of(file) or _begins_like_picture(listing.root / file)
-    ]
+    others = {file for file in listing.ending_in([""]) if not _begins_like_picture(listing.root / file)}
+    return [file for file in listing.ending_in({*_SUFFIXES, ""}) if file not in others]
 
 
-def with_pictures_named_by_table(listing: Listing, exclude: str | Sequence[str]) -> Listing:
-    """Return the listing, with the pictures in its folder if it is one table whose cells are their file names."""
-    if not listing.is_chosen or len(listing.ending_in(TABLE_SUFFIXES)) != 1 or len(listing.files) != 1:
-        return listing
-    with contextlib.suppress(DsourceError):  # A table that cannot be read is refused when it is opened.
-        head = read_sheet(listing, listing.files[0], Dialect(), Summary(is_silent=True), head_only=True)
-        cells = [cell for column in head.table.columns for cell in as_text(column[:3]).to_pylist() if cell]
-        has_only_ids = head.table.num_columns == 2 and any(
-            names.is_generic(folder.name) for folder in listing.root.iterdir() if folder.is_dir()
-        )
-        if has_only_ids or any(suffix_of(cell) in _SUFFIXES for cell in cells):
-            files = picture_files(list_files(listing.root, exclude))
-            if files and file_column(head, FileIndex(files)):
-                return dataclasses.replace(listing, files=listing.files + files)
-    return listing
+def list_with_named_pictures(path: Paths, exclude: str | Sequence[str]) -> Listing:
+    """List a path, and also the pictures in its folder if it is one table whose cells are their file names."""
+    listing = list_files(path)
+    if listing.is_chosen and len(listing.files) == 1 and tables_in(listing) and _could_have_pictures(listing.root):
+        with contextlib.suppress(DsourceError):  # A table that cannot be read is refused when it is opened.
+            head = read_head(listing, listing.files[0])
+            cells = [cell for column in head.table.columns for cell in values.as_text(column[:3]).to_pylist() if cell]
+            has_only_ids = head.table.num_columns == 2 and any(
+                names.is_generic(folder.name) for folder in listing.root.iterdir() if folder.is_dir()
+            )
+            if has_only_ids or any(suffix_of(cell) in _SUFFIXES for cell in cells):
+                files = picture_files(list_files(listing.root))
+                if files and file_column(head, FileIndex(files)):
+                    listing = dataclasses.replace(listing, files=listing.files + files)
+    return list_files(listing, exclude)
+
+
+def _could_have_pictures(folder: Path) -> bool:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        return any(entry.is_dir() or suffix_of(entry.name) in _SUFFIXES for entry in entries)
+    return False
 
 
 def _begins_like_picture(path: Path) -> bool:
@@ -176,8 +260,10 @@ def _all_pictures(listing: Listing) -> list[str]:
     return files
 
 
-def _claim(listing: Listing) -> Claim:
-    return claim_with_tables(listing, picture_files(listing))
-
-
-FORMAT = Format("pictures", _claim, ImageFolderSource)
+def claim(listing: Listing) -> Claim:
+    files = picture_files(listing)
+    if len(files) == len(listing.files):
+        return Claim(files, LABELED)  # No other format has a claim to outweigh.
+    if files and (masks.are_among(files) or annotations.find(listing, files).files):
+        return Claim([*files, *listing.ending_in(["txt", "csv", "json", "xml", "data"])], LABELED)
+    return claim_with_tables(listing, files)

@@ -5,7 +5,6 @@ What a column learns from the data, it learns from the training rows.
 
 import abc
 import functools
-import io
 import re
 import unicodedata
 import zlib
@@ -16,9 +15,8 @@ import pyarrow as pa
 
 from dsource.nest import Element
 from dsource.sources.encoding import Scales
-from dsource.sources.images import opened, resized, to_pixels
-from dsource.sources.prepare import Preparation
-from dsource.sources.tables.values import date_text
+from dsource.sources.preparation import Preparation
+from dsource.sources.values import date_text, is_blurred
 from dsource.spec import Spec
 
 OTHER = "(missing or new)"
@@ -55,7 +53,8 @@ class Numbers(Column):
     """Numbers, dates as days since 1970, or vectors. A missing one is read as the mean, and marked if train has any."""
 
     def __init__(self, key: str, values: np.ndarray, train: np.ndarray, kind: str = "number") -> None:
-        super().__init__(key, Spec(values.shape[1:], "float32"))
+        self._dtype = np.dtype("float64" if values.ndim == 1 and is_blurred(values, 1e-4) else "float32")
+        super().__init__(key, Spec(values.shape[1:], self._dtype))
         self.kind, self._values = kind, values
         self.mean, self.deviation, is_incomplete = mean_and_deviation(values, train)
         self._has_gaps = bool(np.isnan(values).any())
@@ -66,11 +65,11 @@ class Numbers(Column):
         self.width = self.mean.size * len(self.specs)
 
     def read(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        values = self._values[rows]
+        values = self._values[rows].astype(self._dtype, copy=False)
         if not self._has_gaps:
             return {self.key: values}
         is_missing = np.isnan(values)
-        filled = np.where(is_missing, self.mean.astype(np.float32).reshape(values.shape[1:]), values)
+        filled = np.where(is_missing, self.mean.astype(self._dtype).reshape(values.shape[1:]), values)
         if self._marker:
             return {self.key: filled, self._marker: is_missing}
         return {self.key: filled}
@@ -90,8 +89,8 @@ class Numbers(Column):
         if self._marker and example[self._marker]:
             return "(missing)"
         if self.kind == "date":
-            return date_text(float(value))
-        return f"{float(value):.7g}"
+            return date_text(self._dtype.type(value))
+        return f"{float(value):.{7 if self._dtype == np.float32 else 15}g}"
 
 
 class Categories(Column):
@@ -126,7 +125,7 @@ class Texts(Column):
 
     def __init__(self, key: str, texts: pa.ChunkedArray, *, is_prose: bool) -> None:
         super().__init__(key, Spec((), "string"))
-        self._cells = Cells(texts.cast(pa.binary()))
+        self._cells = Blobs(texts.cast(pa.binary()))
         self.width = _PROSE_WIDTH if is_prose else _PHRASE_WIDTH
 
     def read(self, rows: np.ndarray) -> dict[str, np.ndarray]:
@@ -160,7 +159,7 @@ class Pictures(Column):
         """Write nothing, since pictures stay beside the encoded row."""
 
 
-class Cells:
+class Blobs:
     """Random access to a column of bytes. Arrow's `take` would join all its chunks for every call."""
 
     def __init__(self, column: pa.ChunkedArray) -> None:
@@ -174,15 +173,6 @@ class Cells:
             places = np.flatnonzero(owners == owner)
             cells[places] = np.asarray(self._chunks[owner].take(rows[places] - self._starts[owner]).fill_null(b""))
         return cells
-
-
-def decoded_pictures(cells: Cells, spec: Spec, name_of: Callable[[int], str], rows: np.ndarray) -> np.ndarray:
-    height, width, channels = (size or 0 for size in spec.shape)
-    pictures = np.empty((len(rows), height, width, channels), np.uint8)
-    for place, data in enumerate(cells[rows]):
-        with opened(io.BytesIO(data), f"The picture in {name_of(rows[place])}") as image:
-            pictures[place] = resized(to_pixels(image, channels, (height, width)), (height, width))
-    return pictures
 
 
 def mean_and_deviation(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
@@ -200,7 +190,7 @@ def mean_and_deviation(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray
         found = values[part].reshape(len(part), size) - mean
         squares += np.square(found).sum(axis=0, where=np.isfinite(found))
     deviation = np.sqrt(squares / np.maximum(count, 1))
-    return mean, np.where(deviation > 1e-9 * np.abs(mean), deviation, 1), is_incomplete
+    return mean, np.where(deviation > 1e-13 * np.abs(mean), deviation, 1), is_incomplete
 
 
 @functools.lru_cache(2**16)

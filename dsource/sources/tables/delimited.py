@@ -7,12 +7,11 @@ import io
 import lzma
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, cast
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -20,6 +19,7 @@ import pyarrow.csv
 from dsource.errors import DsourceError
 from dsource.sources import names
 from dsource.sources.listing import is_litter
+from dsource.sources.preparation import check_memory
 from dsource.sources.summary import Summary
 from dsource.sources.tables.header import (
     MAX_ROW_BYTES,
@@ -32,7 +32,7 @@ from dsource.sources.tables.header import (
     rewritten,
     without_empty_end,
 )
-from dsource.sources.tables.values import as_mask
+from dsource.sources.values import as_mask
 
 # Arrow reads some thirty blocks ahead, so small ones save memory. A row must fit into a block.
 _USUAL_BLOCK_BYTES = 2**18
@@ -96,19 +96,12 @@ def unpacked(path: Path) -> BinaryIO:
     return pa.input_stream(pa.OSFile(bytes(path)), compression=codec)
 
 
-def check_table_size(size: int, path: Path) -> None:
-    limit = psutil.virtual_memory().total // 4
-    if size > limit:
-        raise DsourceError(
-            f"{path} takes the data past the limit of a quarter of this machine's memory ({limit:,} bytes). "
-            "Give fewer files, or store the data as TFRecord files, which are read as they are needed."
-        )
-
-
-def read_delimited(path: Path, file: str, dialect: Dialect, summary: Summary, *, head_only: bool) -> Sheet:
-    """Return every cell as text, without the spaces around it."""
+def read_delimited(
+    path: Path, file: str, content: Callable[[], BinaryIO], dialect: Dialect, summary: Summary, *, head_only: bool
+) -> Sheet:
+    """Return every cell as text, without the spaces around it. `content` opens the text."""
     with blaming(path, dialect.encoding):
-        with io.TextIOWrapper(unpacked(path), dialect.encoding, newline="") as stream:
+        with io.TextIOWrapper(content(), dialect.encoding, newline="") as stream:
             head = Head(path, stream.read(MAX_ROW_BYTES).removeprefix("\ufeff"), dialect)
         if head.titles:
             summary.leave_out(f"{file} row {names.listed(head.titles)} (beside the header)", warn=False)
@@ -116,18 +109,19 @@ def read_delimited(path: Path, file: str, dialect: Dialect, summary: Summary, *,
             table, numbers = _as_table([row for row in head.rows if row[0] >= head.first_row], head.width)
         else:
             try:
-                table, numbers = _WholeFile(path, file, head, summary).read(dialect, _USUAL_BLOCK_BYTES)
+                table, numbers = _WholeFile(path, file, content, head, summary).read(dialect, _USUAL_BLOCK_BYTES)
             except pa.ArrowInvalid as error:
                 if _LONG_ROW not in str(error):
                     raise
-                table, numbers = _WholeFile(path, file, head, summary).read(dialect, MAX_ROW_BYTES)
+                table, numbers = _WholeFile(path, file, content, head, summary).read(dialect, MAX_ROW_BYTES)
     table, numbers = _without_repeated_headers_and_totals(file, table, numbers, head.header, summary)
     header = head.header or [f"column{place + 1}" for place in range(head.width)]
     return Sheet(file, table.rename_columns(header), numbers, head.decimal, bool(head.header))
 
 
 class _WholeFile:
-    def __init__(self, path: Path, file: str, head: Head, summary: Summary) -> None:
+    def __init__(self, path: Path, file: str, content: Callable[[], BinaryIO], head: Head, summary: Summary) -> None:
+        self._content = content
         self._path, self._file, self._head, self._summary = path, file, head, summary
         self._irregular: list[tuple[int, str]] = []
 
@@ -157,7 +151,7 @@ class _WholeFile:
                 batches.append(batch)
                 kept.append(is_kept)
                 size, count = size + batch.nbytes, count + len(is_kept)
-                check_table_size(size, self._path)
+                check_memory(size, self._path)
         pa.default_memory_pool().release_unused()  # Arrow's reader had read ahead.
         numbers = np.arange(1, count + len(self._irregular) + 1, dtype=np.int32)
         numbers = np.delete(numbers, [number - 1 for number, _ in self._irregular])[np.concatenate(kept)]
@@ -173,12 +167,12 @@ class _WholeFile:
 
     def _opened(self, dialect: Dialect) -> BinaryIO:
         if not self._head.rewrites:
-            return unpacked(self._path)
+            return self._content()
         content, encoder = io.BytesIO(), codecs.getincrementalencoder(dialect.encoding)()
-        with io.TextIOWrapper(unpacked(self._path), dialect.encoding, newline="") as stream:
+        with io.TextIOWrapper(self._content(), dialect.encoding, newline="") as stream:
             while text := stream.read(MAX_ROW_BYTES) + stream.readline(MAX_ROW_BYTES):
                 content.write(encoder.encode(rewritten(text, self._head.rewrites)))
-                check_table_size(content.tell(), self._path)
+                check_memory(content.tell(), self._path)
         content.seek(0)
         return content
 

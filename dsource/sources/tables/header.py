@@ -15,8 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from dsource.errors import DsourceError
-from dsource.sources import names
-from dsource.sources.tables import values
+from dsource.sources import names, values
 
 MAX_COLUMNS = 20_000
 MAX_ROW_BYTES = 2**20
@@ -25,6 +24,7 @@ _HEAD_CELLS = 20_000
 _SEPARATORS = "\t;|,"  # A tie goes to the first, since commas are also common inside cells.
 _FILE_NAME = re.compile(r".+(\.[a-zA-Z]{3,4})")
 _NAME = r"[^\d ]+( [^\d ]+){0,2}"
+_YEAR = re.compile(r"(1[89]|20)\d\d(\.0)?")
 _SENTENCE_WORDS = 6
 
 Rewrite: TypeAlias = tuple[str, str]  # a pattern and its replacement
@@ -45,6 +45,7 @@ class Dialect:
     header_row: int | None = None
     quoting: bool | None = None
     day_first: bool | None = None
+    sheet: str | None = None  # of a workbook
 
     def __post_init__(self) -> None:
         separator = self.separator
@@ -97,13 +98,14 @@ class Head:
         self.titles = [number for number, _ in self.rows[:place]]
         self.header: list[str] = []
         self.first_row = number
-        if header_row == 0 or (header_row is None and _is_data(cells, sample, numeric)):
-            return
-        if header_row is None and _could_be_a_labeled_sentence(cells):
+        is_header = header_row != 0 if header_row is not None else _is_header(cells, sample, numeric)
+        if is_header is None:
             raise DsourceError(
                 f"{path} row {number} could be a header or an example. Pass --set header_row={number} for a header, "
                 "or --set header_row=0 for none."
             )
+        if not is_header:
+            return
         self.header, self.first_row = [cells[0].lstrip("# "), *cells[1:]], number + 1
         if len(cells) == self.width - 1 and any(row[-1] for row in below if len(row) == self.width):
             self.header.insert(0, "")  # R names no column for the rows' names.
@@ -127,7 +129,8 @@ class Head:
             next_number, following = self.rows[place + 1]
             if cells[0].startswith("#") and following[0].startswith("# "):
                 continue
-            has_holes = filled(cells) + (not cells[0] or len(cells) == self.width - 1) < used
+            has_index_column = not cells[0] or len(cells) == self.width - 1  # `,a,b` from pandas, or `a,b` from R
+            has_holes = filled(cells) + has_index_column < used
             is_set_apart = next_number > number + 1 or cells[0].startswith("#")
             precedes_names = filled(following) + (not following[0]) >= used and not number_cells([following]).any()
             has_numbers = number_cells([cells for _, cells in self.rows[place + 2 : place + 6]]).any()
@@ -251,6 +254,30 @@ def _uses_quotes(path: Path, text: str, separator: str) -> bool:
                 f"{path} row {number} opens a quote that it does not close. Correct it, or pass --set quoting=false."
             ) from None
     return True
+
+
+def _is_header(cells: list[str], below: list[list[str]], numeric: list[int]) -> bool | None:
+    """Return whether a table's first row names its columns, or None if it could as well be an example."""
+    if not _is_data(cells, below, numeric):
+        return None if _could_be_a_labeled_sentence(cells) else True
+    columns = [column for column in numeric if column < len(cells)]
+    if not columns or _recurring([cell if place not in numeric else "" for place, cell in enumerate(cells)], below):
+        return False
+    # Numbers name columns too: years in `country,2019,2020`, or wavelengths in `400,410,420`.
+    rows = [[row[column] for column in columns if column < len(row)] for row in [cells, *below]]
+    year_shares = [np.mean([bool(_YEAR.fullmatch(cell)) for cell in row or [""]]) for row in rows]
+    if year_shares[0] == 1 and np.mean(year_shares[1:]) < 0.5:
+        steps = np.diff([int(cell[:4]) for cell in rows[0]])
+        are_in_order = len(steps) and ((steps > 0).all() or (steps < 0).all())
+        return True if are_in_order and np.median(np.abs(steps)) <= 10 else None
+    if _is_progression(rows[0]) and 2 * sum(map(_is_progression, rows[1:9])) < len(rows[1:9]):
+        return None
+    return False
+
+
+def _is_progression(cells: list[str]) -> bool:
+    steps = np.diff(values.to_numbers(pa.array(cells[:50], pa.string()), "."))
+    return len(steps) >= 3 and steps[0] != 0 and np.allclose(steps, steps[0])
 
 
 def _is_data(cells: list[str], below: list[list[str]], numeric: list[int]) -> bool:

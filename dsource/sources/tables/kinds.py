@@ -11,16 +11,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsource.errors import DsourceError
-from dsource.sources.images import common_spec, starts_like_image
-from dsource.sources.prepare import MAX_CLASSES, Preparation
+from dsource.sources import labels, names, values
+from dsource.sources.images import Decoding, starts_like_image
+from dsource.sources.preparation import Preparation
 from dsource.sources.summary import Summary
-from dsource.sources.tables import labels, values
-from dsource.sources.tables.columns import Categories, Cells, Column, Numbers, Pictures, Texts, decoded_pictures
+from dsource.sources.tables import roles
+from dsource.sources.tables.columns import Blobs, Categories, Column, Numbers, Pictures, Texts
 from dsource.sources.tables.header import Dialect
 from dsource.sources.tables.rows import Rows
 from dsource.spec import Spec
 
-KINDS = ("number", "category", "text", "date")
+KINDS = ("number", "bounded", "category", "text", "date", "ignored")
+_CODE_WORDS = {"zip", "zipcode", "postcode", "postal", "plz", "fips", "code", "phone", "sku", "isbn", "ean", "account"}
+_DATE_WORDS = {"date", "day", "month", "period", "time", "dt", "yyyymm", "yyyymmdd"}
+_MOST_UNITS = 8
+_SIGN = r"(?P<sign>[\p{Sc}%])"
 # A column of more distinct words than this is text.
 _MANY_CATEGORIES = 1000
 _SAMPLE, _SAMPLE_CELLS, _SAMPLE_PICTURES = 2000, 200_000, 200
@@ -34,10 +39,16 @@ class ColumnReader:
     """Turns the columns of `rows` into features. `train` are the places of the rows that they may learn from."""
 
     def __init__(
-        self, rows: Rows, train: np.ndarray, dialect: Dialect, preparation: Preparation, summary: Summary
+        self,
+        rows: Rows,
+        train: np.ndarray,
+        dialect: Dialect,
+        decoding: Decoding,
+        preparation: Preparation,
+        summary: Summary,
     ) -> None:
         self._origins, self._decimal, self._train = rows.origins, rows.decimal, train
-        self._dialect, self._preparation, self._summary = dialect, preparation, summary
+        self._dialect, self._decoding, self._preparation, self._summary = dialect, decoding, preparation, summary
         size = min(len(train), _SAMPLE, max(50, _SAMPLE_CELLS // rows.table.num_columns))
         self._sampled = np.sort(train[np.random.default_rng(0).choice(len(train), size, replace=False)])
 
@@ -50,7 +61,7 @@ class ColumnReader:
         columns, is_alone = [], len(cells) == 1
         for key in list(cells):
             keys = series.pop(re.sub(r"\d+", "#", key), [])
-            if len(keys) >= _LEAST_IN_VECTOR and all(self._holds_numbers(cells[one]) for one in keys):
+            if len(keys) >= _LEAST_IN_VECTOR and all(self._holds_plain_numbers(cells[one]) for one in keys):
                 columns.append(self._vector_of_columns(keys, cells))
             if key in cells:
                 columns += filter(None, [self._read(key, cells.pop(key), kinds.get(key), is_alone=is_alone)])
@@ -58,10 +69,10 @@ class ColumnReader:
         return columns
 
     def holds_pictures(self, column: pa.ChunkedArray) -> bool:
-        return pa.types.is_binary(column.type) and any(map(starts_like_image, Cells(column)[self._sampled[:8]]))
+        return pa.types.is_binary(column.type) and any(map(starts_like_image, Blobs(column)[self._sampled[:8]]))
 
     def is_prose(self, column: pa.ChunkedArray) -> bool:
-        return pa.types.is_string(column.type) and _mean_words(self._sample(column)) > _PHRASE_WORDS
+        return pa.types.is_string(column.type) and values.mean_words(self._sample(column)) > _PHRASE_WORDS
 
     def decimal_of(self, key: str, column: pa.ChunkedArray) -> str:
         """Return the decimal mark of a column: the one that it shows, or else the one that the table does."""
@@ -85,10 +96,7 @@ class ColumnReader:
 
     def _read(self, key: str, column: pa.ChunkedArray, kind: str | None, *, is_alone: bool) -> Column | None:
         if self.holds_pictures(column):
-            cells = Cells(column)
-            spec = common_spec(list(cells[self._sampled[:_SAMPLE_PICTURES]]), self._preparation.image_size)
-            pixels = functools.partial(decoded_pictures, cells, spec, self._origins.name)
-            return Pictures(key, pixels, spec, Preparation(rescale=self._preparation.rescale))
+            return self._pictures(key, Blobs(column))
         if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
             return self._vector_of_lists(key, column)
         sample = self._sample(column)
@@ -97,36 +105,91 @@ class ColumnReader:
             return None
         if kind is None and _are_number_lists(sample) and _are_number_lists(column):
             lists = pc.split_pattern_regex(pc.utf8_trim(column, "[] \n"), r"[\s,]+")
-            return self._vector_of_lists(key, lists.cast(pa.list_(pa.float32())))
-        kind = kind or self._kind_of(column, sample)
-        if kind == "number":
-            return Numbers(key, self._numbers(key, column), self._train)
+            return self._vector_of_lists(key, lists.cast(pa.list_(pa.float64())))
+        if kind is None:
+            self._summary.chose_unless_given(kinds=None)
+            kind = self._kind_of(key, column, sample)
+        if kind in ("number", "bounded"):
+            return self._measures(key, column, sample, is_bounded=kind == "bounded")
         if kind == "date":
             return Numbers(key, self._days(key, column, sample), self._train, kind)
         if kind == "text":
-            return Texts(key, values.as_text(column), is_prose=is_alone or _mean_words(sample) >= _PROSE_WORDS)
+            return Texts(key, values.as_text(column), is_prose=is_alone or values.mean_words(sample) >= _PROSE_WORDS)
         if values.is_among(sample, ["false", "true"]).all():
             column = pc.utf8_lower(values.as_text(column))
-        categories = Categories(key, *labels.distinct_texts(column), self._train)
-        if len(categories.names) > MAX_CLASSES:
-            raise DsourceError(f"The column {key!r} is past the limit of {MAX_CLASSES:,} categories. Read it as text.")
+        categories = Categories(key, *values.distinct_texts(column), self._train)
         labels.remark_on_spellings(categories.names, f"The column {key}", self._summary)
         return categories
 
-    def _kind_of(self, column: pa.ChunkedArray, sample: pa.Array) -> str:
+    def _pictures(self, key: str, blobs: Blobs) -> Column:
+        decoding = self._decoding.fitted(list(blobs[self._sampled[:_SAMPLE_PICTURES]]), self._summary)
+
+        def pixels(rows: np.ndarray) -> np.ndarray:
+            return decoding.decode_all(blobs[rows], lambda place: f"The picture in {self._origins.name(rows[place])}")
+
+        return Pictures(key, pixels, decoding.spec, Preparation(rescale=self._preparation.rescale))
+
+    # Which kind.
+
+    def _kind_of(self, key: str, column: pa.ChunkedArray, sample: pa.Array) -> str:
+        known = sample.filter(~values.is_among(sample, values.NO_VALUE))
         if pa.types.is_temporal(column.type):
             return "date"
-        if self._holds_numbers(column):
-            return "number"
+        if roles.is_named_as_id(key) and not roles.has_fractions(sample):
+            return "category"
+        if self._are_short_dates(key, known):
+            return "date"
+        if self._holds_plain_numbers(column):
+            self._refuse_mixed_signs(key, column, known)
+            return "number" if values.without_bounds(known).equals(known) else "bounded"
         if values.date_formats(sample, self._dialect.day_first):
             return "date"
-        distinct, words = len(sample.unique()), _mean_words(sample)
-        repeats = 2 * distinct <= len(sample) and words < _PROSE_WORDS
-        if (repeats or (distinct <= 20 and words <= _PHRASE_WORDS)) and len(
-            self._in_train(column).unique()
-        ) <= _MANY_CATEGORIES:
+        unit = values.only_unit(known)
+        measures = values.without_bounds(values.without_unit(known, unit))
+        is_bounded = not values.without_bounds(known).equals(known)
+        # `0, 1, 2, 3+` and postcodes that repeat are better off as categories, but `36 months` is a number.
+        if (not unit or is_bounded) and self._repeats(column, sample):
             return "category"
+        if not _are_mostly_numbers(measures):
+            return "category" if self._repeats(column, sample) else self._text_unless_measured(key, known)
+        if _has_leading_zeros(known) and not unit:
+            if _CODE_WORDS.intersection(names.own_words(key)):
+                return "category" if len(column.unique()) <= labels.MAX_CLASSES else "text"
+            self._summary.remarks.append(f"The column {key} is read as numbers. For codes, {_advice(key, 'category')}")
+        return "bounded" if is_bounded else "number"
+
+    def _are_short_dates(self, key: str, known: pa.Array) -> bool:
+        """202401 could be a quantity, but hardly three that differ, nor one in a column `month`."""
+        if not len(known) or not 4 <= len(known[0].as_py()) <= 20:
+            return False
+        forms = values.short_date_forms(known)
+        is_telling = len(known.unique()) >= 3 or _DATE_WORDS.intersection(names.own_words(key))
+        return bool(forms and is_telling and values.date_formats(values.rewritten(known, forms), day_first=True))
+
+    def _repeats(self, column: pa.ChunkedArray, sample: pa.Array) -> bool:
+        """Return whether a column has few enough values to be a category."""
+        distinct, words = len(sample.unique()), values.mean_words(sample)
+        are_few = distinct <= 20 and words <= _PHRASE_WORDS
+        recur = 2 * distinct <= len(sample) and words < _PROSE_WORDS
+        return (are_few or recur) and len(self._in_train(column).unique()) <= _MANY_CATEGORIES
+
+    def _text_unless_measured(self, key: str, known: pa.Array) -> str:
+        """Hashing would lose the order of numbers, so a column that has many is refused, or named."""
+        units = collections.Counter(values.units_of(known))
+        measured = len(known) - units.pop(None, 0)
+        if 10 * measured >= 9 * len(known) and 1 < len(units) <= _MOST_UNITS:
+            raise _mixed_units_error(key, [unit or "none" for unit in units])
+        if 2 * measured > len(known) and len(units) <= _MOST_UNITS:
+            self._summary.warn(
+                f"The column {key} is read as text, but is mostly numbers. For those, {_advice(key, 'bounded')}"
+            )
         return "text"
+
+    def _refuse_mixed_signs(self, key: str, column: pa.ChunkedArray, known: pa.Array) -> None:
+        if pc.any(pc.match_substring_regex(known, _SIGN)).as_py():
+            signs = pc.struct_field(pc.extract_regex(column, _SIGN), "sign").unique().drop_null().to_pylist()
+            if len(signs) > 1:
+                raise _mixed_units_error(key, signs)
 
     def _in_train(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
         if len(self._train) == len(column):
@@ -135,20 +198,33 @@ class ColumnReader:
         is_train[self._train] = True
         return column.filter(is_train)
 
-    def _holds_numbers(self, column: pa.ChunkedArray) -> bool:
-        """Return whether the values are numbers, apart from a few that cannot be categories among others."""
+    def _holds_plain_numbers(self, column: pa.ChunkedArray) -> bool:
         if not pa.types.is_string(column.type):
             return pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
         sample = self._sample(column)
-        sample = sample.filter(~values.is_among(sample, values.NO_VALUE))
-        if values.as_mask(pc.match_substring_regex(sample, r"^0\d\d+$")).any():  # A postcode, say.
-            return False
-        is_number = max(values.are_numbers(sample).values(), key=np.sum)
-        words = sample.filter(~is_number)
-        if len(words) >= is_number.sum():
-            return False
-        is_varied = len(sample.filter(is_number).unique()) > min(20, max(len(sample) // 2, 4 * len(words.unique())))
-        return len(words) <= max(1, len(sample) // 100) or (is_varied and len(words.unique()) <= 3)
+        known = sample.filter(~values.is_among(sample, values.NO_VALUE))
+        return not _has_leading_zeros(known) and _are_mostly_numbers(known)
+
+    # Their values.
+
+    def _measures(self, key: str, column: pa.ChunkedArray, sample: pa.Array, *, is_bounded: bool) -> Column:
+        """Return numbers without their unit, and with the bound in place of a cell such as `<0.1`."""
+        kind = "number"
+        if pa.types.is_string(column.type):
+            unit = "" if _are_mostly_numbers(sample) else values.only_unit(sample)
+            if unit:
+                kind, column = (
+                    f"number in {unit}",
+                    pa.chunked_array(values.without_unit(c, unit) for c in column.chunks),
+                )
+            if is_bounded:
+                bare = values.without_bounds(column)
+                rows = np.flatnonzero(values.as_mask(pc.not_equal(bare, column)))
+                if len(rows):
+                    cell, where = column[rows[0]].as_py()[:40], self._origins.listed(rows)
+                    self._summary.warn(f"The column {key} has bounds such as {cell!r}, read as their numbers: {where}.")
+                column = bare
+        return Numbers(key, values.narrowed(self._numbers(key, column)), self._train, kind)
 
     def _numbers(self, key: str, column: pa.ChunkedArray) -> np.ndarray:
         if pa.types.is_string(column.type):
@@ -159,6 +235,8 @@ class ColumnReader:
     def _days(self, key: str, column: pa.ChunkedArray, sample: pa.Array) -> np.ndarray:
         readings: Sequence[Sequence[str]] = [()]
         if not pa.types.is_temporal(column.type):
+            forms = values.short_date_forms(sample)
+            column, sample = values.rewritten(values.as_text(column), forms), values.rewritten(sample, forms)
             readings = values.date_formats(sample, self._dialect.day_first)
         if len(readings) > 1:
             raise DsourceError(
@@ -167,17 +245,16 @@ class ColumnReader:
             )
         if not readings:
             raise DsourceError(f"The column {key!r} holds no dates. Write them like 2024-01-31, or set another kind.")
-        return self._converted(key, column, "date", functools.partial(values.to_days, formats=readings[0]))
+        to_days = functools.partial(values.to_days, formats=readings[0])
+        return values.narrowed(self._converted(key, column, "date", to_days))
 
     def _converted(
         self, key: str, column: pa.ChunkedArray, kind: str, convert: Callable[[pa.Array], np.ndarray]
     ) -> np.ndarray:
-        """Return float32, and warn of the cells that hold something else than the column's kind."""
-        numbers, start, spoiled = np.empty(len(column), np.float32), 0, []
+        """Return float64, and warn of the cells that hold something else than the column's kind."""
+        numbers, start, spoiled = np.empty(len(column)), 0, []
         for chunk in filter(len, column.chunks):
-            converted = convert(chunk)
-            with np.errstate(over="ignore"):
-                numbers[start : start + len(chunk)] = converted
+            numbers[start : start + len(chunk)] = converted = convert(chunk)
             gaps = np.flatnonzero(np.isnan(converted))
             if len(gaps) > chunk.null_count and pa.types.is_string(chunk.type):
                 spoiled += (start + gaps[~values.is_among(chunk.take(gaps), values.NO_VALUE)]).tolist()
@@ -185,24 +262,28 @@ class ColumnReader:
         if spoiled:
             self._summary.warn(
                 f"The column {key} is read as missing in {self._origins.listed(np.array(spoiled))}, where it holds "
-                f"no {kind}, such as {column[spoiled[0]].as_py()[:40]!r}. To keep such values, pass "
-                f"""--set "kinds={{{key!r}: 'category'}}"."""
+                f"no {kind}, such as {column[spoiled[0]].as_py()[:40]!r}. To keep those, {_advice(key, 'category')}"
             )
         return numbers
 
     def _vector_of_columns(self, keys: list[str], cells: dict[str, pa.ChunkedArray]) -> Column:
         matrix = np.empty((len(cells[keys[0]]), len(keys)), np.float32)
         for place, key in enumerate(keys):
-            matrix[:, place] = self._numbers(key, cells.pop(key))
+            numbers = values.narrowed(self._numbers(key, cells.pop(key)))
+            if values.is_blurred(numbers, 1e-4):
+                matrix = matrix.astype(np.float64, copy=False)
+            matrix[:, place] = numbers
         return self._vector(f"{keys[0]} to {keys[-1]}", matrix)
 
     def _vector_of_lists(self, key: str, column: pa.ChunkedArray) -> Column | None:
         item = getattr(column.type, "value_type", pa.null())
         is_numeric = pa.types.is_integer(item) or pa.types.is_floating(item)
         if is_numeric and not column.null_count and len(pc.list_value_length(column).unique()) == 1:
-            flat = np.asarray(pc.list_flatten(column).cast(pa.float32(), safe=False))
+            flat = np.asarray(pc.list_flatten(column).cast(pa.float64(), safe=False))
             if flat.size:
-                return self._vector(key, flat.reshape(len(column), -1))
+                matrix = flat.reshape(len(column), -1)
+                is_blurred = any(values.is_blurred(numbers, 1e-4) for numbers in matrix[:_SAMPLE].T)
+                return self._vector(key, matrix if is_blurred else matrix.astype(np.float32))
         self._summary.leave_out(f"the column {key} (neither pictures nor lists of numbers of one length)")
         return None
 
@@ -234,7 +315,29 @@ def _are_number_lists(texts: pa.Array | pa.ChunkedArray) -> bool:
     return bool(pc.all(pc.match_substring_regex(texts, _NUMBER_LIST)).as_py())
 
 
-def _mean_words(texts: pa.Array) -> float:
-    """Return the usual number of words. A script without spaces has one for about every twelve bytes."""
-    spaces = pc.mean(pc.count_substring(texts, " ")).as_py() or 0
-    return max(spaces + 1, (pc.mean(pc.binary_length(texts)).as_py() or 0) / 12)
+def _has_leading_zeros(texts: pa.Array) -> bool:
+    return bool(pc.any(pc.match_substring_regex(texts, r"^0\d\d+$")).as_py())
+
+
+def _are_mostly_numbers(known: pa.Array) -> bool:
+    """Return whether these are numbers, apart from a few words that cannot be categories among others."""
+    is_number = max(values.are_numbers(known).values(), key=np.sum)
+    words, distinct_numbers = known.filter(~is_number), len(known.filter(is_number).unique())
+    if len(words) >= is_number.sum():
+        return False
+    if len(words) <= max(1, len(known) // 100):
+        return True
+    is_varied = distinct_numbers > min(20, max(len(known) // 2, 4 * len(words.unique())))
+    are_strays = len(words.unique()) <= 3 or (20 * len(words) <= len(known) and not any(values.units_of(words)))
+    return is_varied and are_strays
+
+
+def _advice(key: str, kind: str) -> str:
+    return f"""pass --set "kinds={{{key!r}: {kind!r}}}"."""
+
+
+def _mixed_units_error(key: str, units: Sequence[str]) -> DsourceError:
+    return DsourceError(
+        f"The column {key!r} has numbers in several units: {names.listed(units)}. Convert them to one. If they are "
+        f"names, {_advice(key, 'category')}"
+    )

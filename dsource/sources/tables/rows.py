@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsource.errors import DsourceError
-from dsource.sources import names
+from dsource.sources import labels, names
 from dsource.sources.listing import (
     Listing,
     files_by_split,
@@ -21,12 +21,14 @@ from dsource.sources.listing import (
     stem_of,
     suffix_of,
 )
+from dsource.sources.preparation import check_memory
 from dsource.sources.summary import Summary
-from dsource.sources.tables import labels
-from dsource.sources.tables.delimited import Sheet, check_table_size
+from dsource.sources.tables import roles
+from dsource.sources.tables.delimited import Sheet
 from dsource.sources.tables.header import Dialect
-from dsource.sources.tables.sheets import PARQUET_SUFFIXES, TABLE_SUFFIXES, read_sheet
-from dsource.sources.tables.values import as_mask, as_text
+from dsource.sources.tables.sheets import PARQUET_SUFFIXES, read_head, read_sheet, tables_in
+from dsource.sources.tables.workbooks import WORKBOOK_SUFFIXES, split_sheets
+from dsource.sources.values import as_mask, as_text
 
 _SHARD_NAME = re.compile(r"(?i)part|shard|chunk|\d[-_]of[-_]\d|0000|=")
 
@@ -55,22 +57,26 @@ class Rows:
 
     Attributes:
         splits: The places of each split's rows in `table`.
+        files: Those of each split.
+        identifiers: The columns that only tell the rows apart.
         partial_keys: The columns that some files lack, as a competition's test file lacks the label.
         label_file_key: The one column of a file of labels, such as `y_train.csv`.
     """
 
     table: pa.Table
     splits: dict[str, np.ndarray]
+    files: dict[str, list[str]]
     origins: Origins
     decimal: str | None
     has_header: bool
+    identifiers: list[str]
     partial_keys: list[str]
     label_file_key: str | None
 
 
 def table_files(listing: Listing) -> list[str]:
     """Return the table files, without those that only accompany the others."""
-    files = listing.ending_in(TABLE_SUFFIXES)
+    files = tables_in(listing)
     if listing.is_chosen:
         return files or listing.files
     if not files:
@@ -83,56 +89,88 @@ def split_text_files(listing: Listing) -> list[str]:
     return [file for file in listing.ending_in(["txt"]) if names.split_in(stem_of(file)) and not is_aside_file(file)]
 
 
-def read_rows(listing: Listing, dialect: Dialect, label_key: str | None, summary: Summary) -> Rows:
+def read_rows(listing: Listing, dialect: Dialect, label_key: object, summary: Summary) -> Rows:
     files = _without_twins(table_files(listing), summary)
     if not files:
-        raise DsourceError(f"Found no CSV, TSV or Parquet files in {listing}. Check the path.")
+        raise DsourceError(f"Found no tables in {listing}. Check the path.")
     if sum("_delta_log/" in file for file in listing.ending_in(["json"])) > 1:
         raise DsourceError(f"{listing} is a Delta table, whose files may hold replaced rows. Export it as Parquet.")
-    sizes = {file: (listing.root / file).stat().st_size for file in files if (listing.root / file).exists()}
-    check_table_size(sum(sizes.values()), listing.root / files[-1])
     reader = _SplitReader(listing, dialect, label_key, summary)
-    by_split = files_by_split(listing, sorted(files, key=natural_order), summary)
-    sheets = []
-    for split, found in by_split.items():
-        empty = [file for file in found if sizes.get(file) == 0]  # Spark writes one for a partition with no rows.
-        if len(empty) < len(found):
-            summary.leave_out_files(empty, "empty")
-            found = [file for file in found if file not in empty]
-        sheets += [(split, sheet) for sheet in reader.read(found)]
-    first = sheets[0][1]
-    tables = [_with_columns_of(first, sheet, summary) for _, sheet in sheets]
+    by_split = reader.read_all(sorted(files, key=natural_order))
+    owners, sheets = zip(*((split, sheet) for split in by_split for sheet in by_split[split]), strict=True)
+    first = sheets[0]
+    tables = [_with_columns_of(first, sheet, summary) for sheet in sheets]
     partial = set().union(*(set(first.table.column_names) - set(table.column_names) for table in tables))
-    try:
-        table = pa.concat_tables(tables, promote_options="permissive")
-    except pa.ArrowException as error:
-        raise DsourceError(f"The files in {listing} disagree on a column's type ({error}). Save them alike.") from None
-    starts = np.cumsum([0, *map(len, tables)])
-    split_key, places = labels.split_column(
-        table.drop_columns([key for key in [label_key] if key in table.column_names])
-    )
+    table, starts = _concatenated(tables, listing), np.cumsum([0, *map(len, tables)])
+    split_key, places = roles.split_column(table.drop_columns([key for key in table.column_names if key == label_key]))
     if places is None or len(by_split) > 1 or len(np.unique(places)) == 1:
-        places = np.repeat(np.array([names.SPLITS.index(split) for split, _ in sheets], np.int8), np.diff(starts))
+        places = np.repeat(np.array(list(map(names.SPLITS.index, owners)), np.int8), np.diff(starts))
     if split_key:
         table = table.drop_columns([split_key])
     splits = {names.SPLITS[place]: np.flatnonzero(places == place).astype(np.int32) for place in np.unique(places)}
-    for split, sheet in sheets:
+    for split, sheet in zip(owners, sheets, strict=True):
         if not len(sheet.table) and split == "train" and split not in splits:
             raise DsourceError(f"{listing.root / sheet.file} has a header and no rows. Export it again.")
         if not len(sheet.table):
             summary.leave_out_files([sheet.file], "no rows")
-    origins = Origins([sheet.file for _, sheet in sheets], starts, np.concatenate([s.numbers for _, s in sheets]))
-    decimal = _common_decimal([sheet for _, sheet in sheets])
-    return Rows(table, splits, origins, decimal, first.has_header, sorted(partial), reader.label_file_key)
+    longest = max(tables, key=len)  # Each file may count its ids from the start again.
+    return Rows(
+        table,
+        splits,
+        {split: [sheet.file for sheet in by_split.get(split, sheets)] for split in splits},
+        Origins([sheet.file for sheet in sheets], starts, np.concatenate([sheet.numbers for sheet in sheets])),
+        _common_decimal(sheets),
+        first.has_header,
+        [key for key in longest.column_names if roles.is_identifier(key, longest[key])],
+        sorted(partial),
+        reader.label_file_key,
+    )
+
+
+def _concatenated(tables: list[pa.Table], listing: Listing) -> pa.Table:
+    """A column that is text in one file, as all of a CSV file's are, becomes text in all."""
+    texts = {field.name for table in tables for field in table.schema if pa.types.is_string(field.type)}
+    try:
+        schemas = [
+            [field.with_type(pa.string()) if field.name in texts else field for field in t.schema] for t in tables
+        ]
+        alike = [t.cast(pa.schema(schema, t.schema.metadata)) for t, schema in zip(tables, schemas, strict=True)]
+        return pa.concat_tables(alike, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise DsourceError(f"The files in {listing} disagree on a column's type ({error}). Save them alike.") from None
 
 
 class _SplitReader:
-    def __init__(self, listing: Listing, dialect: Dialect, label_key: str | None, summary: Summary) -> None:
+    def __init__(self, listing: Listing, dialect: Dialect, label_key: object, summary: Summary) -> None:
         self._listing, self._dialect, self._label_key, self._summary = listing, dialect, label_key, summary
         self.label_file_key: str | None = None
+        self._bytes = 0
         self._columns: set[str] = set()  # those of the split that was read first
 
-    def read(self, files: list[str]) -> list[Sheet]:
+    def read_all(self, files: list[str]) -> dict[str, list[Sheet]]:
+        """Return the sheets of each split."""
+        listing, summary = self._listing, self._summary
+        sizes = {file: (listing.root / file).stat().st_size for file in files if (listing.root / file).exists()}
+        check_memory(sum(sizes.values()), listing.root / files[-1])
+        if len(files) == 1 and suffix_of(files[0]) in WORKBOOK_SUFFIXES and self._dialect.sheet is None:
+            named = split_sheets(listing.root / files[0])
+            if named:
+                return {split: [self._read_worksheet(files[0], name)] for split, name in named.items()}
+        sheets = {}
+        for split, found in files_by_split(listing, files, summary).items():
+            empty = [file for file in found if sizes.get(file) == 0]  # Spark writes one for a partition with no rows.
+            if len(empty) < len(found):
+                summary.leave_out_files(empty, "empty")
+                found = [file for file in found if file not in empty]
+            sheets[split] = self._read_split(found)
+        return sheets
+
+    def _read_worksheet(self, file: str, name: str) -> Sheet:
+        self._summary.files.add(file)
+        sheet = read_sheet(self._listing, file, dataclasses.replace(self._dialect, sheet=name), self._summary)
+        return dataclasses.replace(sheet, file=f"{file} sheet {name}")
+
+    def _read_split(self, files: list[str]) -> list[Sheet]:
         """Return the shards of one split, with their labels joined on if those have a file of their own."""
         label_files = [file for file in files if names.label_keys(names.own_words(stem_of(file)))]
         others = [file for file in files if file not in label_files]
@@ -147,7 +185,10 @@ class _SplitReader:
 
     def _read(self, file: str) -> Sheet:
         self._summary.files.add(file)
-        return read_sheet(self._listing, file, self._dialect, self._summary)
+        sheet = read_sheet(self._listing, file, self._dialect, self._summary)
+        self._bytes += sheet.table.nbytes
+        check_memory(self._bytes, self._listing.root / file)
+        return sheet
 
     def _one_series(self, files: list[str]) -> list[str]:
         series = collections.defaultdict(list)
@@ -170,12 +211,12 @@ class _SplitReader:
         )
 
     def _could_be_the_data(self, file: str) -> bool:
-        head = read_sheet(self._listing, file, self._dialect, Summary(is_silent=True), head_only=True).table
+        head = read_head(self._listing, file, self._dialect).table
         if self._columns:
             return 2 * len(self._columns.intersection(map(names.plain, head.column_names))) > len(self._columns)
-        if self._label_key:
-            return bool(labels.key_like(self._label_key, head.column_names))
-        return bool(labels.clear_labels(head))
+        if self._label_key and isinstance(self._label_key, str):
+            return bool(names.key_like(self._label_key, head.column_names))
+        return bool(labels.label_columns(head))
 
     def _joined(self, features: Sheet, answers: Sheet) -> Sheet:
         """Join the labels by the id that both files have, or else row by row."""
@@ -246,10 +287,10 @@ def _with_columns_of(first: Sheet, sheet: Sheet, summary: Summary) -> pa.Table:
             f"{sheet.file} has {table.num_columns} columns and {first.file} has {len(keys)}, and no header says "
             f"which they share. Add headers, or pass --set exclude={sheet.file}."
         )
-    table = table.rename_columns([labels.key_like(key, keys) or key for key in table.column_names])
+    table = table.rename_columns([names.key_like(key, keys) or key for key in table.column_names])
     extra = [key for key in table.column_names if key not in keys]
-    lacking = [key for key in keys if key not in table.column_names and not labels.is_identifier(key, first.table[key])]
-    is_renamed = lacking and not all(labels.is_identifier(key, table[key]) for key in extra)
+    lacking = [key for key in keys if key not in table.column_names and not roles.is_identifier(key, first.table[key])]
+    is_renamed = lacking and not all(roles.is_identifier(key, table[key]) for key in extra)
     if is_renamed or 2 * len(lacking) > len(keys):
         raise DsourceError(
             f"{sheet.file} has other columns than {first.file}: it lacks {names.listed(lacking, 5)}, and has "

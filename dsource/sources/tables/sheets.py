@@ -3,6 +3,9 @@
 import collections
 import contextlib
 import dataclasses
+import functools
+import io
+import itertools
 import json
 import unicodedata
 from pathlib import Path
@@ -11,67 +14,115 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.json
 import pyarrow.parquet
 
 from dsource.errors import DsourceError
-from dsource.sources.listing import Listing, suffix_of
+from dsource.sources import names
+from dsource.sources.listing import Listing, stem_of, suffix_of
+from dsource.sources.preparation import check_memory
 from dsource.sources.summary import Summary
-from dsource.sources.tables.delimited import Sheet, blaming, check_table_size, read_delimited, unpacked
+from dsource.sources.tables.delimited import Sheet, blaming, read_delimited, unpacked
 from dsource.sources.tables.header import HEAD_ROWS, Dialect
+from dsource.sources.tables.json_rows import read_json, starts_like_rows
+from dsource.sources.tables.workbooks import WORKBOOK_SUFFIXES, sheet_as_csv
 
 PARQUET_SUFFIXES = ("parquet", "parq", "pq")
-_TYPED_SUFFIXES = (*PARQUET_SUFFIXES, "arrow", "feather", "jsonl", "ndjson")
-TABLE_SUFFIXES = ("csv", "tsv", "tab", "psv", "data", "train", "test", *_TYPED_SUFFIXES)
+_ARROW_SUFFIXES = ("arrow", "feather")
+_JSON_SUFFIXES = ("json", "jsonl", "ndjson")
+TABLE_SUFFIXES = ("csv", "tsv", "tab", "psv", "data", "train", "test", "jsonl", "ndjson")
+TABLE_SUFFIXES += PARQUET_SUFFIXES + _ARROW_SUFFIXES
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
+_MOST_JSON_FILES = 1000
+_BATCH_BYTES = 2**24
+
+
+def tables_in(listing: Listing) -> list[str]:
+    """Return the files that hold tables. Beside others, a workbook or a .json file counts if it names a split."""
+    tables, documents = listing.ending_in(TABLE_SUFFIXES), listing.ending_in(["json"])
+    if listing.is_chosen and len(listing.files) <= _MOST_JSON_FILES:
+        return listing.ending_in([*TABLE_SUFFIXES, *WORKBOOK_SUFFIXES, "json"])
+    rest = listing.ending_in(WORKBOOK_SUFFIXES) + [
+        file
+        for file in documents[:_MOST_JSON_FILES]
+        if names.is_generic(stem_of(file).strip("0123456789")) or starts_like_rows(listing.root / file)
+    ]
+    return tables + [file for file in rest if not tables or names.split_in(stem_of(file))]
 
 
 def read_sheet(listing: Listing, file: str, dialect: Dialect, summary: Summary, *, head_only: bool = False) -> Sheet:
     """Return a file's table, or with `head_only` its first rows."""
     path, suffix = listing.root / file, suffix_of(file)
-    if suffix in _TYPED_SUFFIXES:
-        with blaming(path, "utf-8"):
-            table = _read_typed(path, suffix, head_only=head_only)
-        # Lines of text count from 1. Other rows count from 0, as pandas and Hugging Face show them.
-        sheet = Sheet(file, table, np.arange(len(table), dtype=np.int32) + suffix.count("json"))
+    if suffix in _JSON_SUFFIXES:
+        with blaming(path, dialect.encoding):
+            sheet = _typed_sheet(file, read_json(path, dialect.encoding, head_only=head_only), first_row=1)
+    elif suffix in PARQUET_SUFFIXES + _ARROW_SUFFIXES:
+        with blaming(path, "utf-8"):  # Their rows count from 0, as pandas and Hugging Face show them.
+            sheet = _typed_sheet(file, _read_binary(path, suffix, head_only=head_only), first_row=0)
     else:
-        sheet = read_delimited(path, file, dialect, summary, head_only=head_only)
+        content = functools.partial(unpacked, path)
+        if suffix in WORKBOOK_SUFFIXES:
+            text = sheet_as_csv(path, dialect.sheet, summary, HEAD_ROWS if head_only else None)
+            content = functools.partial(io.BytesIO, text)
+            dialect = dataclasses.replace(dialect, encoding="utf-8", separator=",", quoting=True)
+        sheet = read_delimited(path, file, content, dialect, summary, head_only=head_only)
     table = _with_distinct_names(sheet.table)
     if not table.num_columns:
         raise DsourceError(f"{path} has no columns. Export it again.")
-    return dataclasses.replace(sheet, table=_with_folder_columns(table, file))
+    sheet = dataclasses.replace(sheet, table=_with_folder_columns(table, file))
+    if head_only:
+        return dataclasses.replace(sheet, table=sheet.table.slice(0, HEAD_ROWS), numbers=sheet.numbers[:HEAD_ROWS])
+    return sheet
+
+
+def read_head(listing: Listing, file: str, dialect: Dialect | None = None) -> Sheet:
+    """Return a file's first rows, for a look that leaves no notes."""
+    return read_sheet(listing, file, dialect or Dialect(), Summary(is_silent=True), head_only=True)
 
 
 def stored_class_names(table: pa.Table, key: str) -> list[str] | None:
     """Return the names that Hugging Face stores beside a column of class numbers."""
     try:
-        return list(json.loads(table.schema.metadata[b"huggingface"])["info"]["features"][key]["names"])
-    except (TypeError, KeyError, ValueError):
+        feature = json.loads(table.schema.metadata[b"huggingface"])["info"]["features"][key]
+        return list(feature.get("feature", feature)["names"])  # A list of classes has them one level down.
+    except (TypeError, KeyError, ValueError, AttributeError):
         return None
 
 
-def _read_typed(path: Path, suffix: str, *, head_only: bool) -> pa.Table:
+def _read_binary(path: Path, suffix: str, *, head_only: bool) -> pa.Table:
+    """Return a Parquet or Arrow file. Its size is counted as it is unpacked, since it may grow a thousandfold."""
     if suffix in PARQUET_SUFFIXES:
-        with path.open("rb") as stream:
-            parquet = pyarrow.parquet.ParquetFile(stream)
-            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-            check_table_size(sum(group.total_byte_size for group in groups), path)
-            if head_only and parquet.metadata.num_rows:
-                table = pa.Table.from_batches([next(parquet.iter_batches(HEAD_ROWS))])
-            else:
-                table = pa.Table.from_batches(parquet.iter_batches(use_threads=False), parquet.schema_arrow)
-    elif "json" in suffix:
-        with unpacked(path) as stream:
-            table = pyarrow.json.read_json(stream)
+        parquet = pyarrow.parquet.ParquetFile(pa.OSFile(bytes(path)))
+        schema, batches = parquet.schema_arrow, list(itertools.islice(parquet.iter_batches(HEAD_ROWS), 1))
+        if batches and not head_only:
+            row_bytes = 1 + _unpacked_bytes(batches[0]) // len(batches[0])
+            check_memory(row_bytes * parquet.metadata.num_rows / 2, path)  # Later rows may be shorter.
+            batches = parquet.iter_batches(1 + _BATCH_BYTES // row_bytes, use_threads=False)
+    elif pa.memory_map(str(path)).read_at(6, 0) == b"ARROW1":
+        reader = pa.ipc.open_file(pa.memory_map(str(path)))
+        schema, batches = reader.schema, map(reader.get_batch, range(reader.num_record_batches))
     else:
-        mapped = pa.memory_map(str(path))
-        if mapped.read_at(6, 0) == b"ARROW1":
-            table = pa.ipc.open_file(mapped).read_all()
-        else:
-            table = pa.ipc.open_stream(mapped).read_all()
-    if head_only:
-        table = table.slice(0, HEAD_ROWS)
-    return pa.table(list(map(_plain, table.columns)), table.column_names, metadata=table.schema.metadata)
+        batches = pa.ipc.open_stream(pa.memory_map(str(path)))
+        schema = batches.schema
+    kept, size = [], 0
+    for batch in itertools.islice(batches, 1 if head_only else None):
+        kept.append(batch.slice(0, HEAD_ROWS if head_only else None))
+        size += _unpacked_bytes(kept[-1])
+        check_memory(size, path)
+    return pa.Table.from_batches(kept, schema)
+
+
+def _unpacked_bytes(batch: pa.RecordBatch) -> int:
+    coded = [column for column in batch.columns if pa.types.is_dictionary(column.type)]
+    return batch.nbytes + sum(len(one) * one.dictionary.nbytes // max(1, len(one.dictionary)) for one in coded)
+
+
+def _typed_sheet(file: str, table: pa.Table, *, first_row: int) -> Sheet:
+    """The fields of a nested record become columns such as `address.town`."""
+    while True:
+        table = pa.table(list(map(_plain, table.columns)), table.column_names, metadata=table.schema.metadata)
+        if not any(map(pa.types.is_struct, table.schema.types)):
+            return Sheet(file, table, np.arange(len(table), dtype=np.int32) + first_row)
+        table = table.flatten()
 
 
 def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -84,6 +135,8 @@ def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
     is_spark_vector = pa.types.is_struct(kind) and [field.name for field in kind] == _SPARK_VECTOR
     if is_spark_vector and pc.struct_field(column, "indices").null_count == len(column):  # None is sparse.
         return pc.struct_field(column, "values")
+    if is_spark_vector:
+        return pa.chunked_array([pa.nulls(len(column), pa.list_(pa.float32()))])
     if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:  # A file, as Hugging Face stores it.
         content = pc.struct_field(column, "bytes")
         if content.null_count == len(content) and kind.get_field_index("path") >= 0:

@@ -7,7 +7,7 @@ from PIL import Image
 
 from dsource import DsourceError, MissingModeError
 from dsource.explain import explain
-from dsource.sources import ImageFolderSource
+from dsource.sources import ImageFolderSource, for_inspection
 
 
 def noise(seed, size=(24, 20)):
@@ -70,10 +70,46 @@ def test_every_kind_of_file_shows_the_same_picture(tmp_path, epoch, channels):
     for name, (image, options) in files.items():
         save(image, tmp_path / "one" / name, **options)
     source = ImageFolderSource(tmp_path, image_size=(32, 48), channels=channels, rescale=False, shuffle=False)
-    images, _ = epoch(source.get_inputs("train", 4))
+    images = epoch(source.get_inputs("train", 4))
     assert len(images) == len(files)
     for name, image in zip(source.get_example_ids("train"), images, strict=True):
         assert np.abs(image - pixels[..., None].astype(float)).mean() < 3, name
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("most_checked", [100, 2])
+def test_tensorflow_and_pillow_give_the_same_pixels(tmp_path, monkeypatch, epoch, channels, most_checked):
+    monkeypatch.setattr("dsource.sources.folders.pictures.MOST_CHECKED", most_checked)
+    monkeypatch.setattr("dsource.sources.folders.pictures._SAMPLE", most_checked)
+    for seed, size in enumerate([(7, 9), (31, 45), (150, 131), (260, 301)]):
+        colour, alpha = noise(seed, size), noise(9, size).getchannel(0)
+        for name, image in {"a.jpg": colour, "b.jpg": alpha, "c.png": colour, "d.png": alpha}.items():
+            save(image, tmp_path / f"{seed}{name}")
+        save(Image.merge("RGBA", (*colour.split(), alpha)), tmp_path / f"{seed}e.png")
+    source = ImageFolderSource(tmp_path, image_size=(22, 30), channels=channels, shuffle=False)
+    np.testing.assert_array_equal(epoch(source.get_inputs("train", 8)), source.get_examples("train", range(20)))
+
+
+@pytest.mark.parametrize("bits", [8, 12, 16])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_white_in_16_bit_files_is_set_by_the_brightest_of_all(tmp_path, epoch, bits, channels):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    for name, share in {"bright": 1, "dim": 0.2}.items():
+        row = b"\0" + np.full(2 * channels, round(share * (2**bits - 1)), ">u2").tobytes()
+        header = chunk(b"IHDR", struct.pack(">IIBBBBB", 2, 2, 16, channels - 1, 0, 0, 0))
+        content = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(2 * row)) + chunk(b"IEND", b"")
+        (tmp_path / f"{name}.png").write_bytes(content)
+    source = ImageFolderSource(tmp_path, image_size=2, rescale=False, shuffle=False)
+    assert epoch(source.get_inputs("train", 2))[:, 0, 0].tolist() == [[255] * 3, [51] * 3]
+    with pytest.raises(DsourceError, match=r"bright\.png.*greater bit_depth"):
+        source.reopened(bit_depth=7).get_examples("train", [0])
+
+
+def test_inspection_reads_small_pictures_at_their_own_size(folder):
+    assert for_inspection(ImageFolderSource(folder)).get_examples("train", [0])[0].shape == (1, 24, 20, 3)
+    assert for_inspection(ImageFolderSource(folder, image_size=8)).get_examples("train", [0])[0].shape == (1, 8, 8, 3)
 
 
 def test_default_size_and_missing_eval(folder):

@@ -225,7 +225,7 @@ CASES = [
         "sounds with a table",
         "audio/fold{1/0,2/1}.wav",
         {"meta/m.csv": "filename,fold,class\n0.wav,1,cat\n1.wav,2,dog"},
-        says=["WAV files: 2 train.", PETS],
+        says=["sounds: 2 train.", PETS],
     ),
     case("broken sound", "cat/0.wav", {"dog/0.wav": b"RIFF"}, refused="0.wav is broken"),
     case(
@@ -333,9 +333,9 @@ CASES = [
     case("folds of a table", {"{train,test}_fold{0,1}.csv": TABLE}, refused="train_fold0.csv, train_fold1.csv"),
     case("copy of a table", {"{raw,data}/train.csv": TABLE}, refused="data/train.csv, raw/train.csv"),
     case("parts by year", {"sales_{2019,2020}.csv": TABLE}, says=["12 train.", "read as parts of one table"]),
-    case("unread train", {"train.xlsx": b"PK", "test.csv": TABLE}, refused="only test data.*train.xlsx"),
+    case("unread train", {"train.pkl": b"PK", "test.csv": TABLE}, refused="only test data.*train.pkl"),
     case("scripts", "train.py test.py", {"blood_test.csv": TABLE}, says="6 train."),
-    case("unread test", {"train.csv": TABLE, "test.xlsx": b"PK"}, says="6 train.", warns="test.xlsx"),
+    case("unread test", {"train.csv": TABLE, "test.pkl": b"PK"}, says="6 train.", warns="test.pkl"),
     case("splits as suffixes", {"a.data": TABLE, "a.test": TABLE.replace("s\n", "s.\n")}, says=["6 test", "(no, yes)"]),
     case(
         "stand-in label", {"train.csv": TABLE, "test.csv": "age,town,label\n3,a,-1"}, says=["1 unlabeled", "(no, yes)"]
@@ -379,9 +379,23 @@ CASES = [
     case("signs as labels", {"d.npz": {"x": X, "y": 2 * Y - 1}}, says="2 classes (-1, 1)"),
     case("array and a column", {"images.npy": X[:2], "labels.csv": "Label\ncat\ndog"}, says=["2 train.", PETS]),
     case("arrays named by a table", "feats/{0,1}.npy", {"labels.csv": LABELS}, says=["arrays: 2 train.", PETS]),
+    case("captions in a table", "img/", {"t.csv": "file,caption\n0.png,a cat\n1.png,a dog"}, refused="captions"),
+    case(
+        "sentences as the label",
+        "img/{0,1,2,3}.png",
+        {"t.csv": "file,label\n" + "".join(f"{n}.png,a photo of {n} cats\n" for n in range(4))},
+        refused="as captions do",
+    ),
+    case("shards with classes", "0000{0,1}/", {"0000{0,1}/0.cls": "7", "0000{0,1}/1.cls": "9"}, says="classes (7, 9)"),
+    case("shards with captions", "0000{0,1}/ 0000{0,1}/{0,1}.txt", says=["4 train.", "No label"], warns="shards"),
+    case("bare shards", "00000/00000000{1,2}.jpg 00001/00001000{1,2}.jpg", refused="shards.*class_level=0"),
+    case("numbered classes", "0000{0,1}/", says="2 classes (00000, 00001)", warns="could be shards"),
+    case("labels by name", "img/", {"labels.json": '{"0.png": "cat", "1.png": "dog"}'}, says=PETS),
+    case("settings beside a table", {"d.csv": TABLE, "config.json": '[{"a": 1}]'}, says="6 train."),
+    case("json for each split", {"{train,test}.json": '{"v": 1, "label": "a"}\n' * 2}, says="2 train, 2 test"),
     case("archive", {"d.zip": b"PK"}, refused="Unpack"),
-    case("workbook", {"d.xlsx": b"PK"}, path="d.xlsx", refused="Save the sheet as CSV"),
-    case("unknown option", {"d.csv": TABLE}, channels=1, refused="no argument 'channels'.*label_key"),
+    case("workbook", {"d.xlsx": b"PK"}, path="d.xlsx", refused="is no workbook"),
+    case("unknown option", {"d.csv": TABLE}, seconds=1, refused="no argument 'seconds'.*label_key"),
 ]
 
 

@@ -70,3 +70,10 @@ def test_truncated_file_and_unknown_key(tmp_path):
     path.write_bytes(path.read_bytes()[:300])
     with pytest.raises(DsourceError, match=r"a\.npz is truncated"):
         NpzSource(path)
+
+
+def test_prices_are_a_quantity_and_rows_of_flags_are_several_classes(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X, y=np.arange(18) * 499 + 200)
+    assert NpzSource(tmp_path / "a.npz").layout.task == "regression"
+    np.savez(tmp_path / "a.npz", x=X, y=np.stack([Y, Y, 1 - Y], axis=1), class_names=["a", "b", "c"])
+    assert NpzSource(tmp_path / "a.npz").get_input_spec("train")[1].multi_hot

@@ -1,5 +1,7 @@
 """In a random layout of any format, each example is read once, in its own split, with its own label.
 
+The format's class, called itself, comes to the same layout as `from_path`.
+
 An example's features are its number, so what is read shows where it came from.
 """
 
@@ -15,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import soundfile
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -182,7 +185,11 @@ def test_each_example_is_read_once_in_its_split_with_its_label(tmp_path, kind, d
     WRITERS[kind](root, list(parts.values()), draw)
     for litter in draw(st.sets(st.sampled_from([".DS_Store", "README.txt", "__MACOSX/._0.png", "stats.csv"]))):
         made(root / litter).write_text("mean,std\n1,2\n")
-    source = from_path(top, **({"image_size": 2} if kind in ("pictures", "label_table", "masks") else {}))
+    options = {"image_size": 2} if kind in ("pictures", "label_table", "masks") else {}
+    source = from_path(top, **options)
+    by_class = type(source)(top, **options)
+    assert by_class.layout == source.layout
+    assert {mode: read(by_class, mode) for mode in parts} == {mode: read(source, mode) for mode in parts}
     assert {mode: read(source, mode) for mode in parts} == {mode: list(part.examples()) for mode, part in parts.items()}
 
 
@@ -223,3 +230,37 @@ def test_large_arrays_are_read_by_slices(tmp_path, monkeypatch, keeps_contract, 
     rows = [23, 11, 12, 11, 0]
     features, labels = source.get_examples("train", rows)
     assert (np.rint(features[:, 0, 0, 0] * 255).tolist(), labels.tolist()) == (rows, y[rows].tolist())
+
+
+@pytest.mark.parametrize(
+    ("name", "subtype"),
+    [("a.flac", "PCM_24"), ("a.mp3", None), ("a.ogg", None), ("a.wav", "ULAW"), ("a.wav", "IMA_ADPCM")],
+)
+def test_every_kind_of_sound_file_gives_the_same_tone(tmp_path, name, subtype):
+    def tone(rate):
+        return 0.5 * np.sin(2 * np.pi * 200 * np.arange(rate // 2) / rate)
+
+    soundfile.write(tmp_path / name, np.stack([tone(16_000)] * 2, axis=1), 16_000, subtype)
+    (sound,) = from_path(tmp_path, sample_rate=8000, seconds=0.5).get_examples("train", [0])
+    assert np.abs(sound - tone(8000)).mean() < 0.02
+
+
+def test_a_sound_that_was_cut_off_is_refused(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.zeros(800), 8000)
+    (tmp_path / "a.wav").write_bytes((tmp_path / "a.wav").read_bytes()[:900])
+    with pytest.raises(DsourceError, match="ends early"):
+        from_path(tmp_path)
+
+
+def test_hdf5_splits_behind_links_are_read_once(tmp_path):
+    arrays = {"x": pixels([1, 2, 3]), "y": [0, 1, 0]}
+    with h5py.File(tmp_path / "test.h5", "w") as file:
+        file.update(arrays)
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file.create_group("train").update(arrays)
+        file.update({"val": h5py.SoftLink("/train"), "test": h5py.ExternalLink("test.h5", "/"), "train/up": file})
+    for path in tmp_path / "all.h5", tmp_path:
+        assert from_path(path).layout.splits == {"train": 3, "val": 3, "test": 3}
+    (tmp_path / "test.h5").rename(tmp_path / "moved")
+    with pytest.raises(DsourceError, match=r"test in all\.h5 is a link to test\.h5, which is missing"):
+        from_path(tmp_path / "all.h5")

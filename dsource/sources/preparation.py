@@ -1,25 +1,23 @@
 """Turning stored features and labels into what a model trains on, and the limits on their size."""
 
 import dataclasses
+import functools
 import math
+import sys
 from collections.abc import Sequence
 
 import numpy as np
-import psutil
 from PIL import Image
 
-from dsource import elements, nest
+from dsource import machine
 from dsource.errors import DsourceError
 from dsource.infer import IMAGE_CHANNELS
-from dsource.keras_compat import is_tensorflow_wanted
 from dsource.nest import Element
 from dsource.sources.lazy_tf import tf
 from dsource.spec import Spec
 
 # 8,192 × 8,192, which as RGB takes 200 MB to decode.
 MAX_PIXELS = 2**26
-# More distinct values than this are taken for numbers, not classes.
-MAX_CLASSES = 50_000
 
 
 def checked_image_size(image_size: int | Sequence[int] | None) -> tuple[int, int] | None:
@@ -43,12 +41,23 @@ def check_pixels(size: Sequence[int], what: str) -> None:
 def check_array_size(shape: Sequence[int], size: int, what: str) -> None:
     """Refuse an array of `size` bytes whose images are too large, or that does not fit in memory."""
     check_pixels(shape[1:3], what)
-    limit = psutil.virtual_memory().total // 2  # because the pipeline keeps a copy of its own
+    check_memory(size, what, share="half")  # because the pipeline keeps a copy of its own
+
+
+def check_memory(size: float, what: object, *, share: str = "a quarter") -> None:
+    """Refuse data of `size` bytes that would be held in memory, if it takes more than this share of it."""
+    memory, owner = _memory_limit()
+    limit = memory // {"half": 2, "a quarter": 4}[share]
     if size > limit:
         raise DsourceError(
-            f"{what} would take {size:,} bytes, past the limit of half this machine's memory ({limit:,} bytes). Store "
-            "it as TFRecord shards or image files, which are read as they are needed."
+            f"{what} takes the data past the limit of {share} of this {owner}'s memory ({limit:,} bytes). Give fewer "
+            "files, or store the data as TFRecord, .npy or image files, which are read as they are needed."
         )
+
+
+@functools.cache
+def _memory_limit() -> tuple[int, str]:
+    return machine.memory_limit()
 
 
 def is_image(spec: Spec) -> bool:
@@ -70,11 +79,6 @@ class Preparation:
     flatten: bool = False
     one_hot: bool = False
 
-    def example_spec(self, features: Element, labels: Element) -> Element:
-        """Return the specs of a prepared example, from nests of stored ones."""
-        features = nest.map_structure(self.feature_spec, features)
-        return elements.pack(features, nest.map_structure(self.label_spec, labels))
-
     def feature_spec(self, stored: Spec) -> Spec:
         spec = stored
         if self._resizes(stored) or self._rescales(stored):
@@ -94,7 +98,7 @@ class Preparation:
         if self._resizes(stored):
             value = self._resize(value, stored)
         if self._rescales(stored):
-            value = _cast(value, "float32") * np.float32(1 / 255)
+            value = rescaled(value)
         if self.flatten and stored.shape:
             inner = len(dataclasses.replace(self, flatten=False).feature_spec(stored).shape)
             shape = [-1] * (len(value.shape) - inner) + list(self.feature_spec(stored).shape)
@@ -104,7 +108,7 @@ class Preparation:
         return value
 
     def label_spec(self, stored: Spec) -> Spec:
-        if not self.one_hot or stored.one_hot:
+        if not self.one_hot or stored.one_hot or stored.multi_hot:
             return stored
         if stored.class_names is None:
             raise DsourceError("one_hot needs labels that are class numbers, counted from 0. Leave it out.")
@@ -114,7 +118,7 @@ class Preparation:
         return Spec((*shape, len(stored.class_names)), "float32", class_names=stored.class_names)
 
     def label(self, value: Element, stored: Spec) -> Element:
-        if not self.one_hot or stored.one_hot:
+        if not self.one_hot or stored.one_hot or stored.multi_hot:
             return value
         if stored.shape != (1,):
             value = value[..., None]
@@ -131,7 +135,7 @@ class Preparation:
         size = self.image_size or ()
         if isinstance(value, np.ndarray) and not value.size:
             return np.zeros((0, *size, value.shape[-1]), stored.dtype)
-        if isinstance(value, np.ndarray) and not is_tensorflow_wanted():
+        if isinstance(value, np.ndarray) and not sys.modules.get("tensorflow"):
             return _resized_by_pillow(value, size)
         shrinks = any(old is None or old > new for old, new in zip(stored.shape, size, strict=False))
         resized = tf.image.resize(value, size, antialias=shrinks)
@@ -139,6 +143,13 @@ class Preparation:
         if isinstance(value, np.ndarray):
             return resized.numpy()
         return resized
+
+
+def rescaled(pixels: Element) -> Element:
+    """Return bytes as float32 in [0, 1]."""
+    if isinstance(pixels, np.ndarray):
+        return np.multiply(pixels, np.float32(1 / 255), dtype=np.float32)
+    return tf.cast(pixels, tf.float32) * np.float32(1 / 255)
 
 
 def _resized_by_pillow(images: np.ndarray, size: Sequence[int]) -> np.ndarray:
@@ -150,37 +161,6 @@ def _resized_by_pillow(images: np.ndarray, size: Sequence[int]) -> np.ndarray:
     if images.dtype == np.uint8:
         resized = np.rint(resized)
     return resized.astype(images.dtype)
-
-
-def class_spec(spec: Spec, labels: Sequence[np.ndarray], class_names: Sequence[str] | None) -> Spec:
-    """Return the spec of stored labels, with class names if they are given or the labels are class numbers."""
-    numeric = [
-        values for values in labels if isinstance(values, np.ndarray) and values.size and values.dtype.kind in "biuf"
-    ]
-    if not numeric:
-        return spec
-    low, high = min(values.min() for values in numeric), max(values.max() for values in numeric)
-    if class_names is not None:
-        named = Spec(spec.shape, spec.dtype, class_names=class_names)
-        if not named.one_hot and not 0 <= low <= high < len(class_names):
-            raise DsourceError(
-                f"Labels run from {low} to {high}, but class_names has {len(class_names)} names. Give one for each "
-                "class, counted from 0."
-            )
-        return named
-    width = spec.shape[-1] if spec.shape else None
-    binary = all(((values == 0) | (values == 1)).all() for values in numeric)
-    if width and width > 1 and binary and all((values.sum(axis=-1) == 1).all() for values in numeric):
-        return dataclasses.replace(spec, class_names=numbered(width))
-    if spec.dtype.kind in "biu" and 0 <= low <= high < MAX_CLASSES:
-        classes = max(2, int(high) + 1)
-        if classes != width:  # or else the numbers would be taken for one-hot rows
-            return dataclasses.replace(spec, class_names=numbered(classes))
-    return spec
-
-
-def numbered(classes: int) -> tuple[str, ...]:
-    return tuple(map(str, range(classes)))
 
 
 def _cast(value: Element, dtype: str) -> Element:
