@@ -39,12 +39,13 @@ def command(
     source = load_target(target, settings, script_args, loop_timeout=timeout).source
     # Only now, since a script may choose Matplotlib's backend.
     from dsource.inputs import open_inputs
+    from dsource.sources import for_inspection
     from dsource.vis.examples import show_inputs
     from dsource.vis.gallery import default_path
 
     path = output or default_path(mode, typed_in)
     claim_outputs([path])
-    with open_inputs(source, mode, batch_size, timeout=timeout) as inputs:
+    with open_inputs(for_inspection(source, at_own_size=False), mode, batch_size, timeout=timeout) as inputs:
         written = show_inputs(inputs, count=count, path=path)
     if written is not None:
         print_result(f"Wrote {written.absolute()}")

@@ -63,10 +63,8 @@ class IndexedSource(Indexed, DataSource):
     def _options_for(self, recorded: Recorded) -> dict[str, object]:
         return options_for_recorded(self.layout.label, recorded)
 
-    def _for_inspection(self) -> Self:
-        source = copy.copy(self)
-        source._avoids_tensorflow = True
-        return source
+    def _at_own_size(self) -> Self:
+        return self
 
     @property
     def _reads_examples_apart(self) -> bool:
@@ -146,14 +144,16 @@ def is_ready_made(source: object) -> bool:
     return isinstance(source, IndexedSource) and type(source).__module__.startswith("dsource.")
 
 
-def for_inspection(source: _AnySource) -> _AnySource:
-    """Return a source for a command that only looks at examples, and has no model whose input they must fit.
+def for_inspection(source: _AnySource, *, at_own_size: bool = True) -> _AnySource:
+    """Return a source for a command that only looks at examples. A ready-made one then imports no TensorFlow.
 
-    A ready-made one then imports no TensorFlow, and gives small pictures at their own size unless another was asked.
+    `at_own_size` spares small pictures the stretching to a default size, where there is no model that they must fit.
     """
-    if is_ready_made(source):
-        return source._for_inspection()  # type: ignore[attr-defined]
-    return source
+    if not isinstance(source, IndexedSource) or not is_ready_made(source):
+        return source
+    inspected = copy.copy(source._at_own_size() if at_own_size else source)
+    inspected._avoids_tensorflow = True
+    return inspected
 
 
 def _as_declared(values: np.ndarray, spec: Element) -> np.ndarray:

@@ -38,9 +38,11 @@ def draw_grid(inputs: Inputs, *, count: int, path: str | os.PathLike[str] | None
 def add_example(source: Source, example: Element) -> None:
     """Add one example to the gallery that is collecting."""
     features, labels, _ = elements.unpack(example)
+    gallery = open_gallery()
+    if gallery:
+        gallery.source = source
     if hasattr(source, "vis_input_data"):
         source.vis_input_data(features, labels)
         return
-    gallery = open_gallery()
     feature_specs, label_specs, _ = elements.unpack(gallery and gallery.specs)
     show_example(example_panel(to_panel(features, feature_specs), to_panel(labels, label_specs, is_label=True)))

@@ -14,16 +14,19 @@ from pathlib import Path
 import matplotlib
 from matplotlib.backends import backend_registry
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from dsource.errors import DsourceError
 from dsource.files import atomic_path
 from dsource.modes import Mode
 from dsource.nest import Element
-from dsource.vis.panels import Drawing, Panel, Text, to_panel
+from dsource.vis.panels import Drawing, Panel, Text, to_panel, with_words
+from dsource.vis.vocabularies import find_vocabularies
 
 MAX_EXAMPLES = 256
 _MAX_DRAWINGS, _MAX_LINES = 6, 16  # for one example
 _DRAWING_SIDE, _TEXT_WIDTH, _LINE_HEIGHT, _GAP, _CHARACTER_WIDTH = 1.7, 4.2, 0.16, 0.3, 0.075  # in inches
+_MAX_LEGEND = 60
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
 
 _collecting: contextvars.ContextVar["Gallery | None"] = contextvars.ContextVar("gallery", default=None)
@@ -47,6 +50,7 @@ class Gallery:
         self.path = path
         self.name = f"dsource-{mode or 'example'}"
         self.specs = specs
+        self.source: object = None  # It may hold a vocabulary.
         self.panels: list[Panel] = []
 
     @contextlib.contextmanager
@@ -62,6 +66,7 @@ class Gallery:
         """Draw the grid to its path, a notebook, a window or else a new file. Return the file, if there is one."""
         if not self.panels:
             return None
+        panels = with_words(self.panels, lambda: find_vocabularies(self.source))
         # The user's text is not mathematics, and a letter that the font lacks is no reason for a page of warnings.
         style = {"text.parse_math": False, "text.usetex": False, "xtick.labelsize": 6, "ytick.labelsize": 6}
         with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
@@ -70,18 +75,18 @@ class Gallery:
                 from IPython.display import Image, display
 
                 picture = io.BytesIO()
-                _lay_out(Figure(), self.panels).savefig(picture, format="png")
+                _lay_out(Figure(), panels).savefig(picture, format="png")
                 display(Image(picture.getvalue()))
                 return None
             if self.path is None and opens_windows():
                 from matplotlib import pyplot
 
-                _lay_out(pyplot.figure(), self.panels)
+                _lay_out(pyplot.figure(), panels)
                 pyplot.show()
                 return None
             path = Path(self.path or _unused_path(self.name))
             with atomic_path(path) as draft:
-                _lay_out(Figure(), self.panels).savefig(draft, format=path.suffix[1:].lower(), dpi=110)
+                _lay_out(Figure(), panels).savefig(draft, format=path.suffix[1:].lower(), dpi=110)
             return path
 
 
@@ -113,7 +118,8 @@ def _lay_out(figure: Figure, panels: list[Panel]) -> Figure:
     cell_height = drawn_height + _LINE_HEIGHT * max(map(len, captions)) + _GAP
     columns = _column_count(len(panels), cell_height / cell_width)
     page_width = columns * cell_width + _GAP
-    page_height = math.ceil(len(panels) / columns) * cell_height + _GAP
+    legend_height = _add_legend(figure, [drawing for row in drawings for _, drawing in row], page_width)
+    page_height = math.ceil(len(panels) / columns) * cell_height + _GAP + legend_height
     figure.set_size_inches(page_width, page_height)
     size = (_DRAWING_SIDE / page_width, _DRAWING_SIDE / page_height)
     for number, caption in enumerate(captions):
@@ -128,6 +134,18 @@ def _lay_out(figure: Figure, panels: list[Panel]) -> Figure:
         x, y = left + text_offset, top - drawn_height - 0.02
         figure.text(x / page_width, y / page_height, "\n".join(caption), size=9, ha=align, va="top")
     return figure
+
+
+def _add_legend(figure: Figure, drawings: list[Drawing], width: float) -> float:
+    """Name the colours of all masks at the foot of the figure, and return the inches that this takes."""
+    entries = sorted({item for drawing in drawings for item in drawing.legend.items()})[:_MAX_LEGEND]
+    if not entries:
+        return 0
+    patches = [Patch(label=name[:24], facecolor=colour, edgecolor="dimgray") for _, (name, colour) in entries]
+    entry_width = 0.6 + _CHARACTER_WIDTH * max(len(str(patch.get_label())) for patch in patches)
+    columns = max(1, min(len(patches), int(width / entry_width)))
+    figure.legend(handles=patches, loc="lower center", ncols=columns, fontsize=8, frameon=False, columnspacing=1)
+    return math.ceil(len(patches) / columns) * 1.1 * _LINE_HEIGHT
 
 
 def _column_count(cells: int, height_over_width: float) -> int:

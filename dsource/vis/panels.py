@@ -1,7 +1,8 @@
 """What to draw for an example, decided without drawing it."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -11,10 +12,16 @@ from dsource import elements, nest
 from dsource.infer import IMAGE_CHANNELS
 from dsource.nest import Element
 from dsource.spec import Spec
+from dsource.vis.overlays import Boxes, Colour, Mask
+from dsource.vis.vocabularies import Vocabulary
 
 _MAX_TEXT = 400
 _NUMBERS_AS_TEXT = 6
 _MAX_BARS = 64
+_BOX_KEY = re.compile(r"(?i)(^|_)b?box(es)?$")
+_CLASS_KEY = re.compile(r"(?i)(^|_)(labels?|class(es)?|cls|category(_id)?)$")
+_MASK_KEY = re.compile(r"(?i)mask|seg|label|annot")
+_NO_TOKENS_KEY = re.compile(r"(?i)mask|type|segment|position|length")
 
 _PanelType = TypeVar("_PanelType", bound="Panel")
 
@@ -37,7 +44,33 @@ class Text(Panel):
 
 @dataclasses.dataclass(frozen=True)
 class Drawing(Panel):
+    """`legend` has the name and the colour of each class in it, by its number."""
+
     draw: Callable[[Axes], object]
+    legend: Mapping[float, tuple[str, Colour]] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Picture(Drawing):
+    """An array in rows and columns, which may turn out to be another picture's mask."""
+
+    array: np.ndarray
+    spec: Spec
+
+
+@dataclasses.dataclass(frozen=True)
+class BoxList(Text):
+    """Boxes, which are listed as numbers unless there is a picture to draw them on."""
+
+    boxes: Boxes
+
+
+@dataclasses.dataclass(frozen=True)
+class Ids(Text):
+    """Whole numbers, which are shown as words if a vocabulary has them."""
+
+    values: np.ndarray
+    is_label: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +91,8 @@ def to_panel(value: Element, spec: Element = None, *, is_label: bool = False) ->
     if isinstance(value, Mapping):
         if not isinstance(spec, Mapping):
             spec = {}
-        return Group(tuple((str(key), to_panel(value[key], spec.get(key), is_label=is_label)) for key in value))
+        panels = {str(key): to_panel(value[key], spec.get(key), is_label=is_label) for key in value}
+        return Group(tuple(_with_boxes(panels, value, spec).items()))
     if nest.is_nested(value):
         if not isinstance(spec, tuple | list) or len(spec) != len(value):
             spec = [None] * len(value)
@@ -71,10 +105,100 @@ def to_panel(value: Element, spec: Element = None, *, is_label: bool = False) ->
 
 
 def example_panel(features: object, label: object) -> Panel:
-    """Join features and label. The label is named where it could be taken for more of the features' text."""
+    """Join features and label, with masks and boxes over their picture.
+
+    The label is named where it could be taken for more of the features' text.
+    """
     shown_features = to_panel(features)
     label_name = "label" if shown_features.parts_of_type(Text) else ""
-    return Group((("", shown_features), (label_name, to_panel(label, is_label=True))))
+    feature_parts = list(shown_features.parts())
+    parts = [*feature_parts, *to_panel(label, is_label=True).parts(label_name)]
+    pictures = [place for place, (_, part) in enumerate(feature_parts) if isinstance(part, Picture)]
+    if not pictures:
+        return Group(tuple(parts))
+    unmasked = [place for place in pictures if not _MASK_KEY.search(parts[place][0])]
+    return Group(tuple(_with_overlays(parts, (unmasked or pictures)[0], len(feature_parts))))
+
+
+def with_words(panels: Sequence[Panel], find: Callable[[], Sequence[Vocabulary]]) -> list[Panel]:
+    """Return the panels with words for token ids. Where vocabularies disagree, each reading is named after its own."""
+    if not any(_token_ids(panel) for panel in panels):
+        return list(panels)
+    vocabularies, worded = find(), []
+    for panel in panels:
+        parts, inputs = [], [ids.values for ids in _token_ids(panel) if not ids.is_label]
+        for name, part in panel.parts():
+            readings: dict[str, str] = {}
+            for vocabulary in vocabularies if any(part is ids for ids in _token_ids(panel)) else ():
+                assert isinstance(part, Ids)
+                words = vocabulary.words(part.values)
+                if words and not (part.is_label and _could_be_tags(part.values, inputs, vocabulary)):
+                    readings.setdefault(words, f"{name} by {vocabulary.name}".strip())
+            parts += [(title, _text(words)) for words, title in list(readings.items())[:3]] or [(name, part)]
+        worded.append(Group(tuple(parts)))
+    return list(worded)
+
+
+def _token_ids(panel: Panel) -> list[Ids]:
+    return [ids for name, ids in panel.parts_of_type(Ids) if ids.values.max() > 1 and not _NO_TOKENS_KEY.search(name)]
+
+
+def _could_be_tags(labels: np.ndarray, inputs: Sequence[np.ndarray], vocabulary: Vocabulary) -> bool:
+    """Return whether labels are more likely a tag for each word: they are small, and are not the next words."""
+    are_next = any(len(ids) == len(labels) and (ids[1:] == labels[:-1]).mean() > 0.5 for ids in inputs)
+    return not are_next and labels.max() < min(50, (vocabulary.size or np.inf) / 4)
+
+
+def _with_boxes(
+    panels: dict[str, Panel], value: Mapping[str, Element], specs: Mapping[str, Element]
+) -> dict[str, Panel]:
+    """Return a dict's panels, with one in place of those for its boxes and their classes."""
+    keys = [key for key in value if isinstance(key, str) and not nest.is_nested(value[key])]
+    box_key = next((key for key in keys if _BOX_KEY.search(key) and np.shape(value[key])[-1:] == (4,)), None)
+    if box_key is None:
+        return panels
+    rows = elements.to_array(value[box_key]).reshape(-1, 4)
+    class_key = next((key for key in keys if _CLASS_KEY.search(key) and np.size(value[key]) == len(rows)), "")
+    classes = elements.to_array(value[class_key]).ravel() if class_key else None
+    if classes is not None and classes.dtype.kind not in "iuf":
+        class_key, classes = "", None
+    boxes = Boxes(rows, classes, getattr(specs.get(class_key), "class_names", None), is_y_first=box_key == "bbox")
+    listed = BoxList(_text(rows[boxes.is_real].astype(float).tolist() or "(none)").text, boxes)
+    return {key: listed if key == box_key else panel for key, panel in panels.items() if key != class_key}
+
+
+def _with_overlays(parts: list[tuple[str, Panel]], place: int, first_label: int) -> Iterator[tuple[str, Panel]]:
+    """Yield the parts, with boxes drawn on the picture at `place`, and each mask on a copy of it."""
+    picture = parts[place][1]
+    assert isinstance(picture, Picture)
+    size = _as_image(picture.array).shape[:2]
+    boxes = [part.boxes for _, part in parts if isinstance(part, BoxList)]
+
+    def draw_with_boxes(axes: Axes) -> None:
+        picture.draw(axes)
+        for found in boxes:
+            found.draw(axes, size)
+
+    for number, (name, part) in enumerate(parts):
+        if number == place:
+            yield name, Drawing(draw_with_boxes) if boxes else picture
+        elif isinstance(part, Picture) and (number >= first_label or _MASK_KEY.search(name)):
+            yield name, _masked(picture, part) or part
+        elif not isinstance(part, BoxList):
+            yield name, part
+
+
+def _masked(picture: Picture, other: Picture) -> Drawing | None:
+    """Return the picture under the other, if that is a mask of about its shape."""
+    mask, size = Mask.of(other.array, other.spec.class_names), _as_image(picture.array).shape[:2]
+    if mask is None or abs(np.log(size[0] / size[1] * mask.values.shape[1] / mask.values.shape[0])) > 0.1:
+        return None
+
+    def draw(axes: Axes) -> None:
+        picture.draw(axes)
+        mask.draw(axes, size, opacity=0.6)
+
+    return Drawing(draw, mask.legend)
 
 
 def _array_panel(array: Element, spec: Spec, is_label: bool) -> Panel:
@@ -93,11 +217,14 @@ def _array_panel(array: Element, spec: Spec, is_label: bool) -> Panel:
     names = spec.class_names
     if array.ndim <= 1 or array.size == 1:
         return _vector_panel(array.reshape(-1), names, is_label)
-    if names and array.shape[-1] == len(names):
+    if names and array.shape[-1] == len(names) and (array.ndim > 2 or spec.one_hot or array.dtype.kind == "f"):
         return _array_panel(array.argmax(axis=-1), Spec((), "int64", class_names=names), is_label)
     if array.ndim == 2 and 1 in array.shape:
         return _vector_panel(array.reshape(-1), names, is_label)
-    return Drawing(lambda axes: _draw_image(axes, array, spec))
+    mask = Mask.of(array, names) if names else None
+    if mask:
+        return Picture(lambda axes: _draw_mask(axes, mask), mask.legend, array=array, spec=spec)
+    return Picture(lambda axes: _draw_image(axes, array, spec), array=array, spec=spec)
 
 
 def _vector_panel(values: np.ndarray, names: tuple[str, ...] | None, is_label: bool) -> Panel:
@@ -116,7 +243,8 @@ def _vector_panel(values: np.ndarray, names: tuple[str, ...] | None, is_label: b
     if is_label and len(values) > 1 and binary and numbers.sum() == 1:
         return Text(f"{numbers.argmax()} (one-hot)")
     if values.dtype.kind in "biu" and values.dtype != np.uint8:
-        return _text(values[:_MAX_TEXT].tolist())
+        listed = _text(values[:_MAX_TEXT].tolist())
+        return Ids(listed.text, values, is_label) if len(values) > 1 else listed
     if len(values) <= _NUMBERS_AS_TEXT:
         return _text(numbers.tolist())
     return Drawing(lambda axes: _draw_vector(axes, numbers))
@@ -157,27 +285,36 @@ def _draw_vector(axes: Axes, numbers: np.ndarray) -> None:
     _flag_non_finite(axes, numbers)
 
 
-def _draw_image(axes: Axes, array: np.ndarray, spec: Spec) -> None:
+def _as_image(array: np.ndarray) -> np.ndarray:
+    """Return rows and columns, of grey values or of colours."""
     while array.ndim > 3:
         array = array[0]
     if array.ndim == 3 and array.shape[2] not in IMAGE_CHANNELS and array.shape[0] in IMAGE_CHANNELS:
         array = np.moveaxis(array, 0, -1)
     if array.ndim == 3 and array.shape[2] not in (3, 4):
         array = array[..., 0]
+    return array
+
+
+def _draw_mask(axes: Axes, mask: Mask) -> None:
+    axes.imshow(np.zeros(mask.values.shape), cmap="gray", vmin=0, vmax=1)
+    mask.draw(axes, mask.values.shape, opacity=1)
+    axes.set_axis_off()
+
+
+def _draw_image(axes: Axes, array: np.ndarray, spec: Spec) -> None:
+    array = _as_image(array)
     pixels = array.astype(np.float32)
     low, high = _display_range(pixels[np.isfinite(pixels)], spec)
     scaled = np.clip(np.nan_to_num((pixels - low) / (high - low or 1)), 0, 1)
     elongated = max(array.shape[:2]) > 4 * min(array.shape[:2])
-    colours = "viridis" if spec.class_names else "gray"
-    axes.imshow(scaled, cmap=colours, vmin=0, vmax=1, aspect="auto" if elongated else "equal")
+    axes.imshow(scaled, cmap="gray", vmin=0, vmax=1, aspect="auto" if elongated else "equal")
     axes.set_axis_off()
     _flag_non_finite(axes, pixels)
 
 
 def _display_range(pixels: np.ndarray, spec: Spec) -> tuple[float, float]:
     """Return the declared range, or else the usual one that holds the values, so that a dark picture looks dark."""
-    if spec.class_names:
-        return 0, len(spec.class_names) - 1
     if spec.value_range and np.isfinite(spec.value_range).all():
         return spec.value_range
     if pixels.size == 0:

@@ -1,9 +1,11 @@
 import sys
 from types import SimpleNamespace
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from matplotlib.figure import Figure
 from PIL import Image
 
 from dsource import DsourceError, Spec
@@ -12,7 +14,8 @@ from dsource.inputs import open_inputs
 from dsource.sources import ArraySource
 from dsource.vis import gallery
 from dsource.vis.examples import show_inputs
-from dsource.vis.panels import Drawing, Text, to_panel
+from dsource.vis.panels import Drawing, Text, example_panel, to_panel, with_words
+from dsource.vis.vocabularies import find_vocabularies
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (5, 8, 8, 3), np.uint8)
 LABELS = np.arange(5) % 2
@@ -111,3 +114,48 @@ def test_notebook(monkeypatch):
 def test_unknown_format(tmp_path):
     with pytest.raises(DsourceError, match=r"\.png"):
         ArraySource(IMAGES).vis_inputs(path=tmp_path / "grid.txt")
+
+
+def drawn(panel):
+    """Return the axes of an example's drawings."""
+    return gallery._lay_out(Figure(), [panel]).axes
+
+
+def test_boxes_are_drawn_on_their_picture_with_their_names():
+    label = {"boxes": np.array([[1, 2, 5, 8], [-1] * 4]), "labels": np.array([2, -1])}
+    (axes,) = drawn(example_panel(IMAGES[0], to_panel(label, {"labels": NAMES})))
+    assert [patch.get_bbox().bounds for patch in axes.patches] == [(0.5, 1.5, 4, 6)]
+    assert [text.get_text() for text in axes.texts] == ["eel"]
+    (axes,) = drawn(example_panel({"image": IMAGES[0], "objects": {"bbox": np.array([[0.25, 0, 1, 0.5]])}}, None))
+    assert (axes.patches[0].get_bbox().bounds, axes.get_title()) == ((-0.5, 1.5, 4, 6), "read as rel_yxyx")
+
+
+@pytest.mark.parametrize("form", [lambda mask: mask[..., None], np.eye(3).__getitem__, lambda mask: mask[None]])
+@pytest.mark.parametrize(("spec", "names"), [(NAMES, ["cat", "dog", "eel"]), (None, ["0", "1", "2"])])
+def test_a_mask_is_drawn_over_its_picture_in_the_colours_of_the_legend(form, spec, names):
+    mask = np.arange(64).reshape(8, 8) // 22
+    _, axes = drawn(example_panel(IMAGES[0], to_panel(form(mask), spec, is_label=True)))
+    (legend,), (_, overlay) = axes.figure.legends, axes.images
+    assert [text.get_text() for text in legend.get_texts()] == names
+    colours = np.array([patch.get_facecolor()[:3] for patch in legend.get_patches()])
+    assert len(np.unique(colours, axis=0)) == 3
+    np.testing.assert_allclose(overlay.get_array()[..., :3], colours[mask])
+
+
+WORDS = ["", "[UNK]", "the", "cat", "sat"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: WORDS,
+        lambda: {word: number for number, word in enumerate(WORDS)},
+        lambda: keras.Sequential([keras.layers.TextVectorization(vocabulary=WORDS[2:], name="vocab")]),
+    ],
+)
+def test_token_ids_are_shown_as_words(monkeypatch, make):
+    script = {"vocab": make(), "word_counts": {"a": 1, "b": 1, "c": 4}}
+    monkeypatch.setattr("dsource.vis.vocabularies._namespaces", lambda: [script])
+    example = example_panel({"ids": np.array([2, 3, 4, 0, 0, 0]), "segment": np.array([2, 2])}, 1)
+    (panel,) = with_words([example], lambda: find_vocabularies(None))
+    assert texts(panel) == [("ids by vocab", "the cat sat [3 × id 0]"), ("segment", "2 2"), ("label", "1")]

@@ -131,17 +131,18 @@ class ImageFolderSource(RowSource):
         sound = {split: rows[~np.isin(rows, list(problems))] for split, rows in examples.rows.items()}
         return dataclasses.replace(examples, rows={split: rows for split, rows in sound.items() if len(rows)})
 
-    def _for_inspection(self) -> Self:
-        source, sizes = self, set()
-        if "image_size" not in self._arguments[1]:
-            for row in self._sample:
-                with opened(self._paths[row], self._paths[row]) as image:
-                    sizes.add(upright_size(image))
-            largest = tuple(np.max(list(sizes), axis=0).tolist())
-            if max(largest) < max(DEFAULT_SIZE):
-                with warnings.catch_warnings(action="ignore"):  # They were raised the first time.
-                    source = self.reopened(image_size=largest)
-        return RowSource._for_inspection(source)
+    def _at_own_size(self) -> Self:
+        if "image_size" in self._arguments[1]:
+            return self
+        sizes = set()
+        for row in np.intersect1d(self._sample, np.concatenate(list(self._rows.values()))):
+            with opened(self._paths[row], self._paths[row]) as image:
+                sizes.add(upright_size(image))
+        largest = tuple(np.max(list(sizes or [DEFAULT_SIZE]), axis=0).tolist())
+        if max(largest) >= max(DEFAULT_SIZE):
+            return self
+        with warnings.catch_warnings(action="ignore"):  # They were raised the first time.
+            return self.reopened(image_size=largest)
 
     def _read_features(self, rows: np.ndarray) -> Element:
         return self._loader.read([self._paths[row] for row in rows])

@@ -2,7 +2,9 @@
 
 import contextlib
 import csv
+import functools
 import io
+import math
 import re
 import zipfile
 from collections.abc import Iterator
@@ -11,10 +13,12 @@ from typing import Any
 
 from dsource.errors import DsourceError
 from dsource.sources import names
+from dsource.sources.listing import suffix_of
 from dsource.sources.preparation import check_memory
 from dsource.sources.summary import Summary
 
 WORKBOOK_SUFFIXES = ("xlsx", "xlsm", "xlsb", "xls", "ods")
+_CELL_BYTES = 32
 
 
 def split_sheets(path: Path) -> dict[str, str]:
@@ -28,10 +32,12 @@ def split_sheets(path: Path) -> dict[str, str]:
 def sheet_as_csv(path: Path, asked: str | None, summary: Summary, most_rows: int | None) -> bytes:
     """Return the sheet that is `asked` for, or else the only one with a table. Formulas give their saved results."""
     with _opened(path) as workbook:
+        load = functools.partial(workbook.get_sheet_by_name, load_merged_cells=suffix_of(path.name) != "ods")
         if asked is not None:
-            sheet = workbook.get_sheet_by_name(names.asked_keys([asked], workbook.sheet_names, str(path))[0])
+            sheet = load(names.asked_keys([asked], workbook.sheet_names, str(path))[0])
         else:
-            sheet = _only_table(path, workbook, summary)
+            sheet = _only_table(path, list(map(load, _visible_sheets(workbook))), summary)
+        check_memory(_CELL_BYTES * math.prod(sheet.end or [0]), path)
         rows = sheet.to_python(skip_empty_area=False, nrows=most_rows)
         # A value that is merged down a column holds for each of its rows.
         for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
@@ -66,8 +72,8 @@ def _visible_sheets(workbook: Any) -> list[str]:
     return [sheet.name for sheet in workbook.sheets_metadata if (sheet.typ, sheet.visible) == usual]
 
 
-def _only_table(path: Path, workbook: Any, summary: Summary) -> Any:
-    filled = [sheet for sheet in map(workbook.get_sheet_by_name, _visible_sheets(workbook)) if sheet.height]
+def _only_table(path: Path, sheets: list[Any], summary: Summary) -> Any:
+    filled = [sheet for sheet in sheets if sheet.height]
     tables = [sheet for sheet in filled if sheet.width > 1 and sheet.height > 1] or filled
     tables = [sheet for sheet in tables if not names.is_aside(sheet.name)] or tables
     if not tables:
@@ -77,7 +83,7 @@ def _only_table(path: Path, workbook: Any, summary: Summary) -> Any:
             f"{path} has several sheets: {names.listed([sheet.name for sheet in tables])}. Choose one, as in "
             f"--set sheet={tables[0].name!r}."
         )
-    others = [name for name in workbook.sheet_names if name != tables[0].name]
+    others = [sheet.name for sheet in filled if sheet is not tables[0]]
     if others:
         summary.leave_out(f"the sheet {names.listed(others, 5)} of {path.name}", warn=False)
     return tables[0]
