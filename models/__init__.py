@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dsource.models.hinge import HingeLoss
     from dsource.models.per_example_model import PerExampleModel
     from dsource.models.privacy.accounting import epsilon
+    from dsource.models.privacy.adapting import private_adapt
     from dsource.models.privacy.model import PrivateModel
     from dsource.models.python_loss import PythonLoss, check_gradient
 
@@ -28,6 +29,7 @@ __all__ = [
     "epsilon",
     "per_example_gradients",
     "per_example_norms",
+    "private_adapt",
 ]
 __getattr__ = lazy_exports(
     __name__,
@@ -41,5 +43,6 @@ __getattr__ = lazy_exports(
         "epsilon": "privacy.accounting",
         "per_example_gradients": "gradients",
         "per_example_norms": "gradients",
+        "private_adapt": "privacy.adapting",
     },
 )

@@ -12,7 +12,9 @@ from dsource.explain import explain
 from dsource.keras_compat import Config, get_mask, set_mask
 from dsource.models.backend import losses_from_python
 from dsource.models.methods import require_backend
+from dsource.models.step.batch_losses import BatchLossError
 from dsource.models.step.independence import with_attributes
+from dsource.models.step.kept_state import EachAlone
 from dsource.nest import Element
 
 LossFunction = Callable[[np.ndarray, np.ndarray], ArrayLike]
@@ -85,18 +87,26 @@ class PythonLoss(keras.losses.Loss):
     def _on_each_example(self) -> "PythonLoss":
         """Return a copy whose gradient sees no batch but one of a single example. Values only reach the logs."""
 
+        name = f"The loss's gradient function {_saved_name(self.gradient)}"
+        each_alone, is_known_to_work = EachAlone(self.gradient, name), False
+
+        def of_one(example: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+            row = np.array(self.gradient(*(part.copy() for part in example)))
+            if row.shape != example[0].shape:
+                raise DsourceError(
+                    f"{name} returned the shape {row.shape} for one example's scores. It must return "
+                    f"{example[0].shape}: private training calls it on each example alone."
+                )
+            return row
+
         @functools.wraps(self.gradient)
         def gradient(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-            rows = []
-            for own_scores, own_labels in zip(scores[:, None], labels[:, None], strict=True):
-                rows.append(np.asarray(self.gradient(own_scores, own_labels)))
-                if rows[-1].shape != own_scores.shape:
-                    raise DsourceError(
-                        f"The loss's gradient function {_saved_name(self.gradient)} returned the shape "
-                        f"{rows[-1].shape} for one example's scores. It must return {own_scores.shape}: "
-                        "private training calls it on each example alone."
-                    )
-            return np.concatenate(rows)
+            nonlocal is_known_to_work
+            rows = np.concatenate(each_alone(of_one, list(zip(scores[:, None], labels[:, None], strict=True))))
+            is_known_to_work = is_known_to_work or rows.any()
+            if not is_known_to_work and np.any(self.gradient(scores, labels)):
+                raise BatchLossError(name)
+            return rows
 
         return with_attributes(self, gradient=gradient)
 

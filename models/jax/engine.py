@@ -15,7 +15,7 @@ from dsource.models.jax.forms import Form
 from dsource.models.jax.network import Network, Outcome, Values
 from dsource.models.jax.plan import Plan
 from dsource.models.step import independence
-from dsource.models.step.recipe import Clipping
+from dsource.models.step.clipping import Clipping
 from dsource.nest import Element
 
 Sums: TypeAlias = list[jax.Array]
@@ -48,7 +48,7 @@ class Engine:
             independence.refuse_batch_statistics(self.network.model, plan.data_updated_layers)
             # Inside a caller's own trace there is nothing to run the probe on.
             if not self._plans and not probe.is_traced((self.network.values(), batch)):
-                probe.refuse_mixing(self.network, batch.x)
+                probe.refuse_mixing(self.network, batch, is_penalized=plan.is_penalized)
             self._plans[key] = plan
         return self._plans[key]
 
@@ -78,8 +78,8 @@ class Engine:
 
         def clip_and_sum(chunk: Batch, counted: jax.Array) -> tuple[Sums, Report]:
             forms, outcome = self._forms(values, chunk, scale)
-            squares = _squared_norms(forms, len(counted), at_least=clipping.drop_non_finite)
-            if clipping.drop_non_finite:
+            squares = _squared_norms(forms, len(counted), at_least=clipping.is_strict)
+            if clipping.is_strict:
                 counted &= jnp.isfinite(squares)
             norms = jnp.sqrt(jnp.where(counted, squares, 0)) / scale
             weights = clipping.factors(norms) / scale

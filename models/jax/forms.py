@@ -12,12 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from dsource.models.jax.batches import along_examples
+from dsource.models.step.clipping import CANCELLATION, bound_of_products, gram_is_cheaper, uncancelled_squares
 
-# The Gram form's rounding error is a few float epsilons of (Σ|left||right|)². A result below this share of that
-# bound could be off by more than about 1e-4 of itself, so the gradients are built after all.
-_CANCELLATION = 1e-3
-# Writing an explicit gradient's element and reading it twice takes about as long as this many multiply-adds.
-_ELEMENT_COST = 16
 _STATIC = {"static": True}
 
 
@@ -76,17 +72,19 @@ class Outer(Form):
 
     def squared_norms(self, *, at_least: bool) -> jax.Array:
         _, terms, rows = self.left.shape
-        left, right = _sum_of_squares(self.left), _sum_of_squares(self.right)
-        squares = left * right
-        if terms > 1:
-            squares = self._gram_norms()
-        if not at_least:
-            return squares
-        limits = jnp.finfo(squares.dtype)
-        # One factor's square can vanish while the other is large enough for their product to matter.
-        squares += (left + right) * (float(limits.tiny) * terms * max(rows, self.right.shape[2]))
-        # Where terms cancel, the weighted sum keeps their rounding errors.
-        return squares + left * right * (8 * float(limits.eps)) ** 2
+        left, right = (jnp.square(factor).sum(2) for factor in (self.left, self.right))
+        uncancelled = uncancelled_squares(left, right, max(rows, self.right.shape[2]))
+        if terms == 1:
+            return uncancelled if at_least else (left * right)[:, 0]
+        products = [jnp.einsum("esw,etw->est", factor, factor) for factor in (self.left, self.right)]
+        squares = jnp.multiply(*products).sum((1, 2))
+        if at_least:
+            return bound_of_products(squares, uncancelled, terms)
+
+        def one_by_one() -> jax.Array:
+            return jax.lax.map(lambda pair: jnp.square(pair[0].T @ pair[1]).sum(), (self.left, self.right))
+
+        return jax.lax.cond(jnp.any(squares < CANCELLATION * uncancelled), one_by_one, lambda: squares)
 
     def weighted_sum(self, weights: jax.Array) -> jax.Array:
         left, right = self.left, self.right
@@ -100,19 +98,9 @@ class Outer(Form):
     def cheapest(self) -> Form:
         _, terms, rows = self.left.shape
         columns = self.right.shape[2]
-        if terms == 1 or terms < math.sqrt(_ELEMENT_COST * rows * columns / (rows + columns)):
+        if terms == 1 or gram_is_cheaper(terms, rows, columns):
             return self
         return Dense(self.dense())
-
-    def _gram_norms(self) -> jax.Array:
-        products = jnp.einsum("esr,etr->est", self.left, self.left) * jnp.einsum("esc,etc->est", self.right, self.right)
-        squares = products.sum((1, 2))
-        bound = jnp.sqrt(jnp.diagonal(products, axis1=1, axis2=2)).sum(1) ** 2
-
-        def one_by_one() -> jax.Array:
-            return jax.lax.map(lambda pair: jnp.square(pair[0].T @ pair[1]).sum(), (self.left, self.right))
-
-        return jax.lax.cond(jnp.any(squares < _CANCELLATION * bound), one_by_one, lambda: squares)
 
     def _as_weight(self, matrix: jax.Array) -> jax.Array:
         return matrix.reshape([self.shape[axis] for axis in self.axes]).transpose(np.argsort(self.axes))

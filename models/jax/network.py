@@ -72,7 +72,7 @@ class Network:
     def __init__(
         self, model: keras.Model, loss: CompiledLoss, variables: Sequence[keras.Variable], *, training: bool
     ) -> None:
-        self.model, self.variables, self.training = model, list(variables), training
+        self.model, self.loss, self.variables, self.training = model, loss, list(variables), training
         self.weights = list({id(weight): weight for weight in (*variables, *model.weights)}.values())
         places = {id(weight): place for place, weight in enumerate(self.weights)}
         self.places = [places[id(variable)] for variable in variables]
@@ -94,6 +94,12 @@ class Network:
         """Call the model on a whole batch, always with the same random draws."""
         with self._scope(values, None):
             return Prediction.of(self.model(x, training=self.training))
+
+    def penalties(self, values: Values, x: Element) -> list[jax.Array]:
+        """Return what the layers add to the loss of a whole batch."""
+        with self._scope(values, None) as scope:
+            self.model(x, training=self.training)
+        return scope.losses
 
     def run(self, values: Values, example: Batch) -> tuple[Outcome, Scope]:
         """Return the outcome of a batch of one, and the scope that saw what the layers drew and assigned."""

@@ -64,7 +64,7 @@ class Plan:
 
     def _run_and_note(self, values: Values, example: Batch) -> tuple[Outcome, list[jax.Array]]:
         outcome, scope = self._network.run(values, example)
-        self.is_random = bool(scope.draws)
+        self.is_random, self.is_penalized = bool(scope.draws), bool(scope.losses)
         self._updated = [variable for variable, _ in scope.updates]
         return outcome, [value for _, value in scope.updates]
 

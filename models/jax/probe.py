@@ -4,6 +4,7 @@ No gradient rests on this test, since each example is computed alone. But alone,
 its author meant, nor the one that `predict` runs.
 """
 
+import functools
 import itertools
 
 import jax
@@ -13,15 +14,16 @@ import numpy as np
 
 from dsource import nest
 from dsource.keras_compat import all_layers
-from dsource.models.jax.batches import along_examples, specs_of
+from dsource.models.jax.batches import Batch, along_examples, specs_of
 from dsource.models.jax.network import Network, Values
+from dsource.models.step import batch_losses
 from dsource.models.step.independence import LayerCall, recording_layer_calls, refuse_mixing_layer
 from dsource.nest import Element
 
 
-def refuse_mixing(network: Network, like: Element) -> None:
-    """Keep one example, change the others, and refuse the network if that example's output moves."""
-    rng = np.random.default_rng(0)
+def refuse_mixing(network: Network, batch: Batch, *, is_penalized: bool) -> None:
+    """Refuse the network if changing the others moves an example's output, or if its loss needs the others."""
+    rng, like = np.random.default_rng(0), batch.x
     # No other axis is as long as the batch, so none can pass for it.
     taken = {size for array in nest.flatten(like) for size in array.shape[1:]}
     size = next(size for size in itertools.count(5, 2) if size not in taken)
@@ -47,6 +49,10 @@ def refuse_mixing(network: Network, like: Element) -> None:
             changed = _keep_one(kept, x, others)
             if _differs(_row(before, kept, size), _row(predict(values, changed), kept, size)):
                 refuse_mixing_layer(_first_to_mix(network, values, x, changed, kept))
+        outputs = predict(values, x).values, predict(values, other_x).values
+        batch_losses.refuse_batch_losses(network.loss, specs_of(batch.y, 1), *outputs)
+        if is_penalized:
+            batch_losses.refuse_batch_penalties(functools.partial(jax.jit(network.penalties), values), x, other_x)
         return
 
 

@@ -17,14 +17,16 @@ import numpy as np
 
 from dsource import keras_compat
 from dsource.keras_compat import Logs
-from dsource.models.jax import batches, noise
+from dsource.models.jax import batches
 from dsource.models.jax.batches import Batch, row_count, take_rows
 from dsource.models.jax.engine import Engine, Report, Sums
 from dsource.models.jax.network import Prediction, full_float32
 from dsource.models.jax.plan import Plan
 from dsource.models.jax.python_calls import own_errors_unwrapped
-from dsource.models.step.recipe import Clipping, PrivateRecipe, Recipe
-from dsource.models.step.uneven import Sizes, Uneven, masks_padding
+from dsource.models.step.clipping import Clipping
+from dsource.models.step.noise import Grid
+from dsource.models.step.recipe import PrivateRecipe, Recipe
+from dsource.models.step.uneven import Grouped, Sizes, Uneven, masks_padding
 from dsource.models.step.wrapper import Wrapper, overrides
 from dsource.nest import Element
 
@@ -37,7 +39,7 @@ class _Ending(NamedTuple):
     """What the update needs beside the sums."""
 
     denominator: Element
-    noise: Element
+    noise: tuple[Element, Grid] | None
     x_for_state: Element
     """For an ordinary call of the network, if its layers update their state."""
 
@@ -63,7 +65,9 @@ class Step:
         return plan
 
     def __call__(self, data: Element, recipe: Recipe) -> Logs:
-        sizes = None
+        sizes = ids = None
+        if isinstance(data, Grouped):
+            data, ids = data
         if isinstance(data, Uneven):
             data, sizes = data
         batch = batches.as_batch(data)
@@ -76,7 +80,7 @@ class Step:
 
         drawn, x_for_state = None, batch.x
         if isinstance(recipe, PrivateRecipe):
-            drawn = noise.draw(recipe, sum(self._sizes))
+            drawn = recipe.noise(sum(self._sizes)), recipe.grid(sum(self._sizes))
             # Not even the batch's size may reach the state.
             x_for_state = jax.tree.map(lambda array: np.zeros((1, *array.shape[1:]), array.dtype), batch.x)
             if plan.is_random or sizes is not None:
@@ -85,14 +89,21 @@ class Step:
             x_for_state = None
         ending = _Ending(np.float32(recipe.denominator or max(examples, 1)), drawn, x_for_state)
 
-        if sizes is not None or recipe.microbatches or not examples:
-            return self._run(self._update, recipe.clipping, self._sum_in_pieces(batch, sizes, recipe, ending), ending)
+        if recipe.microbatches and isinstance(recipe, PrivateRecipe):
+            ids = recipe.draws.microbatch_ids(examples, recipe.microbatches)
+        elif recipe.microbatches:
+            ids = np.arange(examples) * recipe.microbatches // max(examples, 1)
+        if sizes is not None or ids is not None or not examples:
+            totals = self._sum_in_pieces(batch, sizes, ids, recipe, ending)
+            return self._run(self._update, recipe.clipping, totals, ending)
         if isinstance(recipe, PrivateRecipe) and recipe.expected_size:
             batch = _on_devices(batch, batches.padded_size(examples, recipe.expected_size))
         return self._run(self._whole, recipe.clipping, batch, np.int32(examples), ending)
 
-    def _sum_in_pieces(self, batch: Batch, sizes: Sizes | None, recipe: Recipe, ending: _Ending) -> Sums:
-        """Return the clipped sum of examples of several shapes, or of microbatches, from pieces of one size."""
+    def _sum_in_pieces(
+        self, batch: Batch, sizes: Sizes | None, ids: np.ndarray | None, recipe: Recipe, ending: _Ending
+    ) -> Sums:
+        """Return the clipped sum of examples of several shapes, or of groups by `ids`, from pieces of one size."""
         examples, clipping = row_count(batch), recipe.clipping
         batch = jax.tree.map(np.asarray, batch)
         size = _ALIKE_EXAMPLES
@@ -111,14 +122,11 @@ class Step:
             return totals
 
         zeros = self._run(self._zeros, clipping)
-        if not recipe.microbatches:
+        if ids is None:
             return total_of(np.arange(examples), clipping)
-        ids = np.arange(examples) * recipe.microbatches // max(examples, 1)
-        if isinstance(recipe, PrivateRecipe):
-            ids = recipe.draws.microbatch_ids(examples, recipe.microbatches)
         totals = zeros
         for members in batches.groups(ids):
-            own = total_of(members, _Unclipped(None, clipping.drop_non_finite))
+            own = total_of(members, _Unclipped(None, clipping.is_strict))
             totals = self._run(self._add_microbatch, clipping, totals, own, np.float32(len(members)))
         return totals
 
@@ -187,8 +195,9 @@ class Step:
     def _update(self, clipping: Clipping, totals: Sums, ending: _Ending) -> Logs:
         model, variables = self._model, self.engine.network.variables
         if ending.noise is not None:
-            parts = jnp.split(noise.as_vector(ending.noise, sum(self._sizes)), np.cumsum(self._sizes)[:-1])
-            totals = [total + part.reshape(total.shape) for total, part in zip(totals, parts, strict=True)]
+            cells, grid = ending.noise
+            parts = zip(totals, jnp.split(cells, np.cumsum(self._sizes)[:-1]), strict=True)
+            totals = [grid.noisy_cells(total, part.reshape(total.shape)) * grid.cell for total, part in parts]
         if ending.x_for_state is not None:
             # The engine's passes change no state, so layers such as SpectralNormalization get an ordinary call.
             # As in plain Keras on JAX, what they assign to trainable variables is not kept.

@@ -14,8 +14,8 @@ from dsource.models.jax.engine import Engine
 from dsource.models.jax.network import Network
 from dsource.models.jax.step import Step
 from dsource.models.methods import warn_of_fallback
-from dsource.models.step.independence import on_each_example
 from dsource.models.step.recipe import PrivateRecipe, Recipe
+from dsource.models.step.uneven import Grouped
 from dsource.models.step.wrapper import Wrapper
 from dsource.nest import Element
 
@@ -35,9 +35,7 @@ class Trainer(keras_compat.JaxTrainerHooks, Wrapper):
         key = (self.method, self.memory_limit, self.run_eagerly, *map(id, variables))
         is_new = key not in steps
         if is_new:
-            loss = keras_compat.compiled_loss(self) or keras_compat.CompiledLoss(None)
-            if self._is_private:
-                loss = on_each_example(loss)
+            loss = self._loss_for_engine()
             network = Network(self.network, loss, variables, training=True)
             steps[key] = Step(self, Engine(network, method=self.method, memory_limit=self.memory_limit))
         plan = steps[key].plan(batch, recipe)
@@ -76,6 +74,8 @@ class SampledStep:
 
     def __init__(self, model: Trainer, recipe: PrivateRecipe, first_batch: Element, key: object) -> None:
         self.key = key  # What the step was made for.
+        if isinstance(first_batch, Grouped):
+            first_batch = first_batch.rows
         self._recipe, self._step = recipe, model._plan_step(first_batch, recipe)
 
     def __call__(self, batch: Element, noise_multiplier: float) -> Logs:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import dp_accounting
 import numpy as np
@@ -29,6 +29,7 @@ _LEAST_NOISE = 1e-6
 _LEAST_CHOSEN_NOISE, _MOST_CHOSEN_NOISE = 2.0**-6, 2.0**12
 _NOISE_TOLERANCE = 1e-3
 _NEARLY_ALL = 0.99
+TRAINING = "training"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,10 @@ class LedgerEntry:
     noise_multiplier: float
     steps: int
     microbatched: bool
+    purpose: str = TRAINING
+    """What the steps were for. A statistic that is estimated with noise is a step that takes every example."""
+    delta: float = 0.0
+    """The chance that they showed a word or class of one example alone."""
 
 
 def epsilon(
@@ -68,14 +73,19 @@ def epsilon(
     return total_epsilon([entry], settings.checked_delta(delta), settings.checked_accountant(accountant))
 
 
-def total_epsilon(entries: Iterable[LedgerEntry], delta: float, accountant: str) -> float:
+def total_epsilon(entries: Sequence[LedgerEntry], delta: float, accountant: str) -> float:
     # Order does not matter to composition, so an interrupted run costs exactly what a whole one does.
     steps: collections.Counter[tuple[float, float]] = collections.Counter()
     for entry in entries:
         if entry.steps and entry.sampling_rate:
             sensitivity = 2 if entry.microbatched else 1
             steps[entry.sampling_rate, entry.noise_multiplier / sensitivity] += entry.steps
-    return _composed(tuple((*key, count) for key, count in sorted(steps.items())), delta, accountant)
+    shown = sum(entry.delta for entry in entries)
+    if shown >= delta:
+        return math.inf
+    runs = tuple((*key, count) for key, count in sorted(steps.items()))
+    # Without an example, its own words are certain not to show, which is likelier by a factor of 1 / (1 − shown).
+    return _composed(runs, delta - shown, accountant) - math.log1p(-shown)
 
 
 @functools.lru_cache(maxsize=256)
@@ -147,7 +157,7 @@ class Budget:
             return self._epsilon_after(LedgerEntry(sampling_rate, noise, steps, microbatched)) - self.epsilon
 
         spent, most = total_epsilon(self.spent, self.delta, self.accountant), _MOST_CHOSEN_NOISE
-        if spent > _NEARLY_ALL * self.epsilon:
+        if math.inf > spent > _NEARLY_ALL * self.epsilon:
             # A finished run leaves a crumb of its budget, and noise that fits into it would wreck the weights.
             most = min(2 * self.spent[-1].noise_multiplier, most)
         if excess(most) > 0:

@@ -21,6 +21,12 @@ def listed(callbacks: Callbacks) -> list[keras.callbacks.Callback]:
     return keras.tree.flatten(callbacks or [])
 
 
+def is_stock(callback: keras.callbacks.Callback) -> bool:
+    """Return whether it is one of Keras' or dsource's own, and runs no function of the user's on the logs."""
+    is_lambda = isinstance(callback, keras.callbacks.LambdaCallback)
+    return type(callback).__module__.startswith(_KNOWN_PACKAGES) and not is_lambda
+
+
 def in_place_of(callbacks: Callbacks, others: list[keras.callbacks.Callback]) -> Callbacks:
     """Return `others` in the form in which the user gave `callbacks`."""
     if not isinstance(callbacks, keras.callbacks.CallbackList):
@@ -53,7 +59,7 @@ def may_write_between_steps(callback: keras.callbacks.Callback) -> bool:
         hook = getattr(callback, name)
         if inspect.ismethod(hook):
             does_nothing = hook.__func__ is getattr(keras.callbacks.Callback, name)
-            is_known = hook.__self__ is callback and type(callback).__module__.startswith(_KNOWN_PACKAGES)
+            is_known = hook.__self__ is callback and is_stock(callback)
             is_harmless = does_nothing or is_known
         else:
             is_harmless = _reaches_only_plain_data(hook)

@@ -18,10 +18,10 @@ import keras
 from dsource.errors import DsourceError
 from dsource.keras_compat import all_layers
 from dsource.models.privacy import settings
-from dsource.models.privacy.accounting import LedgerEntry
+from dsource.models.privacy.accounting import TRAINING, LedgerEntry
 from dsource.models.step.seen_weights import SeenWeights
 
-SCHEMA = 1
+SCHEMA = 2
 # Why there is no guarantee. Files hold these codes.
 REASONS = {
     "stream": "it took steps on batches that it did not sample itself",
@@ -29,7 +29,13 @@ REASONS = {
     "no-noise": "it took steps without noise",
     "no-ledger": "it loaded weights that came without a readable privacy ledger",
     "changed": "its weights were changed outside of private training",
+    "unchecked": "its file has no checksums, so it may come from version 0.1.0, whose bound on one example had holes",
+    "steered": "a callback steered the training by exact training metrics",
+    "kept-state": "its loss or a layer keeps state between examples",
+    "statistics": "its data is encoded by statistics that were taken without noise",
 }
+# With these, steps are still worth counting against a target: for a test, or to finish an older run as it was planned.
+STILL_BUDGETED = {"seed", "unchecked", "statistics"}
 
 
 @dataclasses.dataclass
@@ -42,6 +48,13 @@ class Record:
     microbatched: bool = False
     no_guarantee: str | None = None
     id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    purpose: str = TRAINING
+    delta: float = 0.0
+    unit: str = settings.ROW
+    population: int = 0
+    """The number of units in the data, or 0 in a file that does not say."""
+    statistics: str | None = None
+    """A digest of the vocabulary or the numbers that these steps gave a layer."""
 
 
 # Kept by layer and not by model, so that wrapping a trained network, or a part of it, again does not wipe the slate.
@@ -55,21 +68,32 @@ class Ledger:
     """Grows whenever any ledger gains or loads a record, so that a running `fit` can tell cheaply."""
 
     def __init__(self, network: keras.Model) -> None:
-        self._layers = [layer for layer in all_layers(network) if layer is network or layer.weights]
+        self._layers = [layer for layer in all_layers(network) if layer is network or _can_learn(layer)]
         # A frozen layer that two networks share learns nothing from either.
         self._learning = [layer for layer in self._layers if layer is network or layer.trainable_weights]
         self.weights = SeenWeights(network)
 
     def entries(self) -> tuple[LedgerEntry, ...]:
-        """Return the sampled steps, oldest first. Neighbours with equal settings are joined."""
+        """Return the steps for statistics and then for training, oldest first. Equal neighbours are joined."""
         stretches = itertools.groupby(
             (record for record in self._records() if record.steps),
-            key=lambda record: (record.sampling_rate, record.noise_multiplier, record.microbatched),
+            key=lambda own: (own.sampling_rate, own.noise_multiplier, own.microbatched, own.purpose),
         )
-        return tuple(
-            LedgerEntry(rate, noise, sum(record.steps for record in records), microbatched)
-            for (rate, noise, microbatched), records in stretches
-        )
+        entries = []
+        for (rate, noise, microbatched, purpose), stretch in stretches:
+            steps, deltas = zip(*((record.steps, record.delta) for record in stretch), strict=True)
+            entries.append(LedgerEntry(rate, noise, sum(steps), microbatched, purpose, sum(deltas)))
+        return tuple(entries)
+
+    def units(self) -> list[str]:
+        """Return what the steps took as the unit of privacy. Their costs add up only if that is one thing."""
+        return list(dict.fromkeys(record.unit for record in self._records() if record.steps))
+
+    def population(self) -> int:
+        return max((record.population for record in self._records()), default=0)
+
+    def statistics(self) -> set[str | None]:
+        return {record.statistics for record in self._records()}
 
     def reasons_for_no_guarantee(self) -> list[str]:
         self.check_weights()
@@ -77,7 +101,7 @@ class Ledger:
 
     def check_weights(self) -> None:
         """End the guarantee unless private steps, or a file that came with its ledger, account for the weights."""
-        if not self.weights.are_known() and not {"stream", "no-ledger"} & set(self._recorded_reasons()):
+        if not self.weights.are_known() and not {"stream", "no-ledger", "unchecked"} & set(self._recorded_reasons()):
             self.end_guarantee("changed")
 
     def begin_training(self) -> None:
@@ -91,7 +115,7 @@ class Ledger:
 
     def load_without_history(self) -> None:
         """Prepare for a checkpoint that has no ledger. Only one that this ledger has seen can keep the guarantee."""
-        if not self.entries():
+        if not any(entry.purpose == TRAINING for entry in self.entries()):
             self.end_guarantee("no-ledger")
 
     def add(self, record: Record) -> None:
@@ -106,7 +130,7 @@ class Ledger:
     def to_json(self) -> str:
         self.check_weights()
         records = [dataclasses.asdict(record) for record in self._records()]
-        return json.dumps({"schema": SCHEMA, "records": records, "checksums": self.weights.checksums()})
+        return json.dumps({"schema": SCHEMA, "records": records, "checksums": self.weights.saved_checksums()})
 
     def merge_json(self, text: str | bytes) -> None:
         """Take in a saved history, before or after its weights. Later steps stay counted: they may have been seen."""
@@ -120,13 +144,13 @@ class Ledger:
         self.check_weights()
         if records:
             self.weights.take_as_public()
-        if checksums is None:  # Version 0.1.0 saved none.
-            self.weights.expect_change()
         known = {record.id: record for record in self._records()}
         for saved in records:
             record = known.get(saved.id, saved)
             record.steps = max(record.steps, saved.steps)
             _enter(record, self._layers)
+        if records and checksums is None:
+            self.end_guarantee("unchecked")
 
     def _recorded_reasons(self) -> list[str]:
         return list(dict.fromkeys(record.no_guarantee for record in self._records() if record.no_guarantee))
@@ -137,7 +161,11 @@ class Ledger:
             # Layers that were loaded from different checkpoints of one run disagree on how far it went.
             if record.id not in found or record.steps > found[record.id].steps:
                 found[record.id] = record
-        return list(found.values())
+        return sorted(found.values(), key=lambda record: record.purpose == TRAINING)
+
+
+def _can_learn(layer: keras.Layer) -> bool:
+    return bool(layer.weights) or hasattr(layer, "adapt")
 
 
 def _history(layer: keras.Layer) -> dict[str, Record]:
@@ -154,7 +182,7 @@ def _parse(text: str | bytes) -> tuple[list[Record], Sequence[int] | None]:
     """Return the saved records, and the checksums of the weights that were saved with them."""
     try:
         document = json.loads(text)
-        if document["schema"] != SCHEMA:
+        if document["schema"] not in range(1, SCHEMA + 1):
             raise DsourceError(f"it has schema {document['schema']!r}, which needs a newer dsource")
         records = [
             Record(
@@ -164,6 +192,11 @@ def _parse(text: str | bytes) -> tuple[list[Record], Sequence[int] | None]:
                 bool(saved["microbatched"]),
                 saved["no_guarantee"],
                 saved["id"],
+                str(saved.get("purpose", TRAINING)),
+                settings.checked_rate(saved.get("delta", 0)),
+                str(saved.get("unit", settings.ROW)),
+                settings.checked_count("population", saved.get("population", 0)),
+                saved.get("statistics"),
             )
             for saved in document["records"]
         ]

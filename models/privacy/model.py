@@ -2,9 +2,8 @@
 
 import contextlib
 import math
-import os
 import warnings
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import keras
@@ -12,21 +11,32 @@ import numpy as np
 
 from dsource import DataSource, DsourceError, Mode, elements, keras_compat, nest
 from dsource.keras_compat import Config, Logs
-from dsource.models.backend import CheckpointText, SampledStep, check_private_devices, epoch_for_keras
+from dsource.models.backend import (
+    CheckpointText,
+    SampledStep,
+    check_private_devices,
+    epoch_for_keras,
+    own_errors_unwrapped,
+)
 from dsource.models.per_example_model import PerExampleModel
-from dsource.models.privacy import settings
+from dsource.models.privacy import adapting, settings
 from dsource.models.privacy.accounting import LedgerEntry, total_epsilon
 from dsource.models.privacy.callbacks import Callbacks, in_place_of, listed
 from dsource.models.privacy.ledger import REASONS, Ledger
 from dsource.models.privacy.randomness import Randomness
 from dsource.models.privacy.sampled_fit import SampledFit
-from dsource.models.privacy.sampling import ClassWeight, PoissonSampler, examples_of_arrays, examples_of_source
+from dsource.models.privacy.sampling import (
+    KERAS_BATCH_SIZE,
+    ClassWeight,
+    PoissonSampler,
+    examples_of_arrays,
+    examples_of_source,
+)
 from dsource.models.step.recipe import PrivateRecipe
 from dsource.models.step.wrapper import overrides
 from dsource.nest import Element
 from dsource.pipeline.python.batches import as_batches
 
-_KERAS_BATCH_SIZE = 32
 _LEDGER_KEY = "privacy_ledger"
 
 
@@ -39,13 +49,16 @@ class PrivateModel(PerExampleModel):
     gradients of that many random groups and divides by their number.
 
     Guarantee:
-        The weights and optimizer state after every step are together (`epsilon()`, `delta`)-differentially private
-        for adding or removing one training example. The data set's size counts as public. Training metrics are not
-        covered, nor is anything learnt from the data in another way, such as by `adapt()` or by tuning.
+        All that the model saves, after any of its steps, is together (`epsilon()`, `delta`)-differentially private
+        for adding or removing one `privacy_unit`: an example, or a group. Their number counts as public. The exact
+        training metrics in the logs are for your eyes only.
 
     Args:
         noise_multiplier: If None, the first `fit` sets it to the least that keeps its epochs within `target_epsilon`.
         target_epsilon: A budget for the network's whole history. Training stops before it is passed.
+        delta: By default a tenth of 1 / the number of units, and at most 1e-5.
+        public_statistics: The names of layers whose vocabulary or statistics come from public data, or True for all.
+            Any other layer that was adapted is refused, unless `private_adapt` did it.
         accountant: `pld` or `rdp`.
         seed: For tests. It fixes the batches and the noise, and so ends the guarantee. No other seed has any effect.
         **kwargs: `method`, `memory_limit` and `name`, as for `PerExampleModel`.
@@ -55,6 +68,8 @@ class PrivateModel(PerExampleModel):
     train_function: object
     _is_private = True
     _is_rehearsing = False
+    _population = 0  # of the latest `fit`
+    _name_of_groups = settings.GROUP
 
     def __init__(
         self,
@@ -63,7 +78,8 @@ class PrivateModel(PerExampleModel):
         clip_norm: float,
         noise_multiplier: float | None = None,
         target_epsilon: float | None = None,
-        delta: float = 1e-5,
+        delta: float | None = None,
+        public_statistics: bool | Sequence[str] = False,
         accountant: str = "pld",
         microbatches: int | None = None,
         seed: int | None = None,
@@ -73,6 +89,7 @@ class PrivateModel(PerExampleModel):
         super().__init__(network, clip_norm=clip_norm, microbatches=microbatches, **kwargs)
         self.noise_multiplier, self.target_epsilon = noise_multiplier, target_epsilon
         self.delta, self.accountant = delta, accountant
+        self.public_statistics = [public_statistics] if isinstance(public_statistics, str) else public_statistics
         self._randomness = Randomness(None if seed is None else settings.checked_count("seed", seed))
         self._sampled_step: SampledStep | None = None
         self._ledger_in_tf_checkpoints = CheckpointText(
@@ -82,14 +99,34 @@ class PrivateModel(PerExampleModel):
         Ledger(network).weights.start()
 
     @property
+    def delta(self) -> float:
+        if self._delta is not None:
+            return self._delta
+        return settings.default_delta(self._population or Ledger(self.network).population())
+
+    @delta.setter
+    def delta(self, value: float | None) -> None:
+        self._delta = None if value is None else settings.checked_delta(value)
+
+    @property
+    def privacy_unit(self) -> str:
+        """What the guarantee protects: "example", "group", or the column that named the groups."""
+        return next(iter(Ledger(self.network).units()), settings.ROW)
+
+    @property
     def ledger(self) -> tuple[LedgerEntry, ...]:
-        """The network's private steps, oldest first: `sampling_rate`, `noise_multiplier`, `steps`, `microbatched`."""
+        """The network's private steps, oldest first, with their `sampling_rate`, `noise_multiplier` and `purpose`."""
         return Ledger(self.network).entries()
 
     @property
     def no_guarantee(self) -> str | None:
         """Why the weights have no guarantee, or None while they have one."""
         reasons = Ledger(self.network).reasons_for_no_guarantee()
+        if self.ledger:
+            adapted = adapting.unaccounted_layers(self.network, self.public_statistics)
+            reasons += [f"{layer.name!r} holds what adapt() may have taken from the data" for layer in adapted]
+        if len(Ledger(self.network).units()) > 1:
+            reasons.append("its layers were trained with different units of privacy")
         return "; ".join(REASONS.get(reason, reason) for reason in reasons) or None
 
     def epsilon(self, *, delta: float | None = None) -> float:
@@ -128,16 +165,28 @@ class PrivateModel(PerExampleModel):
         sample_weight: Element = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
+        *,
+        groups: Element = None,
         **options: Any,
     ) -> keras.callbacks.History:
         """Fit as Keras does, but `batch_size` is the expected size, and `x` and `validation_data` may be sources.
 
         Arrays and sources with `get_examples` are sampled, whatever `shuffle` says. Anything else is trained on in
         the batches that it comes in, and ends the guarantee. Each epoch's logs gain `epsilon`.
+
+        `groups` has one id for each row, such as that of a person. Whole groups are then sampled, `batch_size` counts
+        groups, the mean gradient of each is clipped, and the guarantee is for adding or removing a group of any size.
         """
         keras_compat.require_compiled(self, "fit")
         self._check_settings()
-        size = _KERAS_BATCH_SIZE if batch_size is None else settings.checked_count("batch_size", batch_size, least=1)
+        adapted = adapting.unaccounted_layers(self.network, self.public_statistics)
+        if adapted:
+            raise adapting.adapted_error(adapted)
+        if batch_size is not None:
+            batch_size = settings.checked_count("batch_size", batch_size, least=1)
+        if groups is not None and (validation_split or self.microbatches):
+            raise DsourceError("groups cannot go with validation_split or microbatches, which would split a group.")
+        size, validates_on_training_data = batch_size or KERAS_BATCH_SIZE, _overlaps(x, validation_data)
         if isinstance(validation_data, DataSource):
             validation_data = _eval_batches(validation_data, options.get("validation_batch_size") or size)
         examples, arrays = None, (x, y, sample_weight)
@@ -156,8 +205,10 @@ class PrivateModel(PerExampleModel):
 
         options |= {"epochs": epochs, "verbose": verbose, "initial_epoch": initial_epoch}
         options["validation_data"] = validation_data
-        log_epsilon = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(epsilon=self.epsilon()))
+        log_epsilon = _LogEpsilon(self.epsilon)
         if examples is None:
+            if groups is not None:
+                raise DsourceError("groups needs data that can be sampled: arrays, or a DataSource with get_examples.")
             self._check_no_target()
             warnings.warn(
                 "These batches are not Poisson samples, so the model will have no privacy guarantee. "
@@ -169,34 +220,56 @@ class PrivateModel(PerExampleModel):
             callbacks = in_place_of(callbacks, [log_epsilon, *listed(callbacks)])
             return super().fit(x, y, batch_size, callbacks=callbacks, **options)
 
-        sampler = PoissonSampler(examples, size if batch_size else min(size, examples.length), self._randomness)
-        if self.delta >= 1 / examples.length:
-            warnings.warn(
-                f"A delta of {self.delta:g} allows giving away one of {examples.length:,} examples outright. "
-                f"Choose one well below {1 / examples.length:.1g}.",
-                stacklevel=2,
-            )
+        sampler = PoissonSampler(examples, batch_size, self._randomness, groups)
+        unit = settings.ROW if groups is None else self._name_of_groups
+        self._take_on(unit, sampler.population)
         if overrides(self, PrivateModel, "train_step"):
             raise DsourceError(
                 f"{type(self).__name__} overrides train_step, so its steps cannot be accounted for. "
                 "Put what it does to each example into the network or the loss."
             )
-        with SampledFit(self, sampler, self._current_step, epochs, steps_per_epoch) as steps:
+        steps = SampledFit(
+            self,
+            sampler,
+            self._current_step,
+            epochs,
+            steps_per_epoch,
+            unit=unit,
+            validates_on_training_data=validates_on_training_data,
+        )
+        with own_errors_unwrapped(), steps:
             length = steps.steps_before(1)
             dataset = epoch_for_keras(lambda: sampler.preview(length), examples.first, length)
             callbacks = in_place_of(callbacks, steps.with_callbacks([log_epsilon, *listed(callbacks)]))
             return super().fit(dataset, batch_size=size, shuffle=False, callbacks=callbacks, **options)
 
+    def _take_on(self, unit: str, population: int) -> None:
+        """Check that steps on this many of these units can join the ledger."""
+        ledger = Ledger(self.network)
+        if set(ledger.units()) - {unit}:
+            raise DsourceError(
+                f"The unit of privacy was {ledger.units()[0]!r} so far, and would now be {unit!r}. Their epsilons do "
+                "not add up. Give the same groups to every fit and private_adapt, or build a new network."
+            )
+        self._population = max(population, ledger.population())
+        if self.delta >= 1 / population:
+            warnings.warn(
+                f"A delta of {self.delta:g} allows giving away one of {population:,} {unit}s outright. "
+                f"Choose one well below {1 / population:.1g}, or leave it out.",
+                stacklevel=3,
+            )
+
     def _current_step(self, sampler: PoissonSampler, keras_function: object) -> SampledStep:
         """Return the last fit's step, unless what its graph holds has changed. Compiling renews Keras' function."""
         self._check_settings()
         options = self.clip_norm, self.microbatches, self.method, self.run_eagerly, sampler.batch_size
-        shapes = nest.map_structure(lambda part: f"{part.dtype}{part.shape}", sampler.examples.first)
+        recipe = self._recipe(sampler.batch_size, sampler.has_groups)
+        shapes = nest.map_structure(lambda part: f"{part.dtype}{part.shape}", sampler.first)
         key = keras_function, options, tuple(map(id, self.trainable_variables)), shapes
         if self._sampled_step is None or self._sampled_step.key != key:
             if self.run_eagerly:  # Otherwise tracing does this. The ledger must know the weights before the first step.
-                self._plan_step(sampler.examples.first, self._recipe(sampler.batch_size))
-            self._sampled_step = SampledStep(self, self._recipe(sampler.batch_size), sampler.examples.first, key)
+                self._plan_step(sampler.examples.first, recipe)
+            self._sampled_step = SampledStep(self, recipe, sampler.first, key)
         return self._sampled_step
 
     def train_step(self, data: Element) -> Logs:
@@ -209,9 +282,14 @@ class PrivateModel(PerExampleModel):
             Ledger(self.network).end_guarantee("stream")
         return self._take_step(data, recipe)
 
-    def _recipe(self, expected_size: int | None) -> PrivateRecipe:
+    def _recipe(self, expected_size: int | None, has_groups: bool = False) -> PrivateRecipe:
         return PrivateRecipe(
-            self.clip_norm, self.microbatches, self._randomness, lambda: self.noise_multiplier or 0, expected_size
+            self.clip_norm,
+            self.microbatches,
+            self._randomness,
+            lambda: self.noise_multiplier or 0,
+            expected_size,
+            has_groups,
         )
 
     @contextlib.contextmanager
@@ -242,7 +320,6 @@ class PrivateModel(PerExampleModel):
         if self.microbatches is not None:
             self.microbatches = settings.checked_count("microbatches", self.microbatches, least=1)
         self.clip_norm = settings.checked_positive("clip_norm", self.clip_norm)
-        self.delta = settings.checked_delta(self.delta)
         settings.checked_accountant(self.accountant)
         check_private_devices(self)
         _check_optimizer(getattr(self, "optimizer", None))
@@ -251,12 +328,8 @@ class PrivateModel(PerExampleModel):
         """Return the settings, without the seed or the ledger: that belongs to the weights."""
         if keras_compat.is_saving_legacy_h5():
             raise DsourceError("The legacy .h5 format would lose the privacy ledger. Save to .keras or .weights.h5.")
-        options = ("noise_multiplier", "target_epsilon", "delta", "accountant")
-        return {**super().get_config(), **{name: getattr(self, name) for name in options}}
-
-    def load_weights(self, filepath: str | os.PathLike[str], *args: object, **kwargs: object) -> None:
-        super().load_weights(filepath, *args, **kwargs)
-        Ledger(self.network).check_weights()  # A file of 0.1.0 does not say which weights it holds, so look now.
+        options = ("noise_multiplier", "target_epsilon", "accountant", "public_statistics")
+        return {**super().get_config(), "delta": self._delta, **{name: getattr(self, name) for name in options}}
 
     @property
     def layers(self) -> list[keras.Layer]:
@@ -279,6 +352,23 @@ class PrivateModel(PerExampleModel):
             Ledger(self.network).merge_json(np.asarray(store[_LEDGER_KEY]).tobytes())
         else:
             Ledger(self.network).load_without_history()
+
+
+class _LogEpsilon(keras.callbacks.Callback):
+    def __init__(self, epsilon: Callable[[], float]) -> None:
+        super().__init__()
+        self._epsilon = epsilon
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        logs["epsilon"] = self._epsilon()
+
+
+def _overlaps(x: Element, validation_data: Element) -> bool:
+    """Return whether the validation data is seen to be, or to be cut from, the training arrays."""
+    if not isinstance(validation_data, tuple | list):
+        return False
+    pairs = zip(nest.flatten(x), nest.flatten(validation_data[0]), strict=False)
+    return any(a is b or (isinstance(a, np.ndarray) and np.shares_memory(a, b)) for a, b in pairs)
 
 
 def _eval_batches(source: DataSource, batch_size: int) -> Element:

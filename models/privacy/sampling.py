@@ -14,11 +14,13 @@ import numpy as np
 from dsource import DataSource, Mode, elements, keras_compat, nest
 from dsource.errors import DsourceError, NoRandomAccessError
 from dsource.models.backend import SampledStep, densify
-from dsource.models.privacy.randomness import Randomness, poisson_sample
-from dsource.models.step.uneven import Uneven, join_examples
+from dsource.models.privacy.randomness import Randomness
+from dsource.models.step.kept_state import EachAlone
+from dsource.models.step.uneven import Grouped, Uneven, join_examples
 from dsource.nest import Element
 
 ClassWeight = Mapping[int, float] | None
+KERAS_BATCH_SIZE = 32
 _COMPARED_EXAMPLES = 8
 _REPEATED_READS = 30
 _BYTES_WORTH_A_THREAD = 2**18
@@ -28,6 +30,7 @@ class Examples:
     """`length` examples, which `read` fetches by index. `first` is a batch of one.
 
     Only with `reads_apart`, which says that an example is the same in any batch, is `read` asked for several at once.
+    Otherwise `owner` is the user's object behind it, which must remember no example.
     """
 
     def __init__(
@@ -38,11 +41,13 @@ class Examples:
         *,
         in_memory: bool,
         reads_apart: bool,
+        owner: object = None,
     ) -> None:
         if length == 0:
             raise elements.empty_error()
         self.length, self.in_memory = length, in_memory
         self._read, self._class_weight, self._reads_apart = read, class_weight, reads_apart
+        self._each_alone = EachAlone(owner, type(owner).__name__)
         self.first = keras.tree.lists_to_tuples(self._read_together(np.zeros(1, np.int64)))
         if not reads_apart:
             self._refuse_batch_statistics()
@@ -74,7 +79,7 @@ class Examples:
         )
 
     def _read_each(self, rows: np.ndarray) -> list[Element]:
-        return [self._read_together(row) for row in rows[:, None]]
+        return self._each_alone(self._read_together, list(rows[:, None]))
 
     def _read_together(self, rows: np.ndarray) -> Element:
         x, y, weights = elements.unpack(nest.map_structure(_dense, self._read(rows)))
@@ -129,38 +134,67 @@ def examples_of_source(source: DataSource, class_weight: ClassWeight) -> Example
     # A subclass of a ready-made source may have changed how it reads.
     is_ready_made = type(source).__module__.startswith("dsource.") and "get_examples" not in vars(source)
     reads_apart = is_ready_made and getattr(source, "_reads_examples_apart", False)
-    return Examples(int(length), read, class_weight, in_memory=False, reads_apart=reads_apart)
+    return Examples(int(length), read, class_weight, in_memory=False, reads_apart=reads_apart, owner=source)
+
+
+def numbered_groups(groups: Element, rows: int) -> np.ndarray:
+    """Return a number from 0 for each row's id."""
+    ids = np.asarray(groups)
+    if ids.shape not in ((rows,), (rows, 1)):
+        raise DsourceError(f"groups needs one id for each of the {rows:,} rows, but has the shape {ids.shape}.")
+    listed = ids.ravel().tolist()
+    if any(own is None or own != own for own in listed):
+        raise DsourceError("Some ids in groups are missing. Give every row the id of its person, or leave it out.")
+    numbers: dict[object, int] = {}
+    return np.array([numbers.setdefault(own, len(numbers)) for own in listed])
 
 
 class PoissonSampler:
-    def __init__(self, examples: Examples, batch_size: int, randomness: Randomness) -> None:
-        if batch_size > examples.length:
-            raise DsourceError(
-                f"The expected batch size, {batch_size:,}, is more than the {examples.length:,} examples. Lower it."
-            )
-        self.examples, self.batch_size, self.randomness = examples, batch_size, randomness
-        self.rate = batch_size / examples.length
+    """Samples each of the `population`, which is the examples or, with `groups`, their groups."""
 
-    def sample(self, purpose: str = "sampling") -> np.ndarray:
-        return poisson_sample(self.randomness.generator(purpose), self.examples.length, self.rate)
+    def __init__(
+        self, examples: Examples, batch_size: int | None, randomness: Randomness, groups: Element = None
+    ) -> None:
+        self.examples, self.randomness, self.has_groups = examples, randomness, groups is not None
+        self.population, self.first = examples.length, examples.first
+        if self.has_groups:
+            numbers = numbered_groups(groups, examples.length)
+            self._rows_by_group, self._sizes = np.argsort(numbers, kind="stable"), np.bincount(numbers)
+            self._starts = np.cumsum(self._sizes) - self._sizes
+            self.population, self.first = len(self._sizes), Grouped(examples.first, np.zeros(1, np.int32))
+        self.batch_size = batch_size or min(KERAS_BATCH_SIZE, self.population)
+        if self.batch_size > self.population:
+            units = "groups" if self.has_groups else "examples"
+            raise DsourceError(
+                f"The expected batch size, {batch_size:,}, is more than the {self.population:,} {units}. Lower it."
+            )
+        self.rate = self.batch_size / self.population
+
+    def draw(self, purpose: str = "sampling") -> Element:
+        """Return a new batch."""
+        chosen = self.randomness.poisson_sample(self.population, self.rate, purpose)
+        if not self.has_groups:
+            return self.examples.batch(chosen)
+        sizes = self._sizes[chosen]
+        numbers = np.repeat(np.arange(len(chosen), dtype=np.int32), sizes)
+        places_in_group = np.arange(len(numbers)) - (np.cumsum(sizes) - sizes)[numbers]
+        rows = self._rows_by_group[self._starts[chosen][numbers] + places_in_group]
+        return Grouped(self.examples.batch(rows), numbers)
 
     @contextlib.contextmanager
     def batches(self) -> Iterator[Callable[[], Element]]:
         """Yield a function that returns the next batch. It is read during the step before, where that saves time."""
 
-        def draw() -> Element:
-            return self.examples.batch(self.sample())
-
         example_bytes = sum(part.nbytes for part in nest.flatten(self.examples.first))
         is_small = example_bytes * self.batch_size < _BYTES_WORTH_A_THREAD
         if self.examples.in_memory and (is_small or SampledStep.takes_every_core()):
-            yield draw
+            yield self.draw
             return
         with concurrent.futures.ThreadPoolExecutor(1, "dsource-sampler") as reader:
-            ahead = [reader.submit(draw)]
+            ahead = [reader.submit(self.draw)]
 
             def next_batch() -> Element:
-                ahead.append(reader.submit(draw))
+                ahead.append(reader.submit(self.draw))
                 return ahead.pop(0).result()
 
             yield next_batch
@@ -168,7 +202,9 @@ class PoissonSampler:
     def preview(self, steps: int) -> Iterator[Element]:
         """Yield batches like those of training, from draws of their own."""
         for _ in range(steps):
-            batch = self.examples.batch(self.sample("preview"))
+            batch = self.draw("preview")
+            if isinstance(batch, Grouped):
+                batch = batch.rows
             if isinstance(batch, Uneven):
                 batch = batch.padded
             yield batch

@@ -7,6 +7,16 @@ from typing import SupportsInt
 from dsource.errors import DsourceError
 
 ACCOUNTANTS = ("pld", "rdp")
+# The units of privacy that have no name of the user's.
+ROW, GROUP = "example", "group"
+_LARGEST_DEFAULT_DELTA = 1e-5
+
+
+def default_delta(population: int) -> float:
+    """Return a tenth of 1 / population, rounded down to one digit, and at most 1e-5."""
+    exact = min(_LARGEST_DEFAULT_DELTA, 0.1 / max(population, 1))
+    digits, _, exponent = f"{exact:.9e}".partition("e")
+    return float(f"{digits[0]}e{exponent}")
 
 
 def checked_rate(value: object) -> float:

@@ -9,39 +9,14 @@ import keras
 import numpy as np
 
 from dsource.errors import DsourceError
-from dsource.nest import Element
-
-
-@dataclass(frozen=True)
-class Clipping:
-    norm: float | None
-    drop_non_finite: bool = False
-    """Whether an example whose gradient is not finite contributes zero."""
-    weigh_by_size: bool = True
-    """Whether a microbatch's clipped mean counts once for each of its examples, or once in all."""
-
-    def factors(self, norms: Element) -> Element:
-        """Return what multiplies each gradient, given its norm."""
-        if self.norm is None:
-            return keras.ops.ones_like(norms)
-        return self.norm / keras.ops.maximum(norms, self.norm)
-
-    def microbatch_factors(self, norms: Element, sizes: Element) -> Element:
-        """Return what multiplies each microbatch's sum, given the norm of its mean."""
-        factors = self.factors(norms)
-        if not self.weigh_by_size:
-            factors /= sizes
-        if self.drop_non_finite:
-            factors = keras.ops.where(keras.ops.isfinite(norms), factors, keras.ops.zeros_like(factors))
-        return factors
+from dsource.models.step.clipping import Clipping
+from dsource.models.step.noise import Grid
 
 
 class SecretDraws(Protocol):
     """The random numbers of a private step. A backend uses each draw in one step at most, and saves none."""
 
-    def noise(self, size: int, stddev: float) -> np.ndarray: ...
-
-    def noise_key(self) -> np.ndarray: ...
+    def noise(self, size: int) -> np.ndarray: ...
 
     def microbatch_ids(self, examples: int, microbatches: int) -> np.ndarray: ...
 
@@ -83,10 +58,12 @@ class PrivateRecipe(Recipe):
     """Read at every step, so that changing it compiles nothing."""
     expected_size: int | None = None
     """Of a Poisson batch. None for a batch that the caller made."""
+    has_groups: bool = False
+    """Whether batches are `Grouped`. The expected size then counts groups."""
 
     @property
     def clipping(self) -> Clipping:
-        return Clipping(self.clip_norm, drop_non_finite=True, weigh_by_size=False)
+        return Clipping(self.clip_norm, is_strict=True, weigh_by_size=False)
 
     @property
     def denominator(self) -> int | None:
@@ -95,12 +72,18 @@ class PrivateRecipe(Recipe):
     @property
     def size_multiple(self) -> int | None:
         """Padding to a multiple of about sqrt(expected_size) leaves only a few batch sizes to compile for."""
-        if self.microbatches or not self.expected_size:
+        if self.microbatches or self.has_groups or not self.expected_size:
             return None
         return 2 ** int(math.log2(self.expected_size) / 2)
 
-    def noise_stddev(self) -> float:
-        return self.clip_norm * self.noise_multiplier()
+    def grid(self, size: int) -> Grid:
+        return Grid.for_sum(size, self.clip_norm, self.noise_multiplier())
+
+    def noise(self, size: int) -> np.ndarray:
+        """Return new noise, in the grid's cells."""
+        if not self.noise_multiplier():
+            return np.zeros(size, np.float32)
+        return self.draws.noise(size)
 
     def check_network(self, variables: Sequence[keras.Variable], data_updated_layers: Sequence[str]) -> None:
         """Refuse a network through which an example could get past the clipping or the noise."""

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from dsource.keras_compat import all_layers, own_weights
+from dsource.nest import Element
 
 # An odd number of words, so that changing every sign changes their sum.
 _RUN_BYTES = 8 * 255
@@ -41,6 +42,7 @@ class SeenWeights:
 
     def __init__(self, network: keras.Layer) -> None:
         self._layers: list[tuple[_History, list[keras.Variable]]] = []
+        self._with_adapters = [layer for layer in all_layers(network) if getattr(layer, "lora_enabled", False)]
         for layer in all_layers(network):
             own = own_weights(layer)
             if own:
@@ -88,8 +90,20 @@ class SeenWeights:
         return are_known
 
     def checksums(self) -> list[int]:
-        """Return those of the present weights, for a file that saves them."""
         return [_checksum(variables) for _, variables in self._layers]
+
+    def saved_checksums(self) -> list[int]:
+        """Return those that the present weights may have once they are saved and loaded.
+
+        Keras saves a layer with its LoRA factors merged into the kernel, and sets the factors to zero on loading.
+        """
+        checksums = self.checksums()
+        for layer in self._with_adapters:
+            store: dict[str, Element] = {}
+            layer.save_own_variables(store)
+            factors = [np.zeros(own.shape, own.dtype) for own in own_weights(layer) if own.name.startswith("lora_")]
+            checksums += [_checksum(store.values()), _checksum([*store.values(), *factors])]
+        return checksums
 
     def allow(self, checksums: Sequence[int]) -> None:
         """Accept the weights of a file that is being loaded, in whichever layers they end up."""

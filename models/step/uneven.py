@@ -29,6 +29,13 @@ class Uneven(NamedTuple):
     sizes: Sizes
 
 
+class Grouped(NamedTuple):
+    """A batch, perhaps `Uneven`, whose rows with the same number are one unit: their mean gradient is clipped."""
+
+    rows: Element
+    numbers: Element
+
+
 def join_examples(examples: Sequence[Element], usual: Element) -> Element:
     """Return batches of one as a single batch, which is `Uneven` unless all are shaped like the batch `usual`."""
     columns = zip(*map(nest.flatten, examples), strict=True)

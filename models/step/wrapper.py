@@ -9,8 +9,9 @@ import keras
 
 from dsource import keras_compat, nest
 from dsource.errors import DsourceError
-from dsource.keras_compat import Config, Logs
+from dsource.keras_compat import CompiledLoss, Config, Logs, LossArgument
 from dsource.models.methods import Choice
+from dsource.models.step.independence import on_each_example
 from dsource.models.step.recipe import Recipe
 from dsource.nest import Element
 
@@ -22,6 +23,7 @@ class _Untracked:
         self.metrics = [keras.metrics.Mean(name=name) for name in metric_names]
         self.is_evaluating = False
         self.engines: dict[Hashable, Any] = {}  # What the backend has planned since the last `compile`.
+        self.losses: list[LossArgument] = []  # As the engines run them.
         self.latest_plan: Sequence[Choice] | None = None
 
 
@@ -50,6 +52,13 @@ class Wrapper(keras.Model):
     def _take_step(self, data: Element, recipe: Recipe) -> Logs:
         """Update the weights from one batch, and return the logs."""
         raise NotImplementedError
+
+    def _loss_for_engine(self) -> CompiledLoss:
+        loss = keras_compat.compiled_loss(self) or CompiledLoss(None)
+        if self._is_private:
+            loss = on_each_example(loss)
+        self._untracked.losses = nest.flatten(loss.loss)
+        return loss
 
     def _track_norms(self, norms: Element, clip_norm: float | None, weights: Element = None) -> None:
         self._untracked.metrics[0].update_state(norms, weights)

@@ -168,9 +168,9 @@ def along_examples(values: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
     return tf.reshape(values, [-1] + [1] * (tensor.shape.rank - 1))
 
 
-def sum_of_squares(tensor: tf.Tensor) -> tf.Tensor:
-    """Return each example's sum of squares, in one pass with no squared copy of the tensor."""
-    axes = list(range(1, tensor.shape.rank))
+def sum_of_squares(tensor: tf.Tensor, start: int = 1) -> tf.Tensor:
+    """Return the sum of squares over the axes from `start` on, in one pass with no squared copy of the tensor."""
+    axes = list(range(start, tensor.shape.rank))
     if not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context():
         # XLA fuses these two, and in older versions lacks the one op.
         return tf.reduce_sum(tf.square(tensor), axes)

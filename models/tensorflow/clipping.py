@@ -6,8 +6,8 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
-from dsource.models.step.recipe import Clipping
-from dsource.models.tensorflow.batches import Batch, Size, gather_rows, leaves, map_leaves, row_count
+from dsource.models.step.clipping import Clipping
+from dsource.models.tensorflow.batches import Batch, Size, leaves, map_leaves, row_count
 from dsource.models.tensorflow.chunks import Result, cond, dense_sum, in_groups, scale_sums
 from dsource.models.tensorflow.network import Prediction
 from dsource.models.tensorflow.passes import PassResult
@@ -39,10 +39,8 @@ class Microbatches(NamedTuple):
 
 
 def squared_norms(forms: Forms, examples: Size, *, at_least: bool = False) -> tf.Tensor:
-    """Return each example's squared norm. With `at_least`, no underflow makes it too small, but zero is not exact."""
-    parts = [form.squared_norms() for form in leaves(forms)]
-    if at_least:
-        parts += leaves([form.lost_to_underflow() for form in leaves(forms)])
+    """Return each example's squared norm or, with `at_least`, a bound on what it can add to a sum."""
+    parts = [form.squared_bounds() if at_least else form.squared_norms() for form in leaves(forms)]
     if not parts:
         return tf.zeros([examples])
     widest = max((part.dtype for part in parts), key=lambda dtype: dtype.size)
@@ -55,11 +53,11 @@ def clip_and_sum(
     """Return the sum of `factor` × each clipped gradient, from a pass whose loss was multiplied by `scale`.
 
     The sum is made of the very tensors whose norms are taken, so it keeps the bound whatever the backward pass did.
-    `factor` is one number, or one for each example.
+    `factor` is one number or, without `groups`, one for each example.
     """
     forms = cheapest(result.forms)
-    squares = squared_norms(forms, row_count(result.losses), at_least=clipping.drop_non_finite)
-    if clipping.drop_non_finite:
+    squares = squared_norms(forms, row_count(result.losses), at_least=clipping.is_strict)
+    if clipping.is_strict:
         finite = tf.math.is_finite(squares)
         forms, squares = _keep_only(finite, forms), tf.where(finite, squares, 0)
     scale = tf.cast(scale, squares.dtype)
@@ -67,10 +65,13 @@ def clip_and_sum(
         norms = tf.sqrt(squares) / scale
         weights = clipping.factors(norms)
     else:
-        pooled = [form and form.pooled(groups.members, groups.present) for form in forms]
         sizes = tf.reduce_sum(tf.cast(groups.present, squares.dtype), 1)
-        norms = tf.sqrt(squared_norms(pooled, row_count(sizes), at_least=clipping.drop_non_finite)) / (scale * sizes)
-        norms, weights = gather_rows((norms, clipping.microbatch_factors(norms, sizes)), groups.ids)
+        forms = [form and form.pooled(groups.members, groups.present) for form in forms]
+        squares = squared_norms(forms, row_count(sizes), at_least=clipping.is_strict)
+        if clipping.is_strict:
+            forms = _keep_only(tf.math.is_finite(squares), forms)
+        norms = tf.sqrt(squares) / (scale * sizes)
+        norms, weights = tf.gather(norms, groups.ids), clipping.microbatch_factors(norms, sizes)
     weights *= tf.cast(factor, scale.dtype) / scale
     totals = map_leaves(lambda form: form.weighted_sum(weights), forms)
     return Result(totals, Report(norms, result.prediction, result.losses))
@@ -100,10 +101,13 @@ def clip_in_turn(
         totals, report = plain_sum(members)
         size = tf.cast(row_count(members), report.norms.dtype)
         square = tf.zeros_like(size)
-        for total in leaves(map_leaves(dense_sum, totals, variables)):
+        dense = map_leaves(dense_sum, totals, variables)
+        for total in leaves(dense):
             square += tf.cast(tf.reduce_sum(tf.square(total)), size.dtype)
         norm = tf.sqrt(square) / size
         weight = clipping.microbatch_factors(norm, size) * tf.cast(factor, size.dtype)
+        if clipping.is_strict:  # The sum is made of what was measured, and 0 × infinity would spread.
+            totals = map_leaves(lambda total: tf.where(weight > 0, total, tf.zeros([], total.dtype)), dense)
         return Result(scale_sums(totals, weight), report._replace(norms=tf.fill([row_count(members)], norm)))
 
     return in_groups(one, batch, ids, like)

@@ -1,6 +1,6 @@
 """Checks a pass on the probe, against plain gradients of one example at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,18 +9,15 @@ import tensorflow as tf
 
 from dsource.models.tensorflow import batches
 from dsource.models.tensorflow.batches import Batch, leaves, map_leaves, slice_rows
-from dsource.models.tensorflow.graphs import SHAPE_ONLY, downstream, is_random, trace, unvouched, upstream
+from dsource.models.tensorflow.graphs import trace
 from dsource.models.tensorflow.network import given_gradients
 from dsource.models.tensorflow.passes import OUTPUT, BatchedPass, Layout, MappedPass, Recording, outline
 from dsource.models.tensorflow.probe import Probe
 from dsource.models.tensorflow.rewrites.fronts import harmless_padder
+from dsource.models.tensorflow.rows import Unproved, prove_apart
 from dsource.models.tensorflow.rules.forms import Forms, cheapest
 from dsource.models.tensorflow.sites import Site, all_sites
 from dsource.models.tensorflow.traits import Traits
-
-
-class Unconfirmed(Exception):
-    """The probe contradicts a pass, or cannot tell. The message says which."""
 
 
 class _SiteValues(NamedTuple):
@@ -47,10 +44,9 @@ def confirm_batched(probe: Probe, traits: Traits) -> tuple[BatchedPass, Forms]:
 
     def site_values(batch: Batch) -> _SiteValues:
         recording = Recording(probe.network, given_gradients, batch)
+        prove_apart(leaves(recording.run.prediction), batch)
         roots[:] = [recording.finder.find(source) for source in recording.sources]
         gradients, of_variables = recording.backward(*roots)
-        # Gradients too, since a custom gradient can mix examples that the forward pass keeps apart.
-        _refuse_batch_wide_values(leaves([recording.run.prediction, list(gradients.values())]), batch)
         sites = list(all_sites(*roots))
         return _SiteValues([site.operands() for site in sites], [gradients.get(site) for site in sites], of_variables)
 
@@ -85,7 +81,7 @@ def confirm_batched(probe: Probe, traits: Traits) -> tuple[BatchedPass, Forms]:
             if layout and _separates(layout, [nonzero[number] for nonzero in reached]):
                 break
         else:
-            raise Unconfirmed(f"the rows of {site.op.name} could not be matched to the examples")
+            raise Unproved(f"the rows of {site.op.name} could not be matched to the examples")
         layouts[number, OUTPUT] = layout
         for slot, operand in whole.operands[number].items():
             layout = _layout(probe, operand, single.operands[number][slot], interleaved)
@@ -98,17 +94,6 @@ def confirm_batched(probe: Probe, traits: Traits) -> tuple[BatchedPass, Forms]:
     return batched, forms
 
 
-def _refuse_batch_wide_values(results: Sequence[tf.Tensor], batch: Batch) -> None:
-    """Refuse draws and data of fixed size: the batch's size is open here, so they have no row for each example."""
-    from_data = downstream(leaves((batch.x, batch.y)), stop_at=SHAPE_ONLY)
-    for op in unvouched(upstream(results)):
-        if op.outputs[0].shape.is_fully_defined():
-            if is_random(op) and not op.type.startswith("StatelessRandomGet"):
-                raise Unconfirmed("the whole batch would share a random draw")
-            if op in from_data:
-                raise Unconfirmed(f"{op.name} is computed from the whole batch")
-
-
 def _layout(probe: Probe, of_all: tf.Tensor, of_one: tf.Tensor, interleaved: bool) -> Layout | None:
     """Return the layout along the axis that grows with the batch, or None if no axis does."""
     grown = [axis for axis, size in enumerate(of_one.shape) if of_all.shape[axis] != size]
@@ -116,7 +101,7 @@ def _layout(probe: Probe, of_all: tf.Tensor, of_one: tf.Tensor, interleaved: boo
         return None
     axis, rows = grown[0], of_one.shape[grown[0]]
     if len(grown) > 1 or of_all.shape[axis] != probe.size * rows:
-        raise Unconfirmed("a tensor does not grow in step with the batch")
+        raise Unproved("a tensor does not grow in step with the batch")
     is_fixed = batches.has_fixed_examples(probe.spec.x) and not harmless_padder(probe.network.model)
     if rows != 1 and not is_fixed:
         rows = None
@@ -154,7 +139,7 @@ def _compare(probe: Probe, forms: Forms, plain_gradients: Callable[[int], list[t
     for number, variable in enumerate(probe.network.variables):
         worst = np.max([np.abs(norms[number] - expected[number]).max(), _length(sum_errors[number])])
         if not worst <= probe.tolerance * expected[number].sum() + floor:
-            raise Unconfirmed(f"the probe found another gradient for {variable.path} than the loop does")
+            raise Unproved(f"the probe found another gradient for {variable.path} than the loop does")
 
 
 def _float32(gradient: tf.Tensor | tf.IndexedSlices) -> np.ndarray:

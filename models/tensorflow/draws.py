@@ -1,60 +1,40 @@
 """Secret draws as ops. Each asks Python anew when it runs, so no trace, seed or variable can repeat one."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework import random_seed
 
-from dsource.models.step.recipe import SecretDraws
+from dsource.models.step.recipe import PrivateRecipe, SecretDraws
 from dsource.models.tensorflow.batches import Size
+from dsource.models.tensorflow.graphs import is_random
+from dsource.pipeline.patching import SharedPatch
 
 Shapes = Sequence[Sequence[int]]
 # Rows of 64 bytes can be split off a tensor without a copy.
 _ROW = 16
+# The first of the two seeds of each stateful random op in a private pass, by which it is known for one.
+_OP_SEED = secrets.randbits(62)
 
 
-def noise_like(secret: SecretDraws, shapes: Shapes, stddev: Callable[[], float]) -> list[tf.Tensor]:
-    """Return independent float32 Gaussian noise of each shape. `stddev` is read whenever the ops run."""
-    if tf.config.list_logical_devices("GPU"):
-        return noise_on_device(secret, shapes, stddev)
-    return noise_on_host(secret, shapes, stddev)
+class Noise(NamedTuple):
+    """What one step adds to its sums."""
+
+    cells: tf.Tensor
+    """Of the length that `noise_size` gives."""
+    grid: tf.Tensor
+    """The two numbers of a `Grid`."""
 
 
-def noise_on_host(secret: SecretDraws, shapes: Shapes, stddev: Callable[[], float]) -> list[tf.Tensor]:
-    ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()
-
-    def draw() -> list[np.ndarray]:
-        parts = np.split(secret.noise(ends[-1], stddev()), ends[:-1])
-        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
-
-    parts = tf.nest.flatten(tf.numpy_function(draw, [], [tf.float32] * len(shapes)))
-    for part, shape in zip(parts, shapes, strict=True):
-        part.set_shape(shape)
-    return parts
-
-
-def noise_on_device(secret: SecretDraws, shapes: Shapes, stddev: Callable[[], float]) -> list[tf.Tensor]:
-    """Do the host's Box–Muller transform in ops, so that only a key and a counter cross to an accelerator."""
-    size = noise_size(shapes)
-
-    def draw() -> tuple[np.ndarray, np.ndarray, np.float32]:
-        bits = secret.noise_key()
-        return bits[:1], bits[1:], np.float32(stddev())
-
-    key, counter, scale = tf.numpy_function(draw, [], [tf.uint64, tf.uint64, tf.float32])
-    words = tf.raw_ops.StatelessRandomUniformFullIntV2(
-        shape=tf.constant([size // 2], tf.int64),
-        key=tf.ensure_shape(key, [1]),
-        counter=tf.ensure_shape(counter, [2]),
-        alg=tf.random.Algorithm.PHILOX.value,
-        dtype=tf.int64,
-    )
-    uniform = (tf.abs(tf.cast(words, tf.float32)) + 1) * 2.0**-63
-    radius = tf.sqrt(tf.abs(2 * tf.math.log(uniform))) * tf.ensure_shape(scale, [])
-    angle = tf.cast(tf.bitwise.bitwise_and(words, 2**24 - 1), tf.float32) * (2 * math.pi / 2**24)
-    flat = tf.concat([radius * tf.cos(angle), radius * tf.sin(angle)], axis=0)
-    return split(flat, shapes)
+def noise(recipe: PrivateRecipe, size: int) -> Noise:
+    """Return ops that draw a step's noise. A sampled step draws its own beforehand."""
+    cells, grid = tf.numpy_function(lambda: (recipe.noise(size), np.array(recipe.grid(size))), [], [tf.float32] * 2)
+    return Noise(tf.ensure_shape(cells, [size]), tf.ensure_shape(grid, [2]))
 
 
 def noise_size(shapes: Shapes) -> int:
@@ -85,3 +65,24 @@ def microbatch_ids(secret: SecretDraws, examples: Size, microbatches: int) -> tf
 def example_seeds(secret: SecretDraws, examples: Size) -> tf.Tensor:
     seeds = tf.numpy_function(lambda count: secret.example_seeds(int(count)), [examples], tf.int64)
     return tf.ensure_shape(seeds, [None, 2])
+
+
+@contextlib.contextmanager
+def _with_secret_op_seeds() -> Iterator[None]:
+    stock, random_seed.get_seed = random_seed.get_seed, lambda _: (_OP_SEED, secrets.randbits(62))
+    try:
+        yield
+    finally:
+        random_seed.get_seed = stock
+
+
+# TensorFlow's own random ops hand out one stream, example after example. If its seed were known, one more example
+# would change the draws of all those after it. The ops that are traced inside this block ignore every seed.
+secret_op_seeds = SharedPatch(_with_secret_op_seeds).applied
+
+
+def follows_known_seed(op: tf.Operation) -> bool:
+    """Return whether it is a stateful random op that was traced with a seed, outside of `secret_op_seeds`."""
+    if not is_random(op) or "seed2" not in op.node_def.attr:
+        return False
+    return op.get_attr("seed") != _OP_SEED and (op.get_attr("seed"), op.get_attr("seed2")) != (0, 0)

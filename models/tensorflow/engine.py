@@ -9,20 +9,20 @@ import tensorflow as tf
 
 from dsource.keras_compat import CompiledLoss, check_seed_states
 from dsource.models.methods import MEMORY_LIMIT
-from dsource.models.step import independence
-from dsource.models.step.recipe import Clipping
+from dsource.models.step import batch_losses, independence
+from dsource.models.step.clipping import Clipping
 from dsource.models.tensorflow import batches
 from dsource.models.tensorflow.batches import Batch, Size, leaves, map_leaves, row_count
-from dsource.models.tensorflow.chunks import Result, in_chunks, whole_or_in_pieces
+from dsource.models.tensorflow.chunks import Result, dense_sum, in_chunks, whole_or_in_pieces
 from dsource.models.tensorflow.clipping import Microbatches, Report, clip_and_sum, clip_in_turn, squared_norms
-from dsource.models.tensorflow.confirm import Unconfirmed
 from dsource.models.tensorflow.graphs import SCALAR, Traced, in_isolation, trace
 from dsource.models.tensorflow.network import Network, given_gradients, keras_objective
 from dsource.models.tensorflow.passes import MappedPass, PassResult, TracedPass
 from dsource.models.tensorflow.planning import Pass, Progress, describe_failure, make_plan, plan_with_rewrites
 from dsource.models.tensorflow.precision import full_float32
-from dsource.models.tensorflow.probe import Probe, hidden_from_probe, make_probes
+from dsource.models.tensorflow.probe import Probe, make_probes
 from dsource.models.tensorflow.rewrites.layers import needs_batch_rewrites
+from dsource.models.tensorflow.rows import Unproved
 from dsource.models.tensorflow.rules.forms import cheapest
 from dsource.models.tensorflow.traits import read_traits
 from dsource.nest import Element
@@ -53,7 +53,7 @@ class Engine:
         jit_compile: bool = False,
     ) -> None:
         self.network, self._memory_limit, self._jit_compile = network, memory_limit, jit_compile
-        self._objective = keras_objective(loss)
+        self._loss, self._objective = loss, keras_objective(loss)
         self._has_python_loss = independence.runs_in_python(loss.loss)
         self._graphs: dict[Hashable, Traced] = {}
         with full_float32(), Progress(network) as self._progress:
@@ -68,6 +68,8 @@ class Engine:
                 probes = self._study(replace(as_written, for_batch=True), spec, sample_x)
                 self.plan = plan_with_rewrites(self.network, self.traits, probes, self._adopt)
                 return
+            except batch_losses.BatchLossError:
+                raise
             except Exception as error:  # The network as it is written raises real faults again.
                 setback = describe_failure(error)
         probes = self._study(as_written, spec, sample_x)
@@ -85,21 +87,29 @@ class Engine:
         if not self.traits.random:
             self.spec = spec
         self._progress.begin("checking on made-up examples")
-        return make_probes(self.network, self.spec, sample_x)
+        return map(self._refuse_batch_losses, make_probes(self.network, self.spec, sample_x))
+
+    def _refuse_batch_losses(self, probe: Probe) -> Probe:
+        """Return the probe, unless it shows that a term of the loss needs the batch."""
+        x, other_x, seeds = probe.batch.x, probe.other_x, probe.batch.seeds
+        outputs = probe.predict(x).values, probe.predict(other_x).values
+        batch_losses.refuse_batch_losses(self._loss, self.spec.y, *outputs)
+        if self.traits.penalized:
+            network = replace(probe.network, for_batch=False)
+            batch_losses.refuse_batch_penalties(
+                trace(lambda x: network.run(x, seeds).penalties, probe.spec.x), x, other_x
+            )
+        return probe
 
     def _adopt(self, backward: Pass) -> None:
         """Take on a pass, and trace it with the real loss, which the probe leaves out."""
         loss_is_compiled = self._jit_compile and not self._has_python_loss
         if loss_is_compiled and self.traits.loss_has_custom_gradient and not isinstance(backward, MappedPass):
-            raise Unconfirmed("XLA cannot compile the loop that the loss's custom gradient needs")
+            raise Unproved("XLA cannot compile the loop that the loss's custom gradient needs")
         self._progress.begin("tracing the pass")
         self._graphs.clear()
         self._backward = backward
-        traced = self._pass(self._runs_loss_first(chunked=False))
-        if not isinstance(backward, MappedPass):
-            reason = hidden_from_probe(traced.network_ops())
-            if reason:
-                raise Unconfirmed(reason)
+        self._pass(self._runs_loss_first(chunked=False))
 
     def seeded(self, batch: Batch, draw_seeds: Callable[[Size], tf.Tensor] | None = None) -> Batch:
         """Return the batch with a seed for each example, if the network draws random numbers."""
@@ -176,6 +186,8 @@ class Engine:
                 factor *= tf.cast(chunk.counted, factor.dtype)
             totals, report = clip_and_sum(result, clipping, scale, factor, groups)
             totals = map_leaves(lambda total, variable: tf.cast(total, variable.dtype), totals, self.network.variables)
+            if clipping.is_strict and (grouped or clipping.norm is None):  # As `clip_in_turn` measures them.
+                totals = map_leaves(dense_sum, totals, self.network.variables)
             return Result(totals, report)
 
         groups_spec = _MICROBATCHES_SPEC if grouped else None

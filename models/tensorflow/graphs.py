@@ -171,9 +171,13 @@ def kept_apart() -> contextlib.AbstractContextManager[object]:
     return tf.name_scope(_KEPT_APART)
 
 
+def is_vouched(op: tf.Operation) -> bool:
+    """Return whether the op was made under `kept_apart`, or is the gradient of such an op."""
+    return _KEPT_APART in op.name
+
+
 def unvouched(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
-    """Return the ops that were not made under `kept_apart`, nor are the gradients of such ops."""
-    return [op for op in ops if _KEPT_APART not in op.name]
+    return [op for op in ops if not is_vouched(op)]
 
 
 def is_random(op: tf.Operation) -> bool:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from dsource import keras_compat
 from dsource.keras_compat import CompiledLoss
 from dsource.models.methods import Choice
-from dsource.models.step.recipe import Clipping
+from dsource.models.step.clipping import Clipping
 from dsource.models.tensorflow.batches import Batch, as_batch, leaves, map_leaves, specs_of, with_leaves
 from dsource.models.tensorflow.engine import Engine
 from dsource.models.tensorflow.graphs import Traced, build_scope, trace

@@ -60,6 +60,7 @@ class Network:
     """Read in place of the Keras variables with these ids."""
     for_batch: bool = False
     """Whether recurrent layers and fronts are rewritten for a batched pass."""
+    is_private: bool = False
 
     @property
     def is_large(self) -> bool:

@@ -1,5 +1,6 @@
 """The two kinds of backward pass: one over the whole batch, or one for each example."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -7,8 +8,10 @@ from typing import NamedTuple, TypeAlias
 import tensorflow as tf
 
 from dsource.models.tensorflow.batches import Batch, Size, dims, leaves, map_leaves, row_count, specs_of
-from dsource.models.tensorflow.graphs import SCALAR, SHAPE_ONLY, Traced, downstream, map_examples, trace, upstream
+from dsource.models.tensorflow.draws import secret_op_seeds
+from dsource.models.tensorflow.graphs import SCALAR, SHAPE_ONLY, Traced, downstream, map_examples, trace
 from dsource.models.tensorflow.network import Network, Objective, Prediction
+from dsource.models.tensorflow.rows import prove_apart
 from dsource.models.tensorflow.rules.forms import Dense, Form, Forms, tensors_of, with_tensors
 from dsource.models.tensorflow.rules.gather import Rows, Table
 from dsource.models.tensorflow.sites import Site, SiteFinder, all_sites, ends, form_of
@@ -44,10 +47,6 @@ class TracedPass:
     def on_each_example(self, batch: Batch, scale: tf.Tensor, *, vectorize: bool) -> PassResult:
         return self._with_forms(map_examples(self._traced, batch, scale, vectorize=vectorize))
 
-    def network_ops(self) -> set[tf.Operation]:
-        """Return the ops of the forward pass, without those of the loss."""
-        return upstream(leaves(self._traced.graph.structured_outputs.prediction))
-
     def _with_forms(self, result: PassResult) -> PassResult:
         return result._replace(forms=with_tensors(self._templates, result.forms))
 
@@ -57,7 +56,8 @@ class Recording:
 
     def __init__(self, network: Network, objective: Objective, batch: Batch, scale: tf.Tensor | float = 1.0) -> None:
         self.sources = [network.source(variable) for variable in network.variables]
-        with tf.GradientTape(watch_accessed_variables=False) as self._tape:
+        seeding = secret_op_seeds() if network.is_private else contextlib.nullcontext()
+        with seeding, tf.GradientTape(watch_accessed_variables=False) as self._tape:
             self._tape.watch(self.sources)
             self.run = network.run(batch.x, batch.seeds)
             total, *parts = objective(batch, self.run.prediction)
@@ -155,7 +155,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class BatchedPass:
-    """One ordinary backward pass, whose tensors the probe has shown to split into examples."""
+    """One ordinary backward pass, through ops that are proved to keep examples apart."""
 
     layouts: Mapping[tuple[int, int], Layout]
     """By a site's number and the slot of an operand, or OUTPUT. Tensors that the examples share have none."""
@@ -164,6 +164,7 @@ class BatchedPass:
     def build(self, network: Network, objective: Objective, spec: Batch) -> TracedPass:
         def run(batch: Batch, scale: tf.Tensor) -> PassResult:
             recording = Recording(network, objective, batch, scale)
+            prove_apart(leaves(recording.run.prediction), batch)
             sites = [recording.finder.find(source) for source in recording.sources]
             if outline(sites) != self.probed_outline:
                 raise RuntimeError("the network's graph differs from the one that was probed")

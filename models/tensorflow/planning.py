@@ -1,6 +1,5 @@
 """Picks the fastest pass that is right for a network, and says why."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -10,11 +9,13 @@ import tensorflow as tf
 from tqdm import tqdm
 
 from dsource.models.methods import Choice
+from dsource.models.step.batch_losses import only_refusals
 from dsource.models.tensorflow.batches import leaves
-from dsource.models.tensorflow.confirm import Unconfirmed, confirm_batched, confirm_mapped
+from dsource.models.tensorflow.confirm import confirm_batched, confirm_mapped
 from dsource.models.tensorflow.network import Network
 from dsource.models.tensorflow.passes import BatchedPass, MappedPass
-from dsource.models.tensorflow.probe import Probe, depends_on_batch_size, refuse_mixing
+from dsource.models.tensorflow.probe import Probe, refuse_mixing
+from dsource.models.tensorflow.rows import Unproved
 from dsource.models.tensorflow.rules.forms import Forms, cheapest, tensors_of
 from dsource.models.tensorflow.traits import Traits
 
@@ -57,11 +58,11 @@ def plan_with_rewrites(
 ) -> Plan:
     """Offer `adopt` the batched pass of a network that is rewritten for it. Raise if that pass does not apply."""
     if traits.obstacles or traits.writes_directly:
-        raise Unconfirmed(next(iter(traits.obstacles.values()), "a layer assigns to a variable"))
+        raise Unproved(next(iter(traits.obstacles.values()), "a layer assigns to a variable"))
     _refuse_batching(traits)
     probe = next(probes, None)
     if probe is None:
-        raise Unconfirmed(_NO_PROBE)
+        raise Unproved(_NO_PROBE)
     refuse_mixing(probe, replayable=True)
     backward, forms = _confirmed_batched(itertools.chain([probe], itertools.islice(probes, 1)), traits)
     adopt(backward)
@@ -79,7 +80,7 @@ def make_plan(
     """Offer confirmed passes to `adopt`, fastest first, until it does not raise. The plain loop comes last."""
     probe = None
     if not traits.writes_directly:
-        with contextlib.suppress(Exception):  # The network may run on one example and still fail on a batch.
+        with only_refusals():  # The network may run on one example and still fail on a batch.
             probe = next(probes, None)
     setbacks: dict[str, str] = {}  # Why `batched`, `rules` or `vectorized` does not apply.
     ruled: frozenset[int] = frozenset()
@@ -114,7 +115,7 @@ def make_plan(
                 backward, forms = mapped, _confirmed_mapped(mapped, probe, traits)
             adopt(backward)
             break
-        except Unconfirmed as reason:
+        except Unproved as reason:
             if mapped and mapped.ruled:
                 stage = "rules"  # Vectorizing may still work without them.
             setbacks[stage] = str(reason)
@@ -127,7 +128,7 @@ def make_plan(
 
 
 def describe_failure(error: Exception) -> str:
-    if isinstance(error, Unconfirmed):
+    if isinstance(error, Unproved):
         return str(error)
     return f"it fails with {type(error).__name__}: {_first_line(error)}"
 
@@ -143,32 +144,28 @@ def _plan_of(
 
 def _refuse_batching(traits: Traits) -> None:
     if traits.penalized:
-        raise Unconfirmed("a layer adds a loss that is already reduced over the batch")
+        raise Unproved("a layer adds a loss that is already reduced over the batch")
     if traits.calls_eager_python:
-        raise Unconfirmed(_ONE_CALL_AT_A_TIME)
-    if traits.steered_by:
-        raise Unconfirmed(f"what {traits.steered_by} does may depend on the whole batch")
+        raise Unproved(_ONE_CALL_AT_A_TIME)
     if not traits.replayable:
-        raise Unconfirmed("the network's random draws cannot be repeated for the probe")
+        raise Unproved("the network's random draws cannot be repeated for the probe")
 
 
 def _confirmed_batched(probes: Iterable[Probe | None], traits: Traits) -> tuple[BatchedPass, Forms]:
     _refuse_batching(traits)
     for probe in filter(None, probes):
-        if traits.random and depends_on_batch_size(probe):
-            raise Unconfirmed("an example's output depends on the size of its batch")
         try:
             return confirm_batched(probe, traits)
-        except Unconfirmed as reason:
+        except Unproved as reason:
             last_reason = reason
     raise last_reason
 
 
 def _confirmed_mapped(candidate: MappedPass, probe: Probe | None, traits: Traits) -> Forms:
     if candidate.vectorize and (traits.writes_directly or not traits.replayable or traits.sized_by_data):
-        raise Unconfirmed("there is state, a stateful random op or a tensor whose size depends on the data")
+        raise Unproved("there is state, a stateful random op or a tensor whose size depends on the data")
     if candidate.vectorize and traits.calls_eager_python:
-        raise Unconfirmed(_ONE_CALL_AT_A_TIME)
+        raise Unproved(_ONE_CALL_AT_A_TIME)
     if probe is None:
         return []
     return confirm_mapped(candidate, probe, traits)

@@ -1,29 +1,18 @@
 """Synthetic examples and disturbed weights, on which a network shows whether it mixes examples."""
 
-import inspect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.ops import get_gradient_function
 
 from dsource.keras_compat import all_layers
 from dsource.models.step.independence import LayerCall, recording_layer_calls, refuse_mixing_layer
 from dsource.models.tensorflow import batches
 from dsource.models.tensorflow.batches import Batch, leaves, map_leaves, slice_rows, specs_of
-from dsource.models.tensorflow.graphs import (
-    CUSTOM_GRADIENT,
-    SHAPE_ONLY,
-    Traced,
-    called_ops,
-    downstream,
-    trace,
-    unvouched,
-    with_nested,
-)
+from dsource.models.tensorflow.graphs import Traced, trace
 from dsource.models.tensorflow.network import Network
 from dsource.nest import Element
 
@@ -135,57 +124,18 @@ def refuse_mixing(probe: Probe, *, replayable: bool) -> None:
             refuse_mixing_layer(_first_to_mix(network, probe.batch, changed, kept))
 
 
-def hidden_from_probe(ops: Iterable[tf.Operation]) -> str | None:
-    """Return why a batched pass through these ops might mix examples on data unlike the probe's, if it might."""
-    for op in with_nested(unvouched(ops)):
-        if _has_users_gradient(op):
-            return f"{op.name} has a gradient of its own, which must see one example at a time"
-        if op.type.endswith("PartitionedCall"):
-            inside = list(called_ops(op))
-            arguments = [inner.outputs[0] for inner in inside if inner.type == "Placeholder"]
-            batched = [tensor for tensor in arguments if not tensor.shape.is_fully_defined()]
-            for inner in downstream(batched, stop_at=SHAPE_ONLY):
-                if inner.outputs and inner.outputs[0].shape.is_fully_defined():
-                    return f"{inner.name} in {op.name} is computed from the whole batch"
-    return None
-
-
-def _has_users_gradient(op: tf.Operation) -> bool:
-    try:
-        function = get_gradient_function(op)
-    except LookupError:
-        return False
-    if function is None:
-        return False
-    if op.type != CUSTOM_GRADIENT:
-        return not getattr(function, "__module__", "").startswith("tensorflow.")
-    # `tf.nn.silu` has a custom gradient too. TensorFlow keeps it inside two closures.
-    for name in ("tape_grad_fn", "grad_fn"):
-        if inspect.isfunction(function):
-            function = inspect.getclosurevars(function).nonlocals.get(name)
-    return getattr(function, "__module__", None) != "tensorflow.python.ops.nn_impl"
-
-
-def depends_on_batch_size(probe: Probe) -> bool:
-    """Return whether an example's output is another in a batch of its own, with the random layers at rest."""
-    network, last = replace(probe.network, training=False, for_batch=False), probe.size - 1
-    predict = trace(lambda x: network.run(x, probe.batch.seeds).prediction, probe.spec.x)
-    together, alone = predict(probe.batch.x), predict(slice_rows(probe.batch.x, last, probe.size))
-    return _differs(slice_rows(together, last, probe.size), alone, probe.tolerance)
-
-
 def _keep_one(kept: int, x: Element, others: Element) -> Element:
     is_kept = tf.range(batches.row_count(x)) == kept
     return map_leaves(lambda own, other: tf.where(batches.along_examples(is_kept, own), own, other), x, others)
 
 
-def _differs(one: Element, other: Element, tolerance: float = 1e-5) -> bool:
+def _differs(one: Element, other: Element) -> bool:
     for a, b in zip(leaves(one), leaves(other), strict=True):
         if a.shape != b.shape:
             return True
         if a.dtype.is_floating:
             a, b = tf.cast(a, tf.float64).numpy(), tf.cast(b, tf.float64).numpy()
-            if not np.allclose(a, b, rtol=0, atol=tolerance * np.abs(a).max(initial=0)):
+            if not np.allclose(a, b, rtol=0, atol=1e-5 * np.abs(a).max(initial=0)):
                 return True
         elif not np.array_equal(a, b):
             return True

@@ -17,7 +17,7 @@ from dsource.errors import DsourceError
 from dsource.keras_compat import Logs
 from dsource.models.step.recipe import PrivateRecipe, SecretDraws
 from dsource.models.tensorflow.batches import slice_rows, specs_of
-from dsource.models.tensorflow.draws import noise_size
+from dsource.models.tensorflow.draws import Noise, noise_size
 from dsource.models.tensorflow.graphs import (
     called_with,
     collection_paused,
@@ -30,8 +30,6 @@ from dsource.models.tensorflow.precision import full_float32
 from dsource.models.tensorflow.trainer import Trainer
 from dsource.nest import Element
 
-# More noise than this is drawn from inside the graph: a GPU makes its own, and on a CPU holding it costs memory.
-_MOST_DRAWN_AHEAD, _MOST_DRAWN_FOR_A_GPU = 2**24, 2**18
 # Less is drawn in the time that waking another thread takes.
 _WORTH_A_THREAD = 2**14
 # With this expected size, one sample in 3,000 is empty.
@@ -45,7 +43,7 @@ _SLOW_OPTIMIZERS = {
     "loop_optimization": RewriterConfig.OFF,
     "memory_optimization": RewriterConfig.NO_MEM_OPT,
 }
-_Step = Callable[[Element, tf.Tensor], Logs]
+_Step = Callable[[Element, Noise], Logs]
 
 
 class _NoiseAhead:
@@ -54,26 +52,24 @@ class _NoiseAhead:
     def __init__(self, draws: SecretDraws, size: int) -> None:
         self._draws, self._size = draws, size
         self._process: int | None = None
-        self._by_stddev: dict[float, tf.Tensor] = {}
+        self._drawn: list[tf.Tensor] = []
 
     @contextlib.contextmanager
-    def for_step(self, stddev: float) -> Iterator[tf.Tensor]:
+    def for_step(self) -> Iterator[tf.Tensor]:
         if self._size < _WORTH_A_THREAD:
-            yield self._draw(stddev)
+            yield self._draw()
             return
         if self._process != os.getpid():
             # A forked process must not use its parent's noise, and does not inherit the thread.
-            self._process, self._by_stddev = os.getpid(), {}
+            self._process, self._drawn = os.getpid(), []
             self._thread = ThreadPoolExecutor(1, "dsource-noise")
-        noise, self._by_stddev = self._by_stddev.get(stddev), {}
-        if noise is None:
-            noise = self._draw(stddev)
-        upcoming = self._thread.submit(self._draw, stddev)
+        noise = self._drawn.pop() if self._drawn else self._draw()
+        upcoming = self._thread.submit(self._draw)
         yield noise
-        self._by_stddev = {stddev: upcoming.result()}
+        self._drawn.append(upcoming.result())
 
-    def _draw(self, stddev: float) -> tf.Tensor:
-        return _as_tensor(self._draws.noise(self._size, stddev))
+    def _draw(self) -> tf.Tensor:
+        return _as_tensor(self._draws.noise(self._size))
 
 
 class SampledStep:
@@ -88,11 +84,8 @@ class SampledStep:
         self.key = key  # What the graph was made for.
         self._model, self._shapes, self._noise_multiplier = model, _example_shapes(first_batch), math.nan
         self._recipe = replace(recipe, noise_multiplier=lambda: self._noise_multiplier)
-        self._drawn_ahead = noise_size([variable.shape for variable in model.trainable_variables])
-        most = _MOST_DRAWN_FOR_A_GPU if tf.config.list_logical_devices("GPU") else _MOST_DRAWN_AHEAD
-        if self._drawn_ahead > most:
-            self._drawn_ahead = 0
-        self._noise = _NoiseAhead(recipe.draws, self._drawn_ahead)
+        self._noise_size = noise_size([variable.shape for variable in model.trainable_variables])
+        self._noise = _NoiseAhead(recipe.draws, self._noise_size)
         _keep_freed_memory()
         self._at_most = _usual_limit(model, recipe)
         self._for_any: _Step = lambda batch, noise: self._step(batch, noise, None)
@@ -105,28 +98,30 @@ class SampledStep:
     def _traced_for(self, first_batch: Element) -> _Step:
         """Trace the step for examples like these. The result skips TensorFlow's slow check of its arguments."""
 
-        def step(parts: list[tf.Tensor], noise: tf.Tensor) -> Logs:
+        def step(parts: list[tf.Tensor], noise: Noise) -> Logs:
             return self._step(nest.pack_as(first_batch, parts), noise, self._at_most)
 
-        traced = trace(step, specs_of(nest.flatten(first_batch)), tf.TensorSpec([self._drawn_ahead]))
+        noise_spec = Noise(tf.TensorSpec([self._noise_size]), tf.TensorSpec([2]))
+        traced = trace(step, specs_of(nest.flatten(first_batch)), noise_spec)
         if len(list(with_nested(traced.graph.get_operations()))) > _MANY_OPS:
             self._options = optimizer_options(meta_optimizer_iterations=RewriterConfig.ONE, **_SLOW_OPTIMIZERS)
-        return lambda batch, noise: traced._call_flat([*nest.flatten(batch), noise], traced.captured_inputs)
+        return lambda batch, noise: traced._call_flat([*nest.flatten(batch), *noise], traced.captured_inputs)
 
     def __call__(self, batch: Element, noise_multiplier: float) -> Logs:
         self._noise_multiplier = noise_multiplier
         # The first graph saves a look-up. The other function traces again if, say, sequences are of another length.
         function = self._for_usual if self._is_usual(batch) else self._for_any
         tensors = nest.map_structure(_as_tensor, batch)
-        with full_float32(), called_with(self._options), self._noise.for_step(self._recipe.noise_stddev()) as noise:
-            return function(tensors, noise)
+        grid = _as_tensor(np.array(self._recipe.grid(self._noise_size)))
+        with full_float32(), called_with(self._options), self._noise.for_step() as cells:
+            return function(tensors, Noise(cells if noise_multiplier else tf.zeros_like(cells), grid))
 
     def _is_usual(self, batch: Element) -> bool:
         if self._at_most and not 0 < len(nest.flatten(batch)[0]) <= self._at_most:
             return False
         return _example_shapes(batch) == self._shapes
 
-    def _step(self, batch: Element, noise: tf.Tensor, at_most: int | None) -> Logs:
+    def _step(self, batch: Element, noise: Noise, at_most: int | None) -> Logs:
         strategy = self._model.distribute_strategy
 
         def own_part(replica: tf.distribute.experimental.ValueContext) -> Element:

@@ -11,9 +11,10 @@ from dsource import keras_compat
 from dsource.errors import DsourceError
 from dsource.keras_compat import Logs, StepFunction
 from dsource.models.methods import warn_of_fallback
-from dsource.models.step.independence import on_each_example, runs_in_python
+from dsource.models.step.independence import runs_in_python
+from dsource.models.step.noise import Grid
 from dsource.models.step.recipe import PrivateRecipe, Recipe
-from dsource.models.step.uneven import masks_padding
+from dsource.models.step.uneven import Grouped, masks_padding
 from dsource.models.step.wrapper import Wrapper
 from dsource.models.tensorflow import batches, draws
 from dsource.models.tensorflow.batches import Batch, Size, as_batch, map_leaves, row_count, specs_of
@@ -38,10 +39,9 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
         options = {"method": self.method, "memory_limit": self.memory_limit, "jit_compile": self.jit_compile}
         key = (repr(spec), *options.values(), *map(id, variables))
         if key not in engines:
-            loss = keras_compat.compiled_loss(self) or keras_compat.CompiledLoss(None)
-            if self._is_private:
-                loss = on_each_example(loss)
-            engines[key] = Engine(Network(self.network, variables, training=True), loss, spec, batch, **options)
+            loss = self._loss_for_engine()
+            network = Network(self.network, variables, training=True, is_private=self._is_private)
+            engines[key] = Engine(network, loss, spec, batch, **options)
             warn_of_fallback(engines[key].plan.choices, self.method, stacklevel=2)
         self._untracked.latest_plan = engines[key].plan.choices
         if isinstance(recipe, PrivateRecipe):
@@ -51,12 +51,15 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
     @tf.autograph.experimental.do_not_convert
     @full_float32()  # For a step that is called eagerly. Around a graph, whoever runs it does this.
     def _take_step(
-        self, data: Element, recipe: Recipe, drawn_noise: tf.Tensor | None = None, at_most: int | None = None
+        self, data: Element, recipe: Recipe, drawn_noise: draws.Noise | None = None, at_most: int | None = None
     ) -> Logs:
-        """Take a step. `drawn_noise` is a private step's noise as one vector, if the caller has drawn it.
+        """Take a step. `drawn_noise` is a private step's noise, if the caller has drawn it.
 
         `at_most` promises a private batch that is neither empty nor, with its fillers, any larger.
         """
+        ids = None
+        if isinstance(data, Grouped):
+            data, ids = data
         given = as_batch(data)
         batch = self._padded(given, recipe)
         is_padded = batch is not given
@@ -64,13 +67,13 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
         if batch.sizes is not None and masks_padding(self.network, batch.sizes):
             batch = batch._replace(sizes=None)
         first_position, examples = _place_in_global_batch(row_count(batch))
-        ids = None
         if recipe.microbatches:
             if isinstance(recipe, PrivateRecipe):
                 ids = draws.microbatch_ids(recipe.draws, row_count(batch), recipe.microbatches)
             else:
                 positions = tf.cast(first_position + tf.range(row_count(batch)), tf.int64)
                 ids = tf.cast(positions * recipe.microbatches // tf.cast(examples, tf.int64), tf.int32)
+        if ids is not None:
             batch, ids = _with_whole_microbatches(batch, ids)
 
         variables = engine.network.variables
@@ -82,7 +85,7 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
         if isinstance(recipe, PrivateRecipe):
             seeded = engine.seeded(batch, functools.partial(draws.example_seeds, recipe.draws))
             totals, report = engine.clipped_sum(seeded, recipe.clipping, ids, scale, at_most=at_most)
-            gradients = scale_sums(_add_noise_once(totals, variables, recipe, drawn_noise), factor)
+            gradients = _add_noise_once(totals, variables, recipe, drawn_noise, factor)
             x_for_state = batches.blank_rows(batch.x, 1)  # Not even the batch's size may reach the state.
         else:
             gradients, report = engine.clipped_sum(engine.seeded(batch), recipe.clipping, ids, scale, factor)
@@ -178,22 +181,27 @@ def _with_whole_microbatches(batch: Batch, ids: tf.Tensor) -> tuple[Batch, tf.Te
 
 
 def _add_noise_once(
-    totals: list[Sum], variables: list[keras.Variable], recipe: PrivateRecipe, drawn_noise: tf.Tensor | None
+    totals: list[Sum],
+    variables: list[keras.Variable],
+    recipe: PrivateRecipe,
+    noise: draws.Noise | None,
+    factor: tf.Tensor,
 ) -> list[Sum]:
-    """Add noise on the first replica only, since the optimizer adds up the replicas' gradients."""
+    """Return `factor` × the noisy sums. The first replica gets them all, since the optimizer adds up the replicas'."""
     totals = [dense_sum(total, variable) for total, variable in zip(totals, variables, strict=True)]
-    if tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group):
-        return totals
+    context = tf.distribute.get_replica_context()
+    if _replica_count() > 1:
+        totals = context.all_reduce("SUM", totals)  # Nothing but noise may be added to a sum that is on the grid.
+    if tf.get_static_value(context.replica_id_in_sync_group):
+        return list(map(tf.zeros_like, totals))
     shapes = [variable.shape for variable in variables]
     # A network that was built only for this step has more weights than the caller drew for.
-    if drawn_noise is None or drawn_noise.shape != [draws.noise_size(shapes)]:
-        noise = draws.noise_like(recipe.draws, shapes, recipe.noise_stddev)
-    else:
-        noise = draws.split(drawn_noise, shapes)
-    noisy = map_leaves(lambda total, part: total + tf.cast(part, total.dtype), totals, noise)
-    if _replica_count() == 1:
-        return noisy
-    return map_leaves(functools.partial(tf.where, _replica_id() == 0), noisy, totals)
+    if noise is None or noise.cells.shape != [draws.noise_size(shapes)]:
+        noise = draws.noise(recipe, draws.noise_size(shapes))
+    grid = Grid(*tf.unstack(noise.grid))
+    if _replica_count() > 1:
+        factor *= tf.cast(_replica_id() == 0, factor.dtype)
+    return scale_sums(map_leaves(grid.noisy_cells, totals, draws.split(noise.cells, shapes)), grid.cell * factor)
 
 
 def _add_weight_penalties(

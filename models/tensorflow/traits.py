@@ -10,16 +10,19 @@ from dsource.errors import DsourceError
 from dsource.keras_compat import all_layers
 from dsource.models.tensorflow import graphs
 from dsource.models.tensorflow.batches import Batch, leaves, specs_of
+from dsource.models.tensorflow.draws import follows_known_seed
 from dsource.models.tensorflow.graphs import downstream, is_random, unvouched, upstream, with_nested
 from dsource.models.tensorflow.network import Network, Objective
 from dsource.models.tensorflow.passes import Recording, one_example_form
 from dsource.models.tensorflow.rules.registry import NoRule
 from dsource.models.tensorflow.sites import ends
 
-_STEERED_BY_DATA = ("While", "If", "Case", "TopKV2", "PyFunc", "PyFuncStateless")
 # The inputs that set the size of an op's output.
 _SIZE_SLOTS = {"Range": (0, 1, 2), "Slice": (1, 2), "StridedSlice": (1, 2, 3), "Fill": (0,), "TopKV2": (1,)}
-_WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter", "RngReadAndSkip")
+_WRITES = (
+    *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "RngReadAndSkip"),
+    *("ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign", "LookupTableInsert", "QueueEnqueue"),
+)
 _NO_NEW_MEMORY = ("Reshape", "Identity", "ExpandDims", "Squeeze", "Cast", "Placeholder", "ReadVariableOp")
 
 
@@ -36,7 +39,6 @@ class Traits:
     loss_has_custom_gradient: bool
     penalized: bool
     sized_by_data: bool
-    steered_by: str | None
     has_loop: bool
     updates_state: bool
     data_updated_layers: tuple[str, ...]
@@ -67,10 +69,15 @@ def _read_graph(network: Network, objective: Objective, example: Batch) -> Trait
     in_loss = upstream(recording.losses) - forward
     from_data = downstream(leaves(example.x))
     writes = [op.name for op in with_nested(graph.get_operations()) if op.type.startswith(_WRITES)]
+    seeded = [op.name for op in with_nested(forward | in_loss) if follows_known_seed(op)]
+    if seeded and network.is_private:
+        raise DsourceError(
+            f"{seeded[0]} draws from a seed that was fixed when its tf.function was traced, so one example would "
+            "change the draws of the others. Draw with keras.random and a keras.random.SeedGenerator."
+        )
     updated = [variable for variable, value in run.updates if getattr(value, "op", None) in from_data]
     handles = {graph.capture(source.handle).op for source in recording.sources}
     sized_by_data = _is_sized_by_data(unvouched(forward | in_loss), example)
-    steering = [op.type for op in with_nested(unvouched(forward)) if op.type.endswith(_STEERED_BY_DATA)]
     rule_ops, obstacles = _try_rules(recording, sized_by_data)
     return Traits(
         random=any(map(is_random, nested)),
@@ -81,7 +88,6 @@ def _read_graph(network: Network, objective: Objective, example: Batch) -> Trait
         loss_has_custom_gradient=any(op.type == graphs.CUSTOM_GRADIENT for op in with_nested(in_loss)),
         penalized=bool(run.penalties),
         sized_by_data=sized_by_data,
-        steered_by=min(steering, default=None),
         has_loop=any(op.type.endswith("While") for op in nested),
         updates_state=bool(run.updates),
         data_updated_layers=tuple(dict.fromkeys([_owner(network.model, variable) for variable in updated] + writes)),

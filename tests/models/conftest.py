@@ -10,8 +10,10 @@ if keras.backend.backend() == "jax":
     jax.config.update("jax_num_cpu_devices", 2)
     # These networks are tiny, so nearly all of their time is XLA's compiling.
     jax.config.update("jax_disable_most_optimizations", True)
-    collect_ignore = ["test_forward_backward.py", "privacy/test_randomness.py"]
-    collect_ignore += [f"gradients/test_{name}.py" for name in ("gpu_conditions", "replicas", "rewrites", "rules")]
+    collect_ignore = ["test_forward_backward.py"]
+    collect_ignore += [
+        f"gradients/test_{name}.py" for name in ("gpu_conditions", "replicas", "rewrites", "rows", "rules")
+    ]
 else:
     collect_ignore = ["jax"]
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import tensorflow as tf
 
+from dsource.models.step.clipping import gram_is_cheaper
 from dsource.models.tensorflow.batches import Size, dims, merge_axes
-from dsource.models.tensorflow.rules.forms import Cut, Dense, Form, Outer, Pieces, gram_is_cheaper
+from dsource.models.tensorflow.rules.forms import Cut, Dense, Form, Outer, Pieces
 from dsource.models.tensorflow.rules.registry import NoRule, Use, rule
 from dsource.models.tensorflow.rules.timing import fastest
 

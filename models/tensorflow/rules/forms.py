@@ -10,13 +10,9 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from dsource.models.tensorflow.batches import Size, along_examples, dims, leaves, map_leaves, merge_axes, sum_of_squares
+from dsource.models.step.clipping import CANCELLATION, bound_of_products, gram_is_cheaper, uncancelled_squares
+from dsource.models.tensorflow.batches import along_examples, dims, map_leaves, merge_axes, sum_of_squares
 
-# The Gram form's rounding error is a few float epsilons of (Σ|left||right|)². A result below this share of that
-# bound could be off by more than about 1e-4 of itself, so it is computed again in float64.
-_CANCELLATION = 1e-3
-# Writing an explicit gradient's element and reading it twice takes about as long as this many multiply-adds.
-_ELEMENT_COST = 16
 # With so few terms, going straight to float64 costs less than a branch in the graph does.
 _FEW_TERMS = 4
 
@@ -45,9 +41,9 @@ class Form(abc.ABC):
         """Return shape (examples,)."""
         return sum_of_squares(self._dense())
 
-    def lost_to_underflow(self) -> tf.Tensor | None:
-        """Return a bound on what `squared_norms` may be short by, beyond rounding, if it can be."""
-        return None
+    def squared_bounds(self) -> tf.Tensor:
+        """Return squared norms that allow for underflow, and for the rounding that `weighted_sum` keeps."""
+        return self.squared_norms()
 
     def cheapest(self) -> "Form":
         """Return the same gradients in the form that gives norms and a weighted sum for the least work."""
@@ -139,44 +135,39 @@ class Outer(Form):
             cheaper = gram_is_cheaper(terms, left.shape[2], right.shape[2])
             return tf.cond(cheaper, self._gram_norms, super().squared_norms)
         if terms == 1:
-            return tf.multiply(*self._squares_of_factors)
+            return sum_of_squares(left) * sum_of_squares(right)
         return self._gram_norms()
 
-    @functools.cached_property
-    def _squares_of_factors(self) -> tuple[tf.Tensor, ...]:
-        return tuple(map(sum_of_squares, self.tensors))
-
-    def lost_to_underflow(self) -> tf.Tensor:
-        # One factor's square can vanish while the other is large enough for their product to matter.
+    def squared_bounds(self) -> tf.Tensor:
         left, right = self.tensors
-        smallest = float(np.finfo(left.dtype.as_numpy_dtype).tiny) * max(left.shape[2], right.shape[2])
-        terms = dims(left, start=1)[0]
+        terms, uncancelled = dims(left, start=1)[0], _uncancelled(left, right)
         if tf.is_tensor(terms):
-            terms = tf.cast(terms, left.dtype)
-        return tf.add(*self._squares_of_factors) * (smallest * terms)
+            cheaper = gram_is_cheaper(terms, left.shape[2], right.shape[2])
+            squares = tf.cond(cheaper, lambda: _gram_squares(left, right), super().squared_norms)
+            return bound_of_products(squares, uncancelled, terms)
+        if terms == 1:
+            return uncancelled
+        return bound_of_products(_gram_squares(left, right), uncancelled, terms)
 
     def _gram_norms(self) -> tf.Tensor:
         def in_float64() -> tf.Tensor:
-            exact, bound = _gram_sums(*(tf.cast(tensor, tf.float64) for tensor in self.tensors))
+            wide = [tf.cast(tensor, tf.float64) for tensor in self.tensors]
             # Adding what rounding can still lose keeps the result from falling below the truth.
-            return tf.cast(tf.abs(exact) + 1e-15 * bound, self.tensors[0].dtype)
+            return tf.cast(tf.abs(_gram_squares(*wide)) + 1e-15 * _uncancelled(*wide), self.tensors[0].dtype)
 
         if self.tensors[0].shape[1] in range(_FEW_TERMS + 1):
             return in_float64()
-        squares, bound = _gram_sums(*self.tensors)
-        return tf.cond(tf.reduce_any(squares < _CANCELLATION * bound), in_float64, lambda: squares)
+        squares, bound = _gram_squares(*self.tensors), _uncancelled(*self.tensors)
+        return tf.cond(tf.reduce_any(squares < CANCELLATION * bound), in_float64, lambda: squares)
 
 
-def _gram_sums(left: tf.Tensor, right: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Return the squared norms, and what they would be if no term cancelled another."""
-    products = tf.matmul(left, left, transpose_b=True) * tf.matmul(right, right, transpose_b=True)
-    lengths = tf.sqrt(tf.linalg.diag_part(products))
-    return tf.reduce_sum(products, [1, 2]), tf.square(tf.reduce_sum(lengths, 1))
+def _gram_squares(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.matmul(left, left, transpose_b=True) * tf.matmul(right, right, transpose_b=True), [1, 2])
 
 
-def gram_is_cheaper(terms: Size, rows: int, columns: int) -> bool | tf.Tensor:
-    """Return whether norms from the terms' inner products cost less than building the gradients."""
-    return terms < int((_ELEMENT_COST * rows * columns / (rows + columns)) ** 0.5)
+def _uncancelled(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    width = max(left.shape[2], right.shape[2])
+    return uncancelled_squares(sum_of_squares(left, start=2), sum_of_squares(right, start=2), width)
 
 
 class Cut(NamedTuple):
@@ -222,11 +213,8 @@ class Pieces(Form):
     def squared_norms(self) -> tf.Tensor:
         return tf.add_n([form.squared_norms() for form in self.by_cut().values()])
 
-    def lost_to_underflow(self) -> tf.Tensor | None:
-        bounds = leaves([form.lost_to_underflow() for form in self.by_cut().values()])
-        if not bounds:
-            return None
-        return tf.add_n(bounds)
+    def squared_bounds(self) -> tf.Tensor:
+        return tf.add_n([form.squared_bounds() for form in self.by_cut().values()])
 
     def cheapest(self) -> Form:
         pieces = Pieces.of({cut: form.cheapest() for cut, form in self.by_cut().items()})

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 from tensorflow.python.ops.handle_data_util import get_resource_handle_data
 
+from dsource.models.step.clipping import bound_of_sum
 from dsource.models.tensorflow.batches import along_examples, dims, merge_axes, sum_of_squares
 from dsource.models.tensorflow.rules.forms import Form
 from dsource.models.tensorflow.rules.registry import NoRule, Use, rule
@@ -74,6 +75,13 @@ class Rows(Form):
         merged = sum_of_squares(tf.math.unsorted_segment_sum(values, slots, tf.size(places)))
         per_term = tf.gather(merged, slots) / tf.cast(counts, merged.dtype)
         return squares + tf.math.unsorted_segment_sum(per_term, places // terms, examples)
+
+    def squared_bounds(self) -> tf.Tensor:
+        values = self.tensors[1]
+        terms = dims(values, start=1)[0]
+        if values.shape[1] == 1:
+            return self.squared_norms()
+        return bound_of_sum(self.squared_norms(), sum_of_squares(values) * tf.cast(terms, values.dtype), terms)
 
     def _keys(self) -> tf.Tensor:
         """Return a number for each pair of example and row."""

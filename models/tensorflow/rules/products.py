@@ -5,37 +5,17 @@ import string
 import tensorflow as tf
 
 from dsource.models.tensorflow.batches import merge_axes
+from dsource.models.tensorflow.rows import product_labels
 from dsource.models.tensorflow.rules.forms import Dense, Form, Outer
 from dsource.models.tensorflow.rules.registry import NoRule, Use, rule
 
 
-@rule("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", slots=(0, 1))
-def matmul(use: Use) -> Form:
-    flags = ("transpose_a", "transpose_b") if use.op.type == "MatMul" else ("adj_x", "adj_y")
-    left = "...ji" if use.op.get_attr(flags[0]) else "...ij"
-    right = "...kj" if use.op.get_attr(flags[1]) else "...jk"
-    return _weight_gradient(use, [left, right], "...ik")
-
-
-@rule("Einsum", slots=(0, 1))
-def einsum(use: Use) -> Form:
+@rule("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", slots=(0, 1))
+def product(use: Use) -> Form:
     if len(use.op.inputs) != 2:
         raise NoRule("it is the only operand of an einsum")
-    operands, output = use.op.get_attr("equation").decode().split("->")
-    return _weight_gradient(use, operands.split(","), output)
-
-
-def _spell_out(labels: str, rank: int, free: str) -> str:
-    """Replace an ellipsis with the last of the `free` letters, so that broadcast axes line up on the right."""
-    return labels.replace("...", free[len(free) - (rank - len(labels) + 3) :])
-
-
-def _weight_gradient(use: Use, operands: list[str], output: str) -> Form:
-    """Return the weight's gradient in the einsum whose operands and output have these labels."""
-    free = "".join(letter for letter in string.ascii_letters if letter not in "".join(operands))
-    weight = _spell_out(operands[use.slot], len(use.weight_shape), free)
-    operand = _spell_out(operands[1 - use.slot], use.op.inputs[1 - use.slot].shape.rank, free)
-    output = _spell_out(output, use.gradient.shape.rank - 1, free)
+    operands, output = product_labels(use.op)
+    weight, operand = operands[use.slot], operands[1 - use.slot]
     inputs, gradient = use.input(1 - use.slot), use.gradient
     sizes = dict(zip(weight, use.weight_shape, strict=True))
     takes_diagonal = len(set(weight)) < len(weight) or len(set(operand)) < len(operand)

@@ -7,6 +7,7 @@ from keras import layers
 
 from dsource import DsourceError
 from dsource.models import PerExampleModel
+from dsource.models.step.noise import CELLS_PER_DEVIATION
 from dsource.models.step.recipe import PrivateRecipe
 from dsource.sources.lazy_tf import tf
 
@@ -171,8 +172,8 @@ def test_a_python_loss_is_called_once_with_the_draws_of_the_backward_pass(option
 
 
 class KnownDraws:
-    def noise(self, size, stddev):
-        return np.ones(size, "float32")
+    def noise(self, size):
+        return np.full(size, 10 * CELLS_PER_DEVIATION, "float32")
 
     def microbatch_ids(self, examples, microbatches):
         return np.arange(examples, dtype="int32") % 2 * 2

@@ -227,4 +227,4 @@ def test_terms_that_cancel_do_not_hide_a_norm():
 
 def test_a_vanishing_square_is_accounted_for():
     form = Outer((tf.fill([1, 1, 2], 1e19), tf.fill([1, 1, 100], 1e-19)))
-    assert form.squared_norms() + form.lost_to_underflow() >= 200
+    assert form.squared_bounds() >= 200

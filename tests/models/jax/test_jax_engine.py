@@ -11,7 +11,7 @@ from keras import layers
 
 from dsource import DsourceError
 from dsource.models import PrivateModel, per_example_norms
-from dsource.models.jax import noise, rules, sites
+from dsource.models.jax import rules, sites
 from dsource.models.jax.batches import padded_size
 from dsource.models.jax.forms import Outer, add_forms
 
@@ -240,15 +240,6 @@ def test_a_run_compiles_few_steps_and_traces_every_product_in_full_precision(mon
     assert 2 <= len(programs) <= 3
     options = [equation.params for equation, _ in sites.all_equations(programs[0].jaxpr)]
     assert {own["precision"] for own in options if "precision" in own} == {(jax.lax.Precision.HIGHEST,) * 2}
-
-
-def test_every_word_of_a_key_reaches_an_accelerators_noise():
-    keys = (
-        np.vstack([np.zeros(6), np.eye(6)]).astype("uint32").reshape(7, 3, 2)
-        + np.arange(3, dtype="uint32")[:, None] * 2
-    )
-    drawn = jax.jit(jax.vmap(lambda own: noise.as_vector(noise.NoiseKeys(own, np.float32(1)), 1001)))(keys)
-    assert np.abs(np.corrcoef(drawn) - np.eye(7)).max() < 0.2
 
 
 def test_a_metric_that_ignores_weights_counts_no_filler():

@@ -92,7 +92,7 @@ def test_any_other_change_ends_the_guarantee_for_good(route, tmp_path):
 
 def test_loaded_weights_are_watched_too(tmp_path):
     with_history().save(tmp_path / "m.keras")
-    for path in (tmp_path / "m.keras", Path(__file__).with_name("private-0.1.keras")):
+    for path in (tmp_path / "m.keras", Path(__file__).with_name("private-checksums.keras")):
         loaded = keras.saving.load_model(path)
         assert 0 < loaded.epsilon() < math.inf
         nudge(loaded)

@@ -5,7 +5,6 @@ import pickle
 import zipfile
 from pathlib import Path
 
-import dp_accounting
 import keras
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from dsource import DataSource, DsourceError
 from dsource.models import PerExampleModel, PrivateModel, epsilon
 from dsource.models.privacy.accounting import LedgerEntry, total_epsilon
 from dsource.models.privacy.ledger import Ledger, Record
+from dsource.models.privacy.settings import default_delta
 from dsource.sources.lazy_tf import tf
 
 SAMPLE = Path(__file__).with_name("private-0.1.keras")
@@ -163,14 +163,54 @@ def test_it_follows_the_layers_and_not_their_config(with_history):
     assert PrivateModel.from_config(model.get_config()).ledger == ()
 
 
-def test_a_released_file_still_opens():
+def test_a_file_without_checksums_opens_whole_but_has_no_epsilon(data, tmp_path):
     model = keras.saving.load_model(SAMPLE)
     assert model.ledger == (LedgerEntry(0.1, 2.0, 10, False), LedgerEntry(0.2, 3.0, 5, True))
     assert (model.clip_norm, model.noise_multiplier, model.microbatches, model.delta) == (1.0, 3.0, 4, 1e-5)
-    accountant = dp_accounting.pld.PLDAccountant()
-    for rate, noise, steps in [(0.1, 2.0, 10), (0.2, 3.0 / 2, 5)]:
-        accountant.compose(dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise)), steps)
-    assert model.epsilon() == pytest.approx(accountant.get_epsilon(1e-5), abs=1e-4)
+    model.save(tmp_path / "again.keras")
+    for opened in (model, keras.saving.load_model(tmp_path / "again.keras")):
+        assert opened.epsilon() == math.inf
+        assert "0.1.0" in opened.no_guarantee and ";" not in opened.no_guarantee
+
+
+def test_a_file_with_checksums_keeps_its_epsilon():
+    model = keras.saving.load_model(SAMPLE.with_name("private-checksums.keras"))
+    assert (model.ledger, model.privacy_unit) == ((LedgerEntry(0.2, 2.0, 10, False),), "example")
+    assert model.epsilon() == pytest.approx(1.6177, abs=1e-4)
+    np.testing.assert_allclose(model.get_weights()[1], [-0.01253159])
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".weights.h5"])
+def test_merged_adapters_keep_the_guarantee(data, tmp_path, suffix):
+    def make():
+        body = [keras.layers.Embedding(9, 3), keras.layers.Flatten(), keras.layers.Dense(1)]
+        network = keras.Sequential([keras.Input((4,), dtype="int32"), *body])
+        for layer in body[::2]:
+            layer.enable_lora(1, 3)
+        model = PrivateModel(network, clip_norm=1, noise_multiplier=2, accountant="rdp")
+        model.compile("sgd", "mse")
+        return model
+
+    model, path = make(), tmp_path / f"m{suffix}"
+    model.fit(np.abs(data[0]).astype("int32"), data[1], verbose=0)
+    if suffix == ".keras":
+        model.save(path)
+        loaded = keras.saving.load_model(path)
+    else:
+        model.save_weights(path)
+        loaded = make()
+        loaded.load_weights(path)
+    assert loaded.epsilon() == model.epsilon() < math.inf
+    loaded.network.layers[0].lora_embeddings_a.assign(np.ones((9, 1)))
+    assert loaded.epsilon() == math.inf
+
+
+def test_the_default_delta_follows_the_number_of_examples(linear, tmp_path):
+    model, x = linear(1, loss="mse"), np.zeros((300_000, 1), "float32")
+    model.fit(x, x, batch_size=10, steps_per_epoch=1, verbose=0)
+    model.save(tmp_path / "m.keras")
+    assert model.delta == keras.saving.load_model(tmp_path / "m.keras").delta == 3e-7
+    assert [default_delta(count) for count in (1, 10**4, 10**5, 10**6 + 1)] == [1e-5, 1e-5, 1e-6, 9e-8]
 
 
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
@@ -182,7 +222,7 @@ def test_weights_without_a_readable_ledger_have_no_guarantee(linear, data, tmp_p
     with pytest.raises(DsourceError, match="without a readable privacy ledger"):
         model.fit(*data, verbose=0)
 
-    for text, message in [('{"schema": 2}', "newer dsource"), ("[", "Cannot read")]:
+    for text, message in [('{"schema": 3}', "newer dsource"), ("[", "Cannot read")]:
         model = linear()
         with pytest.raises(DsourceError, match=message):
             Ledger(model.network).merge_json(text)

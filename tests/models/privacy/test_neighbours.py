@@ -9,8 +9,9 @@ import pytest
 from keras import layers, ops
 
 from dsource import DataSource, DsourceError
-from dsource.models import PerExampleModel, PrivateModel, PythonLoss
-from dsource.models.privacy.sampling import examples_of_source
+from dsource.models import PerExampleModel, PrivateModel, PythonLoss, per_example_gradients
+from dsource.models.privacy.randomness import Randomness
+from dsource.models.privacy.sampling import PoissonSampler, examples_of_arrays, examples_of_source
 from dsource.models.step.uneven import masks_padding
 from dsource.sources import ArraySource
 
@@ -184,8 +185,17 @@ def tags_in_python(scores, labels):
     return (scores - np.eye(2)[labels]) / labels.shape[1]
 
 
+def filled_from_above(x):
+    """It mixes rows only where a value is huge."""
+    place = ops.arange(ops.shape(x)[0])
+    is_source = (place[None] <= place[:, None]) & (ops.max(ops.abs(x), 1) > 500)[None]
+    return x + ops.take(ops.where(ops.abs(x) > 500, x, 0), ops.max(ops.where(is_source, place[None], 0), 1), 0)
+
+
 # Each gives the examples, how `fit` gets them, the network and the loss.
 SET_UPS = {
+    "layer that mixes rarely": (vectors, arrays, lambda: dense(filled_from_above), lambda: "mse"),
+    "fixed seed": (vectors, arrays, lambda: dense(lambda x: keras.random.dropout(x, 0.3, seed=3)), lambda: "mse"),
     "gradient that is not zero for fillers": (vectors, arrays, lambda: dense(never_zero), lambda: "mse"),
     "gradient that mixes rarely": (vectors, arrays, lambda: dense(spills_over_if_huge), lambda: "mse"),
     "loss that reads the batch's labels": (vectors, own(weighted_by_class), dense, lambda: balanced),
@@ -218,10 +228,10 @@ def private(network, loss, **options):
     return model
 
 
-def clipped_sum(model, data, count):
+def clipped_sum(model, data, count, **options):
     """Take one step on all the examples, and then undo it."""
     before = model.get_weights()
-    model.fit(*data, batch_size=count, verbose=0)
+    model.fit(*data, batch_size=count, verbose=0, **options)
     steps = [np.ravel(old - new) for old, new in zip(before, model.get_weights(), strict=True)]
     model.set_weights(before)
     return np.concatenate(steps) * (model.microbatches or count)
@@ -243,6 +253,53 @@ def test_one_example_moves_the_sum_by_at_most_the_clip_norm(name, tmp_path):
             fewer = clipped_sum(model, feed(examples[:absent] + examples[absent + 1 :], tmp_path), COUNT - 1)
             assert 0 < np.linalg.norm(whole - fewer) <= 1.001
     assert model.no_guarantee is None
+
+
+@pytest.mark.parametrize("kind", ["products", "lookups"])
+def test_terms_that_cancel_leave_no_rounding_past_the_bound(kind):
+    def network():
+        first = layers.Dense(256, use_bias=False) if kind == "products" else layers.Embedding(99, 256)
+        difference = layers.Lambda(lambda h: ops.sum(h[:, :20] * signs, 1) - ops.sum(h[:, 20:] * signs, 1), (256,))
+        return keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype.name), first, difference])
+
+    rng = np.random.default_rng(0)
+    signs = rng.uniform(0.5, 1, (20, 1)).astype("float32")
+    x, y = rng.normal(size=(9, 40, 256)).astype("float32"), rng.normal(size=(9, 256)).astype("float32")
+    x[4], y[4] = np.tile(x[4, :20], (2, 1)) * 1e6, y[4] * 1e6
+    if kind == "lookups":
+        x = rng.integers(0, 3, (9, 40)).astype("int32")
+        x[4], y[4] = 0, y[4] * 1e3
+    model = private(network, lambda labels, outputs: ops.sum(labels * outputs, 1))
+    more, fewer = clipped_sum(model, (x, y), 9), clipped_sum(model, (np.delete(x, 4, 0), np.delete(y, 4, 0)), 8)
+    assert np.linalg.norm(more - fewer) <= 1.001
+
+
+@pytest.mark.parametrize("memory_limit", [2**30, 2000])
+@pytest.mark.parametrize("draw", [vectors, sentences])
+def test_each_group_adds_its_mean_gradient_clipped_whatever_its_size(draw, memory_limit):
+    examples = (draw(np.random.default_rng(0)) * 3)[::-1]
+    groups = np.random.default_rng(0).permutation(["a"] * 40 + ["b"] * 3 + ["c"] * 3 + list("dddef"))
+    network, loss, collate = (dense, "mse", stacked) if draw is vectors else (averaged, LOGITS, padded)
+    model = private(network, loss, clip_norm=0.5, memory_limit=memory_limit)
+    rows = []
+    for example in examples:
+        rows.append(np.concatenate([*map(np.ravel, per_example_gradients(model.network, loss, *stacked([example])))]))
+    means = [np.mean(np.array(rows)[groups == name], 0) for name in set(groups)]
+    expected = sum(mean * min(1, 0.5 / np.linalg.norm(mean)) for mean in means)
+    np.testing.assert_allclose(clipped_sum(model, (Own(examples, collate),), 6, groups=groups), expected, atol=2e-4)
+    assert (model.privacy_unit, model.ledger[0].sampling_rate, model.ledger[0].microbatched) == ("group", 1, False)
+    with pytest.raises(DsourceError, match="unit of privacy was 'group'"):
+        model.fit(Own(examples, collate), verbose=0)
+
+
+def test_groups_are_sampled_whole():
+    groups = np.random.default_rng(0).integers(0, 20, 90)
+    sampler = PoissonSampler(examples_of_arrays((np.arange(90), groups, None), None), 1, Randomness(0), groups)
+    batches = [sampler.draw() for _ in range(400)]
+    for (rows, ids), numbers in batches:
+        assert sorted(rows) == np.flatnonzero(np.isin(groups, ids)).tolist()
+        assert len(set(zip(ids, numbers, strict=True))) == len(set(ids)) == len(set(numbers))
+    assert np.mean([len(set(batch.numbers)) for batch in batches]) == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.parametrize("options", [{"memory_limit": 1000}, {"microbatches": 10**6}], ids=["chunks", "microbatches"])
