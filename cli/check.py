@@ -39,18 +39,20 @@ def command(
     html_path: str | None,
 ) -> None:
     """Find data that is silently wrong. Exits with 1 if there are findings."""
-    from dsource.profiling.audit.checker import Options, audit, known_codes
+    from dsource.profiling.audit.checker import Loop, Options, audit, known_codes
     from dsource.profiling.audit.evidence import Training
+    from dsource.profiling.audit.watch import Watched
     from dsource.usercode import Line
 
     codes = known_codes(code for given in ignore for code in given.split(","))
     claim_outputs([json_path, html_path], inputs=[target])
-    loaded = load_target(target, settings, script_args, loop_timeout=timeout)
-    options = Options(
-        batch_size or loaded.batch_size, codes, max_examples, duration, timeout, progress=True, strict=strict
-    )
-    training = Training(loaded.model, loaded.fit_options, loaded.fit_call and Line(*loaded.fit_call))
-    result = audit(loaded.source, loaded.name, options, training)
+    options = Options(codes, max_examples, duration, timeout, progress=True, strict=strict)
+    watched = Watched()
+    with watched.listening():
+        with watched.training():
+            loaded = load_target(target, settings, script_args, loop_timeout=timeout)
+        training = Training(loaded.model, loaded.fit_options, loaded.fit_call and Line(*loaded.fit_call), watched)
+        result = audit([Loop(loaded.source, training, batch_size or loaded.batch_size)], loaded.name, options)
     if html_path:
         result = result.with_pictures(loaded.source, batch_size=batch_size or loaded.batch_size)
     deliver(result, json_path, html_path)

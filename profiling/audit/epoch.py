@@ -1,7 +1,7 @@
 """Reading an epoch, and keeping a hash and a few numbers for each example, and a bounded sample of their values."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -11,7 +11,7 @@ from dsource import elements, nest
 from dsource.machine import memory_in_use
 from dsource.nest import Element, KeyPath
 from dsource.profiling.audit.rows import Rows, Shape, as_rows
-from dsource.profiling.audit.sample import MOST_EXAMPLES, OPENING, Blocks, Sample, Sketches
+from dsource.profiling.audit.sample import MOST_EXAMPLES, OPENING, Blocks, Originals, Sample, Sketches
 from dsource.reading import LimitedPass
 
 Measure = Literal["low", "high", "sum", "argmax", "text", "sample"]
@@ -80,7 +80,8 @@ class Epoch:
     def __init__(self, *, batched: bool, keeping: Keeping = "nothing") -> None:
         self.batched, self._keeping = batched, keeping
         self.sample = Sample(MOST_EXAMPLES if keeping == "sample" else OPENING)
-        self.sketches = Sketches()
+        self.sketches, self.originals = Sketches(), Originals()
+        self._lists_examples = False
         self.count = 0
         self.limit: Literal["examples", "time", "memory"] | None = None  # what stopped the reading before the end
         self.feature_values = 0  # numbers, or characters of text
@@ -116,20 +117,33 @@ class Epoch:
     def batch_numbers(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.batch_sizes)), self.batch_sizes)
 
-    def count_absent_from(self, other: "Epoch") -> int:
-        """Return how many of the examples have features that did not come in `other`."""
+    def count_absent_from(self, other: "Epoch", *, whole: bool = False) -> int:
+        """Return how many of the examples did not come in `other`: by their features, or `whole` with their labels."""
+        if whole:
+            return int(np.sum(~np.isin(self.whole_keys, other.whole_keys)))
         return int(np.sum(~np.isin(self.keys, other.keys)))
 
     def of_role(self, role: str) -> list[Column]:
         return [column for path, column in self.columns.items() if path[0] == role]
 
     def add(self, element: Element) -> None:
-        leaves = by_path(elements.to_numpy(element))
-        length = None
+        element = elements.to_numpy(element)
+        leaves, length = by_path(element), None
         if self.batched:
             length = elements.batch_length(list(leaves.values()))
-        if length == 0:
-            return
+        examples = []
+        if self.batched and (length is None or self._lists_examples):
+            examples = _listed_examples(element)
+        if examples:
+            self._lists_examples = True
+            for example in examples:
+                self._add_leaves(by_path(example), None)
+            self.batch_sizes.append(len(examples))
+        elif length != 0:
+            self._add_leaves(leaves, length)
+            self.batch_sizes.append(length or 1)
+
+    def _add_leaves(self, leaves: dict[KeyPath, Element], length: int | None) -> None:
         if leaves.keys() != self._pending.keys():
             self.flush()
         for path, leaf in leaves.items():
@@ -142,7 +156,6 @@ class Epoch:
                 rows = replace(rows, values=rows.values.copy())
             self._pending.setdefault(path, []).append(rows)
             self._pending_values += size
-        self.batch_sizes.append(length or 1)
         self.count += length or 1
         self._pending_examples += length or 1
         if self._pending_examples >= _CHUNK_EXAMPLES or self._pending_values >= _CHUNK_VALUES:
@@ -170,6 +183,7 @@ class Epoch:
         self.sample.add(blocks, self._pending_examples)
         if self._keeping == "sample":
             self.sketches.add(blocks)
+            self.originals.add(self._pending, self._pending_examples)
         elif self.count >= OPENING:
             self._keeping = "nothing"
 
@@ -219,6 +233,17 @@ def by_path(element: Element) -> dict[KeyPath, Element]:
     for role, part in zip(_ROLES, elements.unpack(element), strict=True):
         leaves.update(nest.flatten_with_paths(part, (role,)))
     return leaves
+
+
+def _listed_examples(batch: Element) -> list[Element]:
+    """Return the examples of a batch that lists them instead of stacking them, as those for detection do."""
+    if isinstance(batch, tuple) and batch and all(isinstance(part, Mapping) for part in batch):
+        return list(batch) if all(part.keys() == batch[0].keys() for part in batch) else []
+    features, labels, _ = elements.unpack(batch)
+    has_items = isinstance(features, tuple | list) or (isinstance(features, np.ndarray) and features.ndim > 1)
+    if has_items and isinstance(labels, tuple | list) and len(features) == len(labels):
+        return list(zip(features, labels, strict=True))
+    return []
 
 
 def path_name(path: KeyPath) -> str:

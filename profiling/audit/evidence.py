@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +17,13 @@ from dsource.modes import Mode
 from dsource.nest import Element, KeyPath
 from dsource.pipeline import lengths
 from dsource.pipeline.randomness import shuffles
+from dsource.profiling.audit.by_index import ByIndex, allowed_to_fail, of_loader, of_source
 from dsource.profiling.audit.epoch import Epoch, EpochReader, Keeping, by_path
-from dsource.profiling.audit.pipeline import Budget, Pipeline, UnreadableError, Variant, unfinished_stores
+from dsource.profiling.audit.losses import LossCall, keras_loss_name
+from dsource.profiling.audit.pipeline import Budget, Pipeline, UnreadableError, Variant, splits, unfinished_stores
+from dsource.profiling.audit.relations import Comparison, compare
 from dsource.profiling.audit.sample import Sample
+from dsource.profiling.audit.watch import Watched
 from dsource.profiling.reports.audit import Reading
 from dsource.spec import Spec
 from dsource.usercode import Line
@@ -36,7 +40,8 @@ class Training:
 
     model: "keras.Model | None" = None
     options: Mapping[str, Any] = field(default_factory=dict)  # of `fit`, such as `steps_per_epoch`
-    call: Line | None = None  # where a script calls `fit`
+    call: Line | None = None  # where a script calls `fit`, or has its loop
+    watched: Watched = field(default_factory=Watched)
 
     @property
     def epochs(self) -> int:
@@ -54,8 +59,9 @@ class Training:
 class ModeData:
     """One mode. Make all of them before any `watch`. Whatever it reads, a stall names this mode's own line."""
 
-    def __init__(self, inputs: Inputs, reader: EpochReader, budget: Budget) -> None:
+    def __init__(self, inputs: Inputs, reader: EpochReader, budget: Budget, call: Line | None) -> None:
         self.inputs, self.mode, self.root = inputs, inputs.mode, inputs.root
+        self.call = call  # where a script trains on it
         self._reader = reader
         self.pipeline = Pipeline(self.root)
         if elements.is_tf_dataset(self.root.dataset):
@@ -69,9 +75,8 @@ class ModeData:
         self.batched = self.used_up = False
         self.seconds = 0.0
 
-    def watch(self) -> None:
-        """Read two epochs, or one stream of two passes if the data is endless."""
-        started = time.monotonic()
+    def prepare(self) -> None:
+        """Make the copy that is read, and find out what its elements are."""
         with self.inputs.explaining_errors():
             try:
                 self.pipeline.fit_copy()
@@ -79,6 +84,30 @@ class ModeData:
                 self.unread = f"the {self.mode} data was not read: {reason}"
                 return
             self.batched = self.inputs.is_batched and not self._yields_sequences()
+
+    def repeats_any(self, others: list["ModeData"]) -> bool:
+        """Return whether this is another mode's data again, by the examples' names or else by its first examples."""
+        with self._optional_for_infer():
+            names = self.inputs.example_ids()
+            if names is not None and any(_same_names(names, data.inputs.example_ids()) for data in others):
+                return True
+        if self.unread or not others:
+            return False
+        opening = Epoch(batched=self.batched)
+        count = 1 if self.batched else 32
+        with self.inputs.explaining_errors():
+            first = self.inputs.run(lambda: list(elements.first_elements(self.inputs.batches, count)))
+        for element in first:
+            opening.add(element)
+        seen = np.concatenate([data.first.keys for data in others])
+        return bool(opening.count) and bool(np.isin(opening.keys, seen).all())
+
+    def watch(self) -> None:
+        """Read two epochs, or one stream of two passes if the data is endless."""
+        if self.unread:
+            return
+        started = time.monotonic()
+        with self.inputs.explaining_errors():
             self.epochs = self._read_epochs(self.inputs.batches, keeping=("sample", "opening"))
         self.seconds = time.monotonic() - started
         if self.first.count:
@@ -102,6 +131,24 @@ class ModeData:
         """The data set or loader as the user made it. Look at it, but read only `inputs.batches`."""
         original = self.inputs.loader.original
         return getattr(original, "original", original)
+
+    @functools.cached_property
+    def by_index(self) -> ByIndex | None:
+        """A way to ask for single examples or batches, if the data has one."""
+        with self._optional_for_infer():
+            return of_loader(self.users_object) or of_source(self.inputs)
+        return None
+
+    @functools.cached_property
+    def in_own_order(self) -> Epoch | None:
+        """One more epoch, in which an example's place is its index. None if the data has no such order."""
+        by_index = self.by_index
+        if by_index and by_index.counts_examples:
+            with allowed_to_fail():
+                return self.inputs.run(lambda: self._reader.read(by_index.batches(), batched=True, keeping="sample"))
+        if shuffles(self.root) and not splits(self.root):
+            return self.pipeline.read_at(self.root, unshuffled=True, keeping="sample")
+        return None
 
     @functools.cached_property
     def unaugmented(self) -> Variant | None:
@@ -232,6 +279,18 @@ class Evidence:
     no_eval: str  # why there is no eval mode, if there is none
     training: Training
 
+    def watch(self, announce: Callable[[str], object]) -> None:
+        """Read each mode. Most sources answer `infer` with the data of another mode, which is not read again."""
+        for mode, data in list(self.modes.items()):
+            announce(mode)
+            data.prepare()
+            if data.mode is Mode.INFER and data.repeats_any(self.read):
+                del self.modes[mode]
+                continue
+            if data.mode is not Mode.INFER and not data.unread and data.by_index:
+                data.inputs.run(functools.partial(self.training.watched.try_reading_twice, data.by_index))
+            data.watch()
+
     @property
     def train(self) -> ModeData:
         return self.modes["train"]
@@ -248,6 +307,25 @@ class Evidence:
     def labelled(self) -> list[ModeData]:
         """Those of train and eval that were read."""
         return [data for data in self.read if data.mode is not Mode.INFER]
+
+    @functools.cached_property
+    def comparisons(self) -> list[Comparison]:
+        """How the features relate to each label, in train and in eval."""
+        if self.eval is None or self.incomparable:
+            return []
+        return list(compare(self.train.first, self.eval.first))
+
+    @functools.cached_property
+    def loss_calls(self) -> list[LossCall]:
+        """What the losses were given or, for a Keras model that was only handed in, what its loss will be given."""
+        model, watched = self.training.model, self.training.watched
+        if watched.losses.calls or not self.train.epochs:
+            return list(watched.losses.calls)
+        loss, output = getattr(model, "loss", None), getattr(model, "output_shape", None)
+        labels = self.train.first.of_role("labels")
+        if not (isinstance(loss, str) or callable(loss)) or not isinstance(output, tuple) or len(labels) != 1:
+            return []
+        return [LossCall(keras_loss_name(loss), (None, *output[1:]), (None, *labels[0].shape), self.training.call)]
 
     @property
     def incomparable(self) -> str | None:
@@ -281,9 +359,13 @@ def open_evidence(
         with contextlib.suppress(Exception):  # Many sources were never meant to have this mode.
             opened.append(build(Mode.INFER))
         budget = Budget(reader.allowance)
-        modes = {str(inputs.mode): ModeData(inputs, reader, budget) for inputs in opened}
+        modes = {str(inputs.mode): ModeData(inputs, reader, budget, training.call) for inputs in opened}
         for_training = bool(training.call) or len(opened) > 1 or not opened[0].is_bare
         yield Evidence(modes, for_training, no_eval, training)
+
+
+def _same_names(names: Sequence[str], others: Sequence[str] | None) -> bool:
+    return others is not None and len(names) == len(others) and list(names[:100]) == list(others[:100])
 
 
 def _turns_a_mode_down(error: Exception) -> bool:

@@ -8,7 +8,6 @@ from dsource.nest import KeyPath
 from dsource.profiling.audit.epoch import Column, Epoch
 from dsource.spec import Spec
 
-NO_CLASSES = "the labels are absent, or are neither integer classes nor one-hot rows"
 EXAMPLES_PER_CLASS = 4
 
 

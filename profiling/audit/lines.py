@@ -3,6 +3,7 @@
 import ast
 import linecache
 import re
+import sys
 from collections.abc import Iterator
 
 from dsource.profiling.audit.evidence import ModeData
@@ -11,11 +12,8 @@ from dsource.usercode import Line, definition_of, library_of
 
 def _lines_like(data: ModeData, pattern: str) -> list[Line]:
     """Return the statements behind a mode's data that match a regular expression, in any case and in file order."""
-    starts = [data.inputs.defined_at]
-    for stage in data.root.walk(inner=True):
-        if stage.site:
-            starts.append(Line(stage.site.file, stage.site.line))
-        starts += [definition_of(getattr(function, "python", None)) for function in stage.functions]
+    starts = [data.inputs.defined_at, data.call, *_definitions(data)]
+    starts += [Line(stage.site.file, stage.site.line) for stage in data.root.walk(inner=True) if stage.site]
     found = set()
     for file in {start.file for start in starts if start and library_of(start.file) is None}:
         numbers = [start.number for start in starts if start and start.file == file]
@@ -23,6 +21,19 @@ def _lines_like(data: ModeData, pattern: str) -> list[Line]:
             if re.search(pattern, text, re.IGNORECASE):
                 found.add(Line(file, number))
     return sorted(found)
+
+
+def _definitions(data: ModeData) -> Iterator[Line | None]:
+    for stage in data.root.walk(inner=True):
+        for function in stage.functions:
+            yield getattr(function, "defined_at", None) or definition_of(getattr(function, "python", None))
+
+
+def runs_users_code(data: ModeData) -> bool:
+    """Return False for arrays and ready-made sources, whose reading is all dsource's or Keras' own."""
+    module = sys.modules.get(type(data.inputs.source).__module__)
+    is_ready_made = library_of(getattr(module, "__file__", None) or "") == "dsource"
+    return not (is_ready_made and hasattr(data.inputs.source, "get_examples"))
 
 
 def line_like(data: ModeData, *patterns: str) -> Line | None:

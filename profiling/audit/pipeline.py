@@ -9,7 +9,7 @@ from dsource.nest import Element
 from dsource.pipeline.lengths import Length, length_of
 from dsource.pipeline.randomness import BakedDraws
 from dsource.pipeline.stage import Stage
-from dsource.profiling.audit.epoch import Epoch
+from dsource.profiling.audit.epoch import Epoch, Keeping
 
 ReadEpochs = Callable[[Iterable[Element]], list[Epoch]]
 
@@ -139,7 +139,9 @@ class Pipeline:
         """The maps that augment afresh on each call. Those that have the ops, but were not tried, map to None."""
         return {stage: None for stage in maps(self.root) if self.augments(stage)}
 
-    def read_at(self, stage: Stage, most: int | None = None, *, unshuffled: bool = False) -> Epoch | None:
+    def read_at(
+        self, stage: Stage, most: int | None = None, *, unshuffled: bool = False, keeping: Keeping = "nothing"
+    ) -> Epoch | None:
         """Return one pass over what `stage` yields."""
         return None
 

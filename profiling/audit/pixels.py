@@ -10,7 +10,7 @@ from PIL import Image
 
 THUMBNAIL_SIDE = 28
 _LEAST_SIDE, _MOST_CHANNELS = 12, 4
-_TILE, _GAP = 84, 4
+TILE, _GAP = 84, 4
 
 
 def as_pictures(examples: np.ndarray) -> np.ndarray | None:
@@ -100,12 +100,13 @@ def in_colour(pictures: np.ndarray) -> np.ndarray:
     return stretched(finite(pictures[..., :3]))
 
 
-def contact_sheet(rows: Sequence[np.ndarray]) -> str:
+def contact_sheet(rows: Sequence[np.ndarray | list[np.ndarray]]) -> str:
     """Return a PNG, in base64, with one row of tiles for each array of pictures."""
-    pitch = _TILE + _GAP
+    pitch = TILE + _GAP
     sheet = Image.new("RGBA", (pitch * max(map(len, rows)) - _GAP, pitch * len(rows) - _GAP))
     for top, pictures in enumerate(rows):
-        for left, tile in enumerate(picked(in_colour(pictures), _TILE, _TILE)):
+        for left, picture in enumerate(pictures):
+            tile = picked(in_colour(picture[None]), TILE, TILE)[0]
             sheet.paste(Image.fromarray(tile), (left * pitch, top * pitch))
     file = io.BytesIO()
     sheet.save(file, "PNG")

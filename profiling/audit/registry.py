@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from dsource.explain import source_line
+from dsource.pipeline.sites import DEMO_FILE
 from dsource.pipeline.stage import Stage
 from dsource.profiling.audit.evidence import Evidence
 from dsource.profiling.audit.pipeline import Pipeline
+from dsource.profiling.reports.audit import Copy
 from dsource.profiling.reports.record import Finding, Picture
-from dsource.usercode import Line
+from dsource.usercode import Line, library_of
 
 _MOST_LISTED = 8
 
@@ -31,10 +33,12 @@ class Fault:
         file, line = fallback or (None, None)
         if self.stage:
             for stage in self.stage.walk():  # The last stage that has a line is the nearest.
-                if stage.site:
+                if stage.site and stage.site.is_users:
                     file, line = stage.site.file, stage.site.line
         if self.line:
             file, line = self.line
+        if file and file != DEMO_FILE and library_of(file) == "dsource":
+            file, line = None, None
         source = source_line(file, line)
         return Finding(code=code, message=self.message, fix=self.fix, file=file, line=line, source=source)
 
@@ -53,22 +57,43 @@ class Remark:
     """Something sound, or too slight for a finding, that the user may still want to know."""
 
     text: str
+    picture: Picture | None = None
 
 
-Outcomes = Iterator[Fault | CannotTell | Remark]
+@dataclass(frozen=True)
+class Copies:
+    """Eval examples that are in train too, the likeliest first."""
+
+    pairs: tuple[Copy, ...]
+
+
+class Applied:
+    """The data has what the check is about, so it could have failed. Only a check that yields this can pass."""
+
+
+APPLIED = Applied()
+Outcome = Fault | CannotTell | Remark | Copies | Applied
+Outcomes = Iterator[Outcome]
 Check = Callable[[Evidence], Outcomes]
 GraphCheck = Callable[[Pipeline, str], Iterable[Fault]]
 CHECKS: dict[str, Check] = {}
 GRAPH_CHECKS: dict[str, GraphCheck] = {}
+CAUSES: dict[str, tuple[str, ...]] = {}
 
 
-def check(code: str) -> Callable[[Check], Check]:
+def check(code: str, follows_from: tuple[str, ...] = ()) -> Callable[[Check], Check]:
+    """Register a check. Where one of the codes in `follows_from` is reported, its faults are only that one's effect."""
+    CAUSES[code] = follows_from
     return lambda function: CHECKS.setdefault(code, function)
 
 
 def graph_check(code: str) -> Callable[[GraphCheck], GraphCheck]:
     """Register the part of a check that needs only a mode's graph, and reads no data."""
     return lambda function: GRAPH_CHECKS.setdefault(code, function)
+
+
+def effect_of(code: str) -> CannotTell:
+    return CannotTell(f"what was seen follows from {code}")
 
 
 def out_of(count: int, total: int) -> str:

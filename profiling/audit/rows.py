@@ -35,6 +35,15 @@ class Rows:
     def is_text(self) -> bool:
         return self.values.dtype.kind in "OSUT"
 
+    def padded(self, count: int, width: int, filler: float) -> np.ndarray:
+        """Return the first `count` examples as flat rows, cut or filled to at most `width` values."""
+        sizes = self.sizes[:count]
+        places = np.arange(max(1, min(width, sizes.max())))
+        is_filled = places < sizes[:, None]
+        table = np.full(is_filled.shape, filler, float)
+        table[is_filled] = self.values[((np.cumsum(sizes) - sizes)[:, None] + places)[is_filled]]
+        return table
+
     def hashes(self) -> np.ndarray:
         """Return a hash of each example. Trailing zeros do not count, since each batch is padded to its own length."""
         ends = np.cumsum(self.sizes)

@@ -1,4 +1,4 @@
-"""What is kept of an epoch's values, in bounded memory: some examples whole, and a small sketch of each."""
+"""What is kept of an epoch's values, in bounded memory: a sample, the first examples whole, and a sketch of each."""
 
 import functools
 import math
@@ -7,11 +7,13 @@ import numpy as np
 
 from dsource.nest import KeyPath
 from dsource.profiling.audit import pixels
+from dsource.profiling.audit.rows import Rows, Shape
 
 # The first examples are all kept, so that the same places of two epochs, or of two batches, can be compared.
 OPENING = 512
 MOST_EXAMPLES = 4096
-_SAMPLE_BYTES, _SKETCH_BYTES = 64 * 2**20, 160 * 2**20
+_SAMPLE_BYTES, _SKETCH_BYTES, _ORIGINAL_BYTES = 64 * 2**20, 160 * 2**20, 64 * 2**20
+_LONGEST_ROW = 32_768
 _MOST_SIDE, _MOST_VALUES = 64, 4096
 _LEAST_STEPS, _MOST_STEPS = 8, 512
 _TARGET_NAMES = {"label", "labels", "target", "targets", "class", "y"}
@@ -144,6 +146,47 @@ class Sample:
         if len(shape) < 3 and array[0].size == math.prod(shape):
             return array.reshape(-1, *shape)
         return array
+
+
+class Originals:
+    """The first examples of the small columns, exactly as they came, whether their shapes vary or not."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._parts: dict[KeyPath, list[Rows]] = {}
+        self._shapes: dict[KeyPath, list[Shape | None]] = {}
+        self._bytes = 0
+
+    def add(self, batches: dict[KeyPath, list[Rows]], count: int) -> None:
+        if self._bytes > _ORIGINAL_BYTES:
+            return
+        for path, parts in batches.items():
+            for rows in parts:
+                if self.count < OPENING:
+                    self._shapes.setdefault(path, []).extend([rows.shape] * len(rows.sizes))
+                most = _LONGEST_ROW if len(rows.shape or ()) < 2 else _MOST_VALUES
+                if rows.values.dtype.kind in "biuf" and rows.positions is None and rows.sizes.max() <= most:
+                    self._parts.setdefault(path, []).append(rows)
+                    self._bytes += rows.values.nbytes
+        self.count += count
+
+    @functools.cached_property
+    def paths(self) -> list[KeyPath]:
+        """The columns that were kept for every one of `count` examples. Ask only once the epoch is read."""
+        return [path for path, parts in self._parts.items() if sum(len(rows.sizes) for rows in parts) == self.count]
+
+    def rows(self, path: KeyPath) -> Rows:
+        parts = self._parts[path]
+        parts[:] = [Rows.joined(parts)]
+        return parts[0]
+
+    def dense(self, path: KeyPath) -> np.ndarray | None:
+        """Return (count, *shape), or None if the column was not kept or has several shapes."""
+        return self.rows(path).dense() if path in self.paths else None
+
+    def shapes(self, path: KeyPath) -> list[Shape | None]:
+        """Return the shape of each example in the opening, in any column."""
+        return self._shapes.get(path, [])
 
 
 class Sketches:

@@ -36,6 +36,11 @@ def two_passes(data: ModeData) -> tuple[Pass, Pass] | str:
     return first, second
 
 
+def same_places(data: ModeData) -> bool:
+    """Return whether each example had the same place in both epochs that were read."""
+    return len(data.epochs) > 1 and np.array_equal(data.first.keys, data.epochs[1].keys)
+
+
 def same_order(data: ModeData, first: Pass, second: Pass) -> bool | None:
     """Return whether both have one order, or None if the examples cannot be recognized from one to the next."""
     count = min(len(first.keys), len(second.keys))

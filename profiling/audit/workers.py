@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dsource.elements import is_a, is_py_dataset
-from dsource.errors import DsourceError
 from dsource.nest import Element
+from dsource.profiling.audit.by_index import allowed_to_fail
 from dsource.profiling.audit.epoch import Epoch
 from dsource.profiling.audit.evidence import ModeData
 from dsource.reading import pulsing
@@ -48,15 +48,11 @@ def stream_workers(data: ModeData) -> int:
 def shared_draws(data: ModeData) -> SharedDraws | None:
     """Return what the loader's draws share, or None if it cannot be asked for an example again or draws nothing."""
     loader: Element = getattr(data.inputs.batches, "original", None)  # The frontend's copy writes no files.
-    try:
+    with allowed_to_fail():
         if is_py_dataset(loader):
             return data.inputs.run(lambda: _of_py_dataset(loader))
         if is_a(loader, "torch", "DataLoader") and loader.num_workers and not stream_workers(data):
             return data.inputs.run(lambda: draws_of_data_loader(loader))
-    except DsourceError:  # The reader has stopped it.
-        raise
-    except Exception:  # The user's code was never meant to be called in this order.
-        return None
     return None
 
 

@@ -12,6 +12,7 @@ from dsource.profiling.reports.audit import AuditRecord, Reading
 from dsource.profiling.reports.record import Finding
 from dsource.units import format_ms
 
+_COPIES_IN_TEXT = 5
 _LIMITS = {
     "examples": "stopped at --max-examples",
     "time": "stopped at --duration",
@@ -31,7 +32,7 @@ def render_audit(audit: AuditRecord) -> RenderableType:
     faults = [_finding(finding, finding.code, "bold red") for finding in audit.findings]
     faults += [_finding(doubt, f"{doubt.code} (suspected)", "bold yellow") for doubt in audit.suspicions]
     summary = labelled_rows(_summary_rows(audit), label_style="dim", gap=2)
-    return Group(headline, *faults, Text(), summary)
+    return Group(headline, plain(audit.coverage, "dim"), *faults, Text(), summary)
 
 
 def audit_text(audit: AuditRecord) -> str:
@@ -51,6 +52,8 @@ def describe_reading(reading: Reading) -> str:
         amount = f"{len(reading.examples)} epochs of {amount}"
     batches = f"in batches of {reading.batch_size:,}" if reading.batch_size else "unbatched"
     text = f"{reading.mode}: {amount} examples, {batches}, {format_ms(reading.seconds * 1000)}"
+    if reading.loop:
+        text = f"{reading.loop}, {text}"
     if reading.limit:
         text += f" ({_LIMITS[reading.limit]})"
     return text
@@ -68,10 +71,15 @@ def _summary_rows(audit: AuditRecord) -> Iterator[Row]:
     codes_by_reason = defaultdict(list)
     for skipped in audit.skipped:
         codes_by_reason[skipped.reason].append(skipped.code)
+    copies = [str(copy) for copy in audit.copies[:_COPIES_IN_TEXT]]
+    if len(audit.copies) > _COPIES_IN_TEXT:
+        copies.append(f"and {len(audit.copies) - _COPIES_IN_TEXT:,} more, which --json and --html list")
     sections = {
+        "Copies": copies,
         "Read": [describe_reading(reading) for reading in audit.readings],
         "Passed": [", ".join(audit.passed)],
         "Not checked": [f"{', '.join(codes)}: {reason}" for reason, codes in codes_by_reason.items()],
+        "Does not apply": [", ".join(audit.inapplicable)],
         "Ignored": [", ".join(audit.ignored)],
         "Note": list(audit.notes),
     }

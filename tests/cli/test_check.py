@@ -20,7 +20,7 @@ print("loaded")
 FIT = """\
 import keras
 model = keras.Sequential([keras.layers.Dense(3)])
-model.compile(loss="mse")
+model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
 model.fit({})
 """
 
@@ -65,7 +65,7 @@ def test_an_unknown_code_exits_with_2(run):
     ("arguments", "expected"),
     [
         ("sound, validation_data=rows.take(40).batch(8)", ("split-leak", 13)),
-        ("x, y, batch_size=8", ("frozen-order", 13)),
+        ("x, y, batch_size=8, shuffle=False", ("frozen-order", 13)),
         ("sound, steps_per_epoch=14, epochs=2", ("steps-mismatch", 13)),
     ],
     ids=["validation-data", "arrays", "steps"],
@@ -74,3 +74,14 @@ def test_a_script_is_checked_as_fit_would_read_it(run, tmp_path, arguments, expe
     (tmp_path / "train.py").write_text(DATA + FIT.format(arguments))
     findings = json.loads(run("train.py", "--json", "-").stdout)["findings"]
     assert [(finding["code"], finding["line"]) for finding in findings] == [expected]
+
+
+def test_the_order_that_keras_repeats_is_only_suspected(run, tmp_path):
+    import keras
+
+    (tmp_path / "train.py").write_text(DATA + FIT.format("x, y, batch_size=8"))
+    result = run("train.py", "--json", "-")
+    messages = [doubt["message"] for doubt in json.loads(result.stdout)["suspicions"]]
+    has_the_bug = keras.__version__.startswith("3.16.")
+    assert (result.exit_code, len(messages)) == (0, has_the_bug)
+    assert all(f"Keras {keras.__version__}" in message and "Keras 3.15" in message for message in messages)

@@ -9,7 +9,7 @@ from dsource.pipeline.stage import Stage
 from dsource.profiling.audit.epoch import Epoch
 from dsource.profiling.audit.evidence import Evidence, ModeData, starts_over
 from dsource.profiling.audit.pipeline import Pipeline, located, named, unfinished_stores
-from dsource.profiling.audit.registry import Fault, Outcomes, Suspicion, check, graph_check
+from dsource.profiling.audit.registry import APPLIED, Fault, Outcomes, Suspicion, check, graph_check
 
 _LARGE = 256
 
@@ -23,6 +23,8 @@ def in_graph(pipeline: Pipeline, mode: str) -> Iterator[Fault]:
 
 @check("cache-never-fills")
 def cache_never_fills(evidence: Evidence) -> Outcomes:
+    if any(unfinished_stores(data.root) for data in evidence.modes.values()):
+        yield APPLIED
     for data in evidence.labelled:
         yield from _over_endless_generator(data, evidence.training.steps(data.mode), evidence.training.epochs)
     pipelines = {mode: data.pipeline for mode, data in evidence.modes.items() if data.pipeline.shows_stages}

@@ -6,7 +6,7 @@ from dsource.profiling.audit import pixels
 from dsource.profiling.audit.epoch import path_name
 from dsource.profiling.audit.evidence import Evidence
 from dsource.profiling.audit.lines import line_like
-from dsource.profiling.audit.registry import CannotTell, Outcomes, Suspicion, check
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Outcomes, Suspicion, check
 from dsource.profiling.reports.record import Picture
 
 _LEAST_EXAMPLES, _MOST_EXAMPLES = 20, 1024
@@ -17,6 +17,8 @@ _REVERSES = (r"BGR|(\.\.\.|:, :), ::-1|\[2, 1, 0\]|reverse\(", r"cv2?\.im(read|d
 @check("channel-order")
 def channel_order(evidence: Evidence) -> Outcomes:
     train = evidence.train
+    if train.epochs and not any(pictures.shape[-1] == 3 for pictures in train.sample.input_pictures.values()):
+        return
     if evidence.incomparable:
         yield CannotTell(evidence.incomparable)
         return
@@ -33,6 +35,7 @@ def channel_order(evidence: Evidence) -> Outcomes:
             if not is_clear.any():
                 yield CannotTell("the pictures' first and last channels are too alike to tell apart")
                 continue
+            yield APPLIED
             ratios = leans[1].mean(axis=0)[is_clear] / leans[0].mean(axis=0)[is_clear]
             # Other scenes may lean the other way, but not by the same amount in every respect.
             if np.all(ratios < 0) and np.any((ratios > -1.6) & (ratios < -1 / 1.6)):

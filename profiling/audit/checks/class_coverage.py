@@ -5,24 +5,25 @@ import math
 import numpy as np
 
 from dsource.profiling.audit.evidence import Evidence
-from dsource.profiling.audit.labels import NO_CLASSES, class_values, classes_in
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Remark, check, listed, out_of
+from dsource.profiling.audit.labels import class_values, classes_in
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Fault, Outcomes, Remark, check, listed, out_of
 
 
-@check("class-coverage")
+@check("class-coverage", follows_from=("source-mutated",))
 def class_coverage(evidence: Evidence) -> Outcomes:
     train, held_out = evidence.train, evidence.eval
+    if train.epochs and not classes_in(train.first, train.declared):
+        return
     if evidence.incomparable or not held_out:
         yield CannotTell(str(evidence.incomparable))
         return
-    compared = False
     for path, classes in classes_in(train.first, train.declared).items():
         if path not in held_out.first.columns:
             continue
         tested = class_values(held_out.first.columns[path])
         if tested is None or tested.dtype.kind != classes.values.dtype.kind:
             continue
-        compared = True
+        yield APPLIED
         later = [class_values(epoch.columns[path]) for epoch in train.epochs[1:] if path in epoch.columns]
         seen = np.concatenate([classes.values, *(values for values in later if values is not None)])
         unseen = tested[~np.isin(tested, seen)]
@@ -45,8 +46,6 @@ def class_coverage(evidence: Evidence) -> Outcomes:
                 "Shuffle or stratify before splitting, and filter and number the classes alike in both modes.",
                 next(reversed(choosers), train.root.trunk()[0]),
             )
-    if not compared:
-        yield CannotTell(NO_CLASSES)
 
 
 def _by_chance(trained: np.ndarray, tested: int) -> float:

@@ -9,7 +9,7 @@ from dsource.profiling.audit import pixels
 from dsource.profiling.audit.evidence import Evidence, ModeData
 from dsource.profiling.audit.lines import line_like
 from dsource.profiling.audit.predictors import Components, Target, distinct_rows, feature_table, targets_of
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Suspicion, check, listed
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Fault, Outcomes, Suspicion, check, listed
 from dsource.profiling.reports.record import Picture
 
 _FIX = (
@@ -20,9 +20,11 @@ _NUMBERS = r"from_directory|ImageFolder|fit_transform|factorize|return_inverse|c
 _LEAST_TRAINED, _LEAST_TESTED, _MOST_CLASSES = 100, 30, 500
 
 
-@check("class-numbering")
+@check("class-numbering", follows_from=("source-mutated", "encoding-differs"))
 def class_numbering(evidence: Evidence) -> Outcomes:
     train, held_out = evidence.train, evidence.eval
+    if train.epochs and not any(target.is_class for target in targets_of(train.first)):
+        return
     if evidence.incomparable or not held_out:
         yield CannotTell(str(evidence.incomparable))
         return
@@ -33,6 +35,7 @@ def class_numbering(evidence: Evidence) -> Outcomes:
         other = tested.get(target.column.path)
         if not (other and target.is_class and other.values.dtype.kind == target.values.dtype.kind == "i"):
             continue
+        yield APPLIED
         if moved:
             changes = listed(f"{name} is {ours[name]} in train but {theirs[name]} in eval" for name in moved[:3])
             yield Fault(
@@ -43,7 +46,28 @@ def class_numbering(evidence: Evidence) -> Outcomes:
                 picture=_picture(train, held_out, target, other, [theirs[name] for name in moved]),
             )
             return
-        yield from _by_prediction(train, held_out, target, other)
+        outcomes = list(_by_prediction(train, held_out, target, other))
+        if any(isinstance(outcome, Fault) for outcome in outcomes):
+            yield from outcomes
+        else:
+            yield from list(_by_relations(evidence, held_out, target)) or outcomes
+
+
+def _by_relations(evidence: Evidence, held_out: ModeData, target: Target) -> Outcomes:
+    """Go by each word or category alone, from which a model over the raw numbers learns nothing."""
+    for comparison in evidence.comparisons:
+        if comparison.label != target.column.name or not comparison.relations:
+            continue
+        yield APPLIED
+        if comparison.blames_the_classes:
+            yield Suspicion(
+                f"The features are related to {comparison.label} in train and in eval, but in the same way only once "
+                "eval's classes are renumbered.",
+                _FIX,
+                held_out.root.trunk()[0],
+                "eval",
+                line_like(held_out, _NUMBERS),
+            )
 
 
 def _numbers_by_name(data: ModeData) -> dict[str, int]:

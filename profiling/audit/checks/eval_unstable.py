@@ -13,7 +13,7 @@ from dsource.profiling.audit.checks.split_leak import moving_split
 from dsource.profiling.audit.epoch import Column
 from dsource.profiling.audit.evidence import Evidence, ModeData
 from dsource.profiling.audit.pipeline import Pipeline, maps, named
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, graph_check, out_of
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Fault, Outcomes, check, effect_of, graph_check, out_of
 
 _TRAIN_ONLY = "Augment only the train mode; call Keras' random layers with training=False elsewhere."
 
@@ -27,18 +27,21 @@ def in_graph(pipeline: Pipeline, mode: str) -> Iterator[Fault]:
             yield from _dropped(batch, count, batch.arguments["batch_size"])
 
 
-@check("eval-unstable")
+@check("eval-unstable", follows_from=("source-mutated",))
 def eval_unstable(evidence: Evidence) -> Outcomes:
     data = evidence.eval
     if data is None:
         yield CannotTell(evidence.no_eval)
         return
+    yield APPLIED
     faults = list(_augmented(data.pipeline))
     for stage, draws in data.pipeline.baked.items():
         if draws.differ:
             faults.append(_altered(stage, ", which NumPy or `random` drew when it was traced"))
     yield from faults
-    if not faults and not moving_split(evidence):
+    if moving_split(evidence):
+        yield effect_of("split-leak")
+    elif not faults:
         yield from _changes(data)
     yield from _lost(data)
 
@@ -57,6 +60,7 @@ def _changes(data: ModeData) -> Outcomes:
         yield CannotTell(data.distortion or "the eval data can be read only once")
         return
     if len(data.epochs) < 2:
+        yield CannotTell("the eval data is endless, so it has no second epoch to compare")
         return
     first, second = data.epochs
     changed = second.count_absent_from(first)

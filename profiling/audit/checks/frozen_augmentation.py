@@ -11,9 +11,9 @@ from dsource.pipeline.stage import Stage
 from dsource.profiling.audit.epoch import Epoch
 from dsource.profiling.audit.evidence import Evidence, ModeData
 from dsource.profiling.audit.labels import class_values
-from dsource.profiling.audit.lines import line_like
+from dsource.profiling.audit.lines import line_like, runs_users_code
 from dsource.profiling.audit.pipeline import Pipeline, located, named
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Suspicion, check, graph_check, out_of
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Fault, Outcomes, Suspicion, check, graph_check, out_of
 from dsource.profiling.audit.shared_noise import shared_noise
 from dsource.profiling.audit.workers import shared_draws
 from dsource.profiling.reports.record import Picture
@@ -37,12 +37,18 @@ def in_graph(pipeline: Pipeline, mode: str) -> Iterator[Fault]:
         yield from (_baked(stage, draws) for stage, draws in pipeline.baked.items() if draws.differ)
 
 
-@check("frozen-augmentation")
+@check("frozen-augmentation", follows_from=("source-mutated",))
 def frozen_augmentation(evidence: Evidence) -> Outcomes:
     pipeline, root = evidence.train.pipeline, evidence.train.root
+    trial = evidence.training.watched.trial_of(evidence.train.by_index)
+    if trial and trial.changed:
+        yield CannotTell("reading changes the examples, which looks like a random draw")
+        return
     if not pipeline.shows_stages:
         yield from _in_python(evidence.train)
         return
+    if pipeline.varying or pipeline.baked or any(map(pipeline.augments_from_seed, root.data_stages("map"))):
+        yield APPLIED
     held_out = evidence.eval.pipeline if evidence.eval else None
     faults = list(_frozen(pipeline))
     for stage, draws in pipeline.baked.items():
@@ -81,7 +87,9 @@ def _in_python(data: ModeData) -> Outcomes:
     suspicions = list(_same_noise(data))
     yield from suspicions
     is_fresh = len(data.epochs) > 1 and data.epochs[1].count_absent_from(data.first) > 0
-    if not (suspicions or shared or is_fresh):
+    if shared or is_fresh:
+        yield APPLIED
+    elif not suspicions and runs_users_code(data):
         yield CannotTell("the data is made in Python, where frozen augmentation can look like no augmentation")
 
 

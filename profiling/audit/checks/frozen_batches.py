@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from dsource.pipeline.lengths import batching, finite_length, is_endless, replays
-from dsource.pipeline.randomness import Order, order_of, reshuffles, shuffles
-from dsource.profiling.audit.checks.frozen_order import hidden_shuffle
+from dsource.pipeline.randomness import Order, order_of, reshuffles
 from dsource.profiling.audit.checks.poor_mixing import is_poorly_mixed
 from dsource.profiling.audit.evidence import Evidence, ModeData
 from dsource.profiling.audit.pipeline import Pipeline, located, named
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, graph_check
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Fault, Outcomes, check, effect_of, graph_check
 from dsource.profiling.audit.two_epochs import Pass, kept_together, same_order, two_passes
 
 _FROZEN = 0.9
@@ -47,8 +46,8 @@ def in_graph(pipeline: Pipeline, mode: str) -> Iterator[Fault]:
 def frozen_batches(evidence: Evidence) -> Outcomes:
     train = evidence.train
     if train.epochs and not train.batched:
-        yield CannotTell("the data is not batched")
         return
+    yield APPLIED
     shown = list(in_graph(train.pipeline, "train"))
     passes = two_passes(train)
     if isinstance(passes, str):
@@ -62,16 +61,16 @@ def frozen_batches(evidence: Evidence) -> Outcomes:
         return
     numbers = f"{kept:.0%} of the pairs that shared a batch in epoch 1 did so again in epoch 2."
     yield from (fault.adding(numbers) for fault in shown)
-    if shown or is_poorly_mixed(train) or _by_chance(train, passes[0]):
+    if shown or _by_chance(train, passes[0]):
         return
-    has_shuffle = shuffles(train.root) or hidden_shuffle(train)
-    # Where a shuffle gives the same order, frozen-order names the cause.
-    if not same_order(train, *passes) or (evidence.for_training and not has_shuffle):
-        how = (
-            "Use a buffer of many batches."
-            if train.pipeline.shows_stages
-            else "In a PyDataset, do it in `on_epoch_end`."
-        )
+    if is_poorly_mixed(train):
+        yield effect_of("poor-mixing")
+    elif same_order(train, *passes):
+        yield effect_of("frozen-order")
+    else:
+        how = "In a PyDataset, do it in `on_epoch_end`."
+        if train.pipeline.shows_stages:
+            how = "Use a buffer of many batches."
         yield Fault(
             numbers, f"Shuffle single examples anew in each epoch, before they are batched. {how}", batching(train.root)
         )

@@ -1,5 +1,6 @@
 """A shuffle that gives the same training order every epoch."""
 
+import sys
 from collections.abc import Iterator
 
 from dsource.elements import is_a
@@ -9,7 +10,17 @@ from dsource.pipeline.stage import Stage
 from dsource.profiling.audit.checks.poor_mixing import is_poorly_mixed
 from dsource.profiling.audit.evidence import Evidence, ModeData
 from dsource.profiling.audit.pipeline import Pipeline, located, named
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Remark, check, graph_check
+from dsource.profiling.audit.registry import (
+    APPLIED,
+    CannotTell,
+    Fault,
+    Outcomes,
+    Remark,
+    Suspicion,
+    check,
+    effect_of,
+    graph_check,
+)
 from dsource.profiling.audit.two_epochs import same_order, two_passes
 
 
@@ -46,6 +57,7 @@ def frozen_order(evidence: Evidence) -> Outcomes:
     shown = list(in_graph(train.pipeline, "train"))
     # By the graph alone a fresh order is sound, since a shuffle of a few files may repeat one by chance.
     if same is False or order_of(train.root, train.root) is Order.FRESH:
+        yield APPLIED
         return
     if same is None or isinstance(passes, str):
         yield from shown
@@ -54,16 +66,22 @@ def frozen_order(evidence: Evidence) -> Outcomes:
         return
     numbers = f"All {len(passes[0].keys):,} examples came in one order in 2 epochs."
     yield from (fault.adding(numbers) for fault in shown)
-    if not shown and not is_poorly_mixed(train):
+    if shown:
+        return
+    if is_poorly_mixed(train):
+        yield effect_of("poor-mixing")
+    else:
         yield _unexplained(evidence, numbers)
 
 
 def _unexplained(evidence: Evidence, numbers: str) -> Fault | Remark:
     train = evidence.train
     if train.inputs.is_batched_by_fit and hidden_shuffle(train):
-        return Fault(
-            f"{numbers} This version of Keras shuffles arrays only once on the TensorFlow backend.",
-            "Give fit a Dataset: `tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(b)`.",
+        return Suspicion(
+            f"{numbers} That is a bug of Keras, and not of your code: on the TensorFlow backend, Keras "
+            f"{sys.modules['keras'].__version__} shuffles arrays only once. Keras 3.15 shuffles them in each epoch.",
+            "Use Keras 3.15, or give fit a Dataset: "
+            "`tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(b)`.",
         )
     if hidden := hidden_shuffle(train):
         return Fault(

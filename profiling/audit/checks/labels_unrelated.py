@@ -8,7 +8,7 @@ from dsource.profiling.audit import pixels
 from dsource.profiling.audit.evidence import Evidence, ModeData
 from dsource.profiling.audit.lines import line_like
 from dsource.profiling.audit.predictors import Components, Target, distinct_rows, feature_table, one_hot, targets_of
-from dsource.profiling.audit.registry import CannotTell, Outcomes, Suspicion, check
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Outcomes, Suspicion, check
 from dsource.profiling.reports.record import Picture
 
 _LEAST_EXAMPLES = 250
@@ -19,7 +19,7 @@ _NEIGHBOURS = 10
 _RELATED = 2.75
 
 
-@check("labels-unrelated")
+@check("labels-unrelated", follows_from=("source-mutated", "encoding-differs", "class-numbering", "boxes-misaligned"))
 def labels_unrelated(evidence: Evidence) -> Outcomes:
     if evidence.train.unread:
         yield CannotTell(evidence.train.unread)
@@ -39,6 +39,7 @@ def labels_unrelated(evidence: Evidence) -> Outcomes:
             else:
                 strength = _strength(data, target, rows)
                 if strength > _RELATED:
+                    yield APPLIED
                     per_example.setdefault(name, (strength - _RELATED) / len(rows))
                 elif obstacle:
                     yield CannotTell(obstacle)

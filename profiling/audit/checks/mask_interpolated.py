@@ -7,7 +7,7 @@ from dsource.profiling.audit.epoch import path_name
 from dsource.profiling.audit.evidence import Evidence, ModeData
 from dsource.profiling.audit.lines import line_like
 from dsource.profiling.audit.masks import MASK_NAMES, MaskedPictures, masks_in
-from dsource.profiling.audit.registry import Fault, Outcomes, Suspicion, check, listed, out_of
+from dsource.profiling.audit.registry import APPLIED, Fault, Outcomes, Suspicion, check, listed, out_of
 from dsource.profiling.reports.record import Picture
 from dsource.usercode import Line
 
@@ -19,11 +19,12 @@ _BLENDS = rf"^(?!.*(nearest|order=0)).*{_RESAMPLES}"
 _BLENDS_MASK = rf"(?={_BLENDS}).*({_RESAMPLES}(\w[\w.]*\()*[\w.\[']*{MASK_NAMES}|{MASK_NAMES}[\w\[\]()]*\.{_RESAMPLES})"
 
 
-@check("mask-interpolated")
+@check("mask-interpolated", follows_from=("source-mutated",))
 def mask_interpolated(evidence: Evidence) -> Outcomes:
     for data in evidence.labelled:
         for masked in masks_in(data.sample):
             if masked.path in data.sample.target_paths or "mask" in path_name(masked.path).lower():
+                yield APPLIED
                 yield from _judge(evidence, data, masked)
 
 
@@ -34,9 +35,13 @@ def _judge(evidence: Evidence, data: ModeData, masked: MaskedPictures) -> Outcom
     lowest, highest = ndimage.minimum_filter(masks, (1, 3, 3)), ndimage.maximum_filter(masks, (1, 3, 3))
     blended = stray & (lowest < masks) & (masks < highest)
     # A thin object is a stray value too, but it is not always between its neighbours, nor on most borders.
-    if blended.sum() <= 0.75 * stray.sum() or blended.sum() < 0.15 * np.sum(lowest < highest):
+    if blended.sum() <= 0.75 * stray.sum():
         return
     affected = np.flatnonzero(blended.any(axis=(1, 2)))
+    has_borders = np.any(lowest < highest, axis=(1, 2))
+    # Shrinking blends only some pixels of a border, and the sample keeps only some of those. But it spares no mask.
+    if blended.sum() < 0.15 * np.sum(lowest < highest) and len(affected) < max(4, 0.5 * has_borders.sum()):
+        return
     invented = np.array([len(np.unique(masks[row][blended[row]])) for row in affected])
     is_fractional = masked.is_plain and np.mean(masks[blended] != np.round(masks[blended])) > 0.25
     if np.median(invented) < 2 and not is_fractional:  # One class may be drawn around another on purpose.

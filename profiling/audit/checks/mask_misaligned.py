@@ -8,7 +8,7 @@ from dsource.profiling.audit.epoch import path_name
 from dsource.profiling.audit.evidence import Evidence, ModeData
 from dsource.profiling.audit.lines import line_like
 from dsource.profiling.audit.masks import MASK_NAMES, MaskedPictures, masks_in
-from dsource.profiling.audit.registry import CannotTell, Outcomes, Suspicion, check, out_of
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Outcomes, Suspicion, check, out_of
 from dsource.profiling.reports.record import Picture
 
 _SIDE, _MOST_SHIFT, _TURN = 32, 8, 15
@@ -18,10 +18,11 @@ _GOOD_FIT, _CLEARLY_BETTER = 0.4, 0.2
 _CHANGES = "(flip|crop|rot|roll|shift|transl|zoom|affine|augment|::-1)"
 
 
-@check("mask-misaligned")
+@check("mask-misaligned", follows_from=("source-mutated",))
 def mask_misaligned(evidence: Evidence) -> Outcomes:
     for data in evidence.labelled:
         for masked in masks_in(data.sample):
+            yield APPLIED
             yield from _judge(data, masked)
 
 

@@ -17,7 +17,7 @@ from dsource.profiling.audit.pipeline import (
     located,
     named,
 )
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, graph_check
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Fault, Outcomes, check, graph_check
 from dsource.units import format_bytes
 
 _FIXES = {
@@ -38,6 +38,7 @@ def memory(evidence: Evidence) -> Outcomes:
     forecasts: dict[int, tuple[Forecast, str]] = {}  # by the stage, which two modes may share
     for data in filter(None, (evidence.train, evidence.eval)):
         for stage in _held_in_memory(data.root):
+            yield APPLIED
             # What was held while a whole epoch was read evidently fits, so it is not worth counting.
             fits = bool(data.epochs) and data.first.complete and data.pipeline.was_held_whole(stage)
             forecast = _with_declared_length(data, data.pipeline.forecast(stage, may_read=not fits))

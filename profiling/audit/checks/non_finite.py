@@ -8,7 +8,7 @@ from dsource.pipeline.stage import Stage
 from dsource.profiling.audit.epoch import Column, Epoch
 from dsource.profiling.audit.evidence import Evidence, ModeData
 from dsource.profiling.audit.pipeline import Pipeline, named
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, out_of
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Fault, Outcomes, check, out_of
 
 
 @check("non-finite")
@@ -20,6 +20,8 @@ def non_finite(evidence: Evidence) -> Outcomes:
         if data.mode == "infer" and is_reported:  # It usually reads another mode's examples again.
             continue
         for epoch in data.epochs:
+            if any(column.dtype.kind in "fcV" for column in epoch.columns.values()):
+                yield APPLIED
             if column := _bad_column(epoch):
                 is_reported = True
                 yield _fault(data, epoch, column)

@@ -8,9 +8,9 @@ import numpy as np
 from dsource.pipeline.lengths import batching, finite_length
 from dsource.pipeline.randomness import shuffles
 from dsource.profiling.audit.evidence import Evidence, ModeData
-from dsource.profiling.audit.labels import NO_CLASSES, Classes, classes_in
+from dsource.profiling.audit.labels import Classes, classes_in
 from dsource.profiling.audit.pipeline import named
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Fault, Outcomes, check
 
 # Of the label entropy that a fully shuffled batch has. Ten sorted classes pass with a buffer of about a quarter.
 _POOR = 0.7
@@ -26,7 +26,7 @@ class Mixing:
     ratio: float  # of the entropies
 
 
-@check("poor-mixing")
+@check("poor-mixing", follows_from=("frozen-batches",))
 def poor_mixing(evidence: Evidence) -> Outcomes:
     train = evidence.train
     if obstacle := train.unread or train.pipeline.distortion:
@@ -34,8 +34,9 @@ def poor_mixing(evidence: Evidence) -> Outcomes:
         return
     labels = classes_in(train.first, train.declared).values()
     if not labels:
-        yield CannotTell(NO_CLASSES)
-    elif not train.seen_all and all(len(np.unique(classes.values)) == 1 for classes in labels):
+        return
+    yield APPLIED
+    if not train.seen_all and all(len(np.unique(classes.values)) == 1 for classes in labels):
         yield CannotTell(f"the {train.first.count:,} examples that were read all have one class; they may be sorted")
     for mixing in _poor(train):
         shuffle = max(shuffles(train.root), key=lambda stage: stage.arguments.get("buffer_size", 0), default=None)

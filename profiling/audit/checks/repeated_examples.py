@@ -8,8 +8,8 @@ from dsource.profiling.audit.epoch import Epoch
 from dsource.profiling.audit.evidence import Evidence, ModeData
 from dsource.profiling.audit.labels import classes_in
 from dsource.profiling.audit.lines import line_like
-from dsource.profiling.audit.near_copies import copied_pictures
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Suspicion, check
+from dsource.profiling.audit.near_copies import likely_share
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Fault, Outcomes, Suspicion, check
 from dsource.profiling.audit.workers import stream_workers
 
 _FIX = (
@@ -38,6 +38,8 @@ def repeated_examples(evidence: Evidence) -> Outcomes:
             message = f"Most {data.mode} pictures of one worker are near copies of those of another."
         elif not data.seen_all:
             yield CannotTell("no repeats were found, but only part of the data was read")
+        elif len(np.unique(data.first.whole_keys)) >= _LEAST_DISTINCT and not data.endless:
+            yield APPLIED
         if message is None:
             continue
         kind: type[Fault] = Suspicion
@@ -83,5 +85,5 @@ def _workers_share_pictures(data: ModeData, workers: int) -> bool:
         if thumbnails is not None and data.first.complete:
             worker = data.first.batch_numbers[: len(thumbnails)] % workers
             if np.sum(worker == 1) >= 64:
-                return copied_pictures(thumbnails[worker == 0], thumbnails[worker == 1]).share > 0.6
+                return likely_share(thumbnails[worker == 0], thumbnails[worker == 1]) > 0.6
     return False

@@ -12,7 +12,7 @@ from dsource.profiling.audit import pixels
 from dsource.profiling.audit.epoch import path_name
 from dsource.profiling.audit.evidence import Evidence, ModeData
 from dsource.profiling.audit.lines import line_like
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Suspicion, check
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Fault, Outcomes, Suspicion, check
 
 if TYPE_CHECKING:
     import keras
@@ -27,7 +27,7 @@ _SCALING = (
 )
 
 
-@check("rescaled-twice")
+@check("rescaled-twice", follows_from=("source-mutated", "scale-mismatch"))
 def rescaled_twice(evidence: Evidence) -> Outcomes:
     for data in evidence.labelled:
         for path, pictures in data.sample.input_pictures.items():
@@ -36,6 +36,7 @@ def rescaled_twice(evidence: Evidence) -> Outcomes:
             if len(pictures) < _LEAST_EXAMPLES:
                 yield CannotTell(f"there are too few {data.mode} pictures to show their range")
                 continue
+            yield APPLIED
             values = pixels.finite(pictures)
             lows, highs = values.min(axis=(0, 1, 2)), values.max(axis=(0, 1, 2))
             if _looks_scaled_twice(lows, highs):

@@ -1,24 +1,27 @@
-"""Train and eval features on clearly different scales, with the stage where they part."""
+"""Train and eval features on clearly different scales, or each scaled by statistics of its own."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from dsource.nest import KeyPath
 from dsource.pipeline.stage import Stage
+from dsource.profiling.audit import pixels
 from dsource.profiling.audit.checks.spec_mismatch import outside_range
-from dsource.profiling.audit.epoch import Column, Epoch
+from dsource.profiling.audit.epoch import Column, Epoch, path_name
 from dsource.profiling.audit.evidence import Evidence, ModeData
-from dsource.profiling.audit.pipeline import (
-    named,
-)
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check
+from dsource.profiling.audit.fitted_scales import fitted_to_eval
+from dsource.profiling.audit.lines import line_like
+from dsource.profiling.audit.pipeline import named
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Fault, Outcomes, Suspicion, check
 
 # 0 to 1 against −1 to 1 is a factor of 2; strong noise, or another mix of classes, stays under about 1.6.
 _CLEAR, _GROSS = 1.8, 8.0
 _MIN_VALUES, _MANY_EXAMPLES, _PROBED_EXAMPLES = 20, 50, 512
 _IMAGE_LIKE = 64
+_FITS = (r"fit_transform|\.adapt\(|minmax_scale|zscore\(", r"[-/] ?\(?[\w.\[\]']*\.(mean|std|min|max|ptp)\(", r"scaler")
 
 
 @dataclass(frozen=True)
@@ -43,16 +46,54 @@ class Scale:
         return stretched or (far and min(spans) > 0 and moves.min() > max(spans) / 4) or self.differs_grossly(other)
 
 
-@check("scale-mismatch")
+@check("scale-mismatch", follows_from=("source-mutated",))
 def scale_mismatch(evidence: Evidence) -> Outcomes:
     train, held_out = evidence.train, evidence.eval
+    if train.epochs and not any(_is_quantity(column, column) for column in train.first.of_role("features")):
+        return
     if evidence.incomparable or not held_out:
         yield CannotTell(str(evidence.incomparable))
         return
     pairs = [(column, held_out.first.columns.get(column.path)) for column in train.first.of_role("features")]
     numeric = [(one, other) for one, other in pairs if other and _is_quantity(one, other)]
+    yield APPLIED
     if not numeric:
         yield CannotTell("train and eval share no features that are floats or pixels")
+    fitted = fitted_to_eval(train.first, held_out.first)
+    faults = list(_in_spread(train, held_out, numeric))
+    if fitted:
+        kind = Fault if faults else Suspicion
+        message = f"{faults[0].message} {fitted}" if faults else fitted
+        fix = "Fit the scaler once, on train, and scale every split with it: `transform`, not `fit_transform`."
+        yield kind(message, fix, held_out.root.trunk()[0], "eval", line_like(held_out, *_FITS))
+    else:
+        yield from faults or _in_one_column(train, held_out)
+
+
+def _in_one_column(train: ModeData, held_out: ModeData) -> Iterator[Fault]:
+    """Find a column of a table in other units, which the spread of all columns together hides."""
+    for path, ours in train.sample.inputs.items():
+        theirs = held_out.sample.arrays.get(path)
+        if theirs is None or ours.ndim != 2 or theirs.shape[1:] != ours.shape[1:] or ours.dtype.kind != "f":
+            continue
+        if ours.shape[1] >= _IMAGE_LIKE or min(len(ours), len(theirs)) < _MANY_EXAMPLES:
+            continue
+        quartiles = [np.quantile(pixels.finite(values), [0.25, 0.75], axis=0) for values in (ours, theirs)]
+        for column, (one, other) in enumerate(zip(quartiles[0].T, quartiles[1].T, strict=True)):
+            # A flag that is seldom set has its quartiles on either side of a jump.
+            is_quantity = min(len(np.unique(values[:, column])) for values in (ours, theirs)) >= _MIN_VALUES
+            factors = _factor(np.ptp(one), np.ptp(other)), _factor(np.abs(one).max(), np.abs(other).max())
+            if is_quantity and min(factors) >= _GROSS:
+                yield Suspicion(
+                    f"Half the values of {path_name(path)}[{column}] lie from {one[0]:.3g} to {one[1]:.3g} in train, "
+                    f"but from {other[0]:.3g} to {other[1]:.3g} in eval.",
+                    "Give both modes the same columns, in the same order and the same units.",
+                    held_out.root.trunk()[0],
+                    "eval",
+                )
+
+
+def _in_spread(train: ModeData, held_out: ModeData, numeric: list[tuple[Column, Column]]) -> Iterator[Fault]:
     for one, other in numeric:
         ours, theirs = _scale(one), _scale(other)
         if not (ours and theirs and ours.differs(theirs)) or _explained(train, one) or _explained(held_out, other):

@@ -6,14 +6,14 @@ import numpy as np
 
 from dsource.profiling.audit.epoch import Column, Epoch, path_name
 from dsource.profiling.audit.evidence import Evidence, ModeData
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, check, listed, out_of
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Fault, Outcomes, check, listed, out_of
 from dsource.spec import Spec, as_dtype
 
 # Of the range's width: resizing and rescaling in float32 overshoot by rounding.
 _ROUNDING = 1e-5
 
 
-@check("spec-mismatch")
+@check("spec-mismatch", follows_from=("source-mutated",))
 def spec_mismatch(evidence: Evidence) -> Outcomes:
     reported = set()
     for data in evidence.read:
@@ -27,8 +27,9 @@ def spec_mismatch(evidence: Evidence) -> Outcomes:
     unread = [data.unread for data in evidence.modes.values() if data.unread]
     if unread:
         yield CannotTell(unread[0])
-    elif not any(data.declared or data.declared_length is not None for data in evidence.read):
-        yield CannotTell("the source declares no spec and no epoch length")
+    # Arrays have their length by definition.
+    if any(data.declared or (data.declared_length and not data.inputs.is_bare) for data in evidence.read):
+        yield APPLIED
 
 
 def outside_range(column: Column, spec: Spec | None) -> np.ndarray:
@@ -40,7 +41,9 @@ def outside_range(column: Column, spec: Spec | None) -> np.ndarray:
     if np.isfinite(greatest - least) and spec.dtype.kind == "f":
         slack = _ROUNDING * (greatest - least)
     if spec.class_names:
-        least, greatest = max(least, 0), min(greatest, 1 if spec.one_hot else len(spec.class_names) - 1)
+        is_row_of_flags = spec.one_hot or spec.multi_hot
+        least = max(least, -1 if spec.is_padded else 0)
+        greatest = min(greatest, 1 if is_row_of_flags else len(spec.class_names) - 1)
     low, high = column["low"].astype(float), column["high"].astype(float)
     return np.flatnonzero(((low < least - slack) & np.isfinite(low)) | ((high > greatest + slack) & np.isfinite(high)))
 

@@ -10,26 +10,30 @@ import numpy as np
 from dsource.pipeline.lengths import store_after
 from dsource.pipeline.randomness import Order, order_of, reshuffles
 from dsource.pipeline.stage import Stage
-from dsource.profiling.audit import pixels
+from dsource.profiling.audit.copies import LEAST_SEARCHED, Listing, distinct_places, exact_pairs, near_pairs
 from dsource.profiling.audit.epoch import path_name
 from dsource.profiling.audit.evidence import Evidence, ModeData
 from dsource.profiling.audit.lines import line_like
-from dsource.profiling.audit.near_copies import copied_pictures, overlapping_windows
-from dsource.profiling.audit.pipeline import (
-    located,
-    named,
-    splits,
+from dsource.profiling.audit.pipeline import located, named, splits
+from dsource.profiling.audit.registry import (
+    APPLIED,
+    CannotTell,
+    Copies,
+    Fault,
+    Outcomes,
+    Remark,
+    Suspicion,
+    check,
+    out_of,
 )
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Remark, Suspicion, check, out_of
-from dsource.profiling.reports.record import Picture
+from dsource.profiling.audit.windows import overlapping_windows
 
-# Public data sets have up to a few percent of near duplicates across their splits, and far fewer exact ones.
+# Public data sets have a few exact duplicates across their splits. More than this is a fault of the splitting.
 _NATURAL_SHARE, _NATURAL_COUNT = 0.025, 3
 # Examples with this many values are not equal by chance.
 _RICH = 48
-# Twice the share of Fashion-MNIST's test pictures that count as near copies.
-_NATURAL_NEAR_SHARE = 0.04
-_LEAST_SEARCHED = 64
+# Fewer copies than this are only noted, unless they are a good part of a small eval set.
+_LEAST_SUSPECTED, _GOOD_PART = 3, 0.05
 _SPLITS = (r"train_test_split|random_split|validation_split", r"permutation\(|randperm\(|choice\(|integers\(")
 
 
@@ -41,10 +45,13 @@ class Overlap:
     where: str
 
     @property
+    def beyond_chance(self) -> float:
+        return self.shared - 1.25 * self.by_chance - 4 * math.sqrt(self.by_chance)
+
+    @property
     def excess(self) -> float:
         """How far the count passes what chance and a few natural duplicates explain."""
-        chance = 1.25 * self.by_chance + 4 * math.sqrt(self.by_chance)
-        return self.shared - chance - min(max(_NATURAL_SHARE * self.distinct, _NATURAL_COUNT), self.distinct / 2)
+        return self.beyond_chance - min(max(_NATURAL_SHARE * self.distinct, _NATURAL_COUNT), self.distinct / 2)
 
     def __str__(self) -> str:
         return f"{out_of(self.shared, self.distinct)} distinct eval examples also came in training{self.where}."
@@ -65,18 +72,23 @@ def split_leak(evidence: Evidence) -> Outcomes:
     worst = max(overlaps, key=lambda overlap: overlap.excess)
     most = max(overlaps, key=lambda overlap: overlap.shared - overlap.by_chance)
     seen_all = train.seen_all and held_out.seen_all
-    if moving and most.shared:
-        yield moving.adding(str(most))
-    elif moving and not seen_all:
-        yield moving
-    elif worst.excess > 0:
+    yield APPLIED
+    if moving and (most.shared or not seen_all):
+        yield moving.adding(str(most)) if most.shared else moving
+        return
+    # Equal rows of a narrow table are often different cases, so they are named only if there are too many.
+    are_exact_named = worst.excess > 0 or (is_rich and most.beyond_chance > 0)
+    found = _Found(train, held_out, with_exact=are_exact_named)
+    yield from found.listed()
+    if worst.excess > 0:
         yield Fault(
             str(worst),
             "Split once, into parts that do not overlap, before any shuffle without a seed; remove duplicates first.",
             _where_split(held_out),
             "eval",
+            picture=found.picture,
         )
-    elif suspicion := _near_copies(train, held_out) or _overlapping_windows(train, held_out):
+    elif suspicion := found.suspicion() or _overlapping_windows(train, held_out):
         yield suspicion
     elif all(overlap.by_chance > overlap.distinct / 2 for overlap in overlaps):
         yield CannotTell("equal examples are so common within each split that a leak would not stand out")
@@ -84,37 +96,57 @@ def split_leak(evidence: Evidence) -> Outcomes:
         yield CannotTell("no leak was found, but only part of the data was read")
     elif any(_hides_examples(data) for data in (train, held_out)):
         yield CannotTell("no leak was found, but the examples could not be seen before their augmentation")
-    elif train.sample.input_pictures and train.first.count < _LEAST_SEARCHED:
+    elif train.sample.input_pictures and train.first.count < LEAST_SEARCHED:
         yield CannotTell("no exact copies were found, but there are too few pictures to tell near ones")
-    elif most.shared > most.by_chance:
-        yield Remark(f"{most} That is few enough to be natural duplicates.")
+    if worst.excess <= 0 and not found.is_suspicious:
+        if found.pairs:
+            yield Remark(f"{found} That is few enough to be natural duplicates.", found.picture)
+        elif most.shared > most.by_chance:
+            yield Remark(f"{most} That is few enough to be natural duplicates.")
 
 
-def _near_copies(train: ModeData, held_out: ModeData) -> Suspicion | None:
-    for path in train.sample.input_pictures:
-        searched, wanted = train.first.sketches.thumbnails(path), held_out.first.sketches.thumbnails(path)
-        if searched is None or wanted is None:
-            continue
-        searched, wanted = _distinct(searched, train), _distinct(wanted, held_out)
-        if len(searched) < _LEAST_SEARCHED:
-            continue
-        copies = copied_pictures(wanted, searched)
-        natural = _NATURAL_NEAR_SHARE * copies.tried
-        if len(copies.probes) > max(natural + 3 * math.sqrt(natural), _NATURAL_COUNT):
-            return Suspicion(
-                f"Of {copies.tried:,} eval pictures in {path_name(path)} that were looked for, {len(copies.probes):,} "
-                f"({copies.share:.0%}) have a near copy in train: the same picture but for brightness, noise, size, a "
-                "shift or a flip.",
-                "Split first, by the original picture, and only then augment or oversample the training part.",
-                _where_split(held_out),
-                "eval",
-                line_like(held_out, *_SPLITS),
-                Picture(
-                    caption="Eval pictures, each above its near copy in train, as the small grey versions compared.",
-                    png=pixels.contact_sheet([wanted[copies.probes[:8]], searched[copies.partners[:8]]]),
-                ),
-            )
-    return None
+class _Found:
+    """The exact and the near copies."""
+
+    def __init__(self, train: ModeData, held_out: ModeData, *, with_exact: bool) -> None:
+        self._held_out = held_out
+        self._exact = exact_pairs(train, held_out) if with_exact else []
+        path = next(iter(train.sample.input_pictures), None)
+        self._near, tried = near_pairs(train, held_out, path) if path else ([], 0)
+        self._tried = len(self._exact) + tried if tried else len(np.unique(held_out.first.keys))
+        self.pairs = self._exact + self._near
+        self._listing = Listing(self.pairs, train, held_out, path) if self.pairs else None
+        self.picture = self._listing.picture() if self._listing else None
+        self.is_suspicious = len(self.pairs) >= min(_LEAST_SUSPECTED, max(2, _GOOD_PART * self._tried))
+
+    def __str__(self) -> str:
+        text = f"{out_of(len(self.pairs), self._tried)} eval examples ({len(self.pairs) / self._tried:.1%}) "
+        if not self._near:
+            return f"{text}also came in training."
+        return (
+            f"{text}have a copy in train. {len(self._near):,} of those are near copies: the same picture but for "
+            "colours, noise, size, a shift or a flip."
+        )
+
+    def listed(self) -> Outcomes:
+        if self._listing is None:
+            return
+        yield Copies(self._listing.copies)
+        for mode in self._listing.shuffled_modes:
+            yield Remark(f"The copies' {mode} indices are only places in one epoch, since its order changes.")
+
+    def suspicion(self) -> Suspicion | None:
+        if not self.is_suspicious:
+            return None
+        return Suspicion(
+            str(self),
+            "Drop the listed examples from eval or from train. If your code makes the copies, split first, by the "
+            "original, and only then augment or oversample the training part.",
+            _where_split(self._held_out),
+            "eval",
+            line_like(self._held_out, *_SPLITS),
+            self.picture,
+        )
 
 
 def _where_split(held_out: ModeData) -> Stage:
@@ -122,25 +154,20 @@ def _where_split(held_out: ModeData) -> Stage:
     return next(reversed(splits(held_out.root)), held_out.root.trunk()[0])
 
 
-def _distinct(sketches: np.ndarray, data: ModeData) -> np.ndarray:
-    """Return one sketch for each example, where oversampling or further passes have brought it again."""
-    return sketches[np.sort(np.unique(data.first.keys[: len(sketches)], return_index=True)[1])]
-
-
 def _overlapping_windows(train: ModeData, held_out: ModeData) -> Suspicion | None:
     for path in train.sample.inputs:
         searched, wanted = train.first.sketches.sequences(path), held_out.first.sketches.sequences(path)
         if searched is None or wanted is None:
             continue
-        wanted = _distinct(wanted, held_out)
-        copies, stride = overlapping_windows(wanted, searched)
+        wanted = wanted[distinct_places(held_out, len(wanted))]
+        copies = overlapping_windows(wanted, searched)
         # Where eval's stretch of a series ends and train's goes on, a few windows overlap soundly.
-        if copies.share < 0.25 or copies.share * len(wanted) <= max(wanted.shape[1] / stride, _NATURAL_COUNT):
+        if copies.share < 0.25 or copies.share * len(wanted) <= max(wanted.shape[1] / copies.stride, _NATURAL_COUNT):
             continue
         # A series with few values, or one that repeats itself, also matches when it is read backwards.
-        if overlapping_windows(wanted[:, ::-1], searched)[0].share < copies.share / 4:
+        if overlapping_windows(wanted[:, ::-1], searched).share < copies.share / 4:
             return Suspicion(
-                f"Of {copies.tried:,} eval windows in {path_name(path)} that were looked for, {len(copies.probes):,} "
+                f"Of {copies.tried:,} eval windows in {path_name(path)} that were looked for, {copies.found:,} "
                 f"({copies.share:.0%}) share at least half their steps with a training window that starts later, "
                 "and so holds what comes next.",
                 "Split the series by time first, and cut each part into windows afterwards.",

@@ -4,7 +4,7 @@ import math
 
 from dsource.pipeline.lengths import finite_length
 from dsource.profiling.audit.evidence import STEPS_ARGUMENTS, Evidence, ModeData, Training
-from dsource.profiling.audit.registry import CannotTell, Fault, Outcomes, Suspicion, check, out_of
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Fault, Outcomes, Suspicion, check, out_of
 
 _LEAVE_OUT = "Leave {} out, so that Keras reads the data to its end."
 
@@ -16,6 +16,7 @@ def steps_mismatch(evidence: Evidence) -> Outcomes:
         steps = training.steps(data.mode)
         if steps is None:
             continue
+        yield APPLIED
         batches = finite_length(data.root)
         if data.first.complete and data.batched:
             batches = len(data.first.batch_sizes)

@@ -1,6 +1,8 @@
-"""The target among the features: as a column, or at a place in a window."""
+"""The target among the features: as a column, at a place in a window, or as ids that the model can copy."""
 
+import itertools
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,12 +12,14 @@ from dsource.profiling.audit.epoch import path_name
 from dsource.profiling.audit.evidence import Evidence
 from dsource.profiling.audit.lines import line_like
 from dsource.profiling.audit.predictors import Target, one_hot, targets_of
-from dsource.profiling.audit.registry import CannotTell, Outcomes, Suspicion, check
+from dsource.profiling.audit.registry import APPLIED, CannotTell, Outcomes, Suspicion, check
 from dsource.profiling.audit.sample import Sample
+from dsource.profiling.audit.tokens import TokenTargets, keras_can_copy, shift_between
 
 _LEAST_EXAMPLES, _LEAST_UNUSUAL, _MOST_EXAMPLES, _MOST_TARGETS = 30, 8, 1024, 256
 # Of 1 − correlation. It allows for rounding, and is far below what the last step of a smooth series reaches.
 _SAME = 1e-9
+_NAMES_LABELS = r"(label|target)s?'?\]?(:| =) .*(clone|copy)\("
 
 
 @check("target-leak")
@@ -24,6 +28,7 @@ def target_leak(evidence: Evidence) -> Outcomes:
     if train.unread:
         yield CannotTell(train.unread)
         return
+    yield from _in_tokens(evidence)
     sample = train.sample
     paths = [path for path in sample.inputs if _is_taken(evidence, path) and _is_table(sample, path)]
     for target in targets_of(train.first):
@@ -33,6 +38,7 @@ def target_leak(evidence: Evidence) -> Outcomes:
         if counts.sum() < _LEAST_EXAMPLES or counts.sum() - counts.max() < _LEAST_UNUSUAL:
             yield CannotTell(f"{target.column.name} varies in too few examples")
             continue
+        yield APPLIED
         matches = {path: _matches(sample.as_they_came(path)[:_MOST_EXAMPLES], target) for path in paths}
         copies = sum(int(found.any(axis=1).sum()) for found in matches.values())
         # If most features give the target away, it is a reconstruction, or the series is a straight line.
@@ -54,6 +60,51 @@ def target_leak(evidence: Evidence) -> Outcomes:
                     line=line_like(train, rf"\['{re.escape(str(path[-1]))}'\]"),
                 )
                 break
+
+
+def _in_tokens(evidence: Evidence) -> Outcomes:
+    """Judge sequences of ids by what reaches the loss, since many models shift their labels themselves."""
+    for tokens in evidence.training.watched.losses.tokens[:1] or _tokens_by_shapes(evidence):
+        if isinstance(tokens, CannotTell):
+            yield tokens
+            continue
+        yield APPLIED
+        if tokens.shift == 0 and tokens.can_copy is not False:
+            yield Suspicion(
+                "The targets that reach the loss are the model's own input ids, place by place, so it learns to copy.",
+                "Shift the targets by one, in the data or in the loss: compare `logits[:, :-1]` with `ids[:, 1:]`.",
+                line=line_like(evidence.train, _NAMES_LABELS) or tokens.line,
+            )
+        elif tokens.can_copy:
+            yield Suspicion(
+                "Each target is the next input id, and the prediction depends on that id, so the model can copy it.",
+                "Let each place see only those before it: use a causal mask, and no bidirectional layer.",
+                line=tokens.line,
+            )
+
+
+def _tokens_by_shapes(evidence: Evidence) -> Iterator[TokenTargets | CannotTell]:
+    """Where the loss shows no values, go by the batches, and by whether it takes their labels at full length."""
+    train, training = evidence.train, evidence.training
+    originals, targets = train.first.originals, train.sample.target_paths
+    columns = {path: originals.dense(path) for path in originals.paths}
+    rows = {path: each[:256] for path, each in columns.items() if each is not None and each.dtype.kind in "iu"}
+    rows = {path: each.reshape(len(each), -1) for path, each in rows.items() if each.squeeze().ndim == 2}
+    for target, path in itertools.product(targets, rows):
+        if path in targets or target not in rows or rows[path].shape != rows[target].shape:
+            continue
+        ids, labels = rows[path], rows[target]
+        shift = shift_between(ids, labels, labels > 0)
+        if shift not in (0, 1):
+            continue
+        calls = [call for call in evidence.loss_calls if "entropy" in call.name or "nll" in call.name]
+        is_whole = any(call.target[1:2] == ids.shape[1:] for call in calls)
+        if is_whole and training.model is not None and all(call.line == training.call for call in calls):
+            yield TokenTargets(shift, keras_can_copy(training.model, ids, shift), training.call)
+        elif shift == 0 and is_whole and not line_like(train, r"roll\(|shift|\b1:|:-1"):
+            yield TokenTargets(shift, None, calls[0].line)
+        elif shift == 0:
+            yield CannotTell("the labels are the input ids, and no loss was seen to show whether they are shifted")
 
 
 def _is_table(sample: Sample, path: KeyPath) -> bool:

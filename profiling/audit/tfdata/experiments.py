@@ -19,7 +19,7 @@ from dsource.pipeline.tfdata.loader import TfLoader
 from dsource.pipeline.tfdata.rebuild import OpaqueStageError
 from dsource.pipeline.tfdata.sizes import Sizes
 from dsource.pipeline.tfdata.stage import TfStage, read_pipeline, yields_datasets
-from dsource.profiling.audit.epoch import Epoch, EpochReader
+from dsource.profiling.audit.epoch import Epoch, EpochReader, Keeping
 from dsource.profiling.audit.pipeline import (
     Budget,
     Forecast,
@@ -69,14 +69,16 @@ class TfExperiments(TfGraph):
     def was_held_whole(self, stage: Stage) -> bool:
         return self._copy is not None and not self._copy.plan_of(as_tf(stage)).is_cut
 
-    def read_at(self, stage: Stage, most: int | None = None, *, unshuffled: bool = False) -> Epoch | None:
+    def read_at(
+        self, stage: Stage, most: int | None = None, *, unshuffled: bool = False, keeping: Keeping = "nothing"
+    ) -> Epoch | None:
         with _allowed_to_fail():
             if unshuffled:
                 dataset = self._copier.unbuffered(as_tf(stage))
             else:
                 dataset = self._copy and self._copy.up_to(as_tf(stage))
             if dataset is not None:
-                return self._read(dataset, batched=batching(stage) is not None, most=most)
+                return self._read(dataset, batched=batching(stage) is not None, most=most, keeping=keeping)
         return None
 
     @functools.cached_property
@@ -105,8 +107,10 @@ class TfExperiments(TfGraph):
     def _fitted(self, root: TfStage) -> FittedCopy:
         return FittedCopy(root, self._copier, self._sizes, self._budget, self._inputs.timeout)
 
-    def _read(self, dataset: tf.data.Dataset, *, batched: bool, most: int | None = None) -> Epoch:
-        return self._inputs.run(lambda: self._reader.read(dataset, batched=batched, most=most))
+    def _read(
+        self, dataset: tf.data.Dataset, *, batched: bool, most: int | None = None, keeping: Keeping = "nothing"
+    ) -> Epoch:
+        return self._inputs.run(lambda: self._reader.read(dataset, batched=batched, most=most, keeping=keeping))
 
     def _try_twice(self, stage: TfStage) -> Variation | None:
         if self._copy is None:

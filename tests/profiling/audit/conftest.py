@@ -1,10 +1,35 @@
 import numpy as np
 import pytest
 
-from dsource import DataSource
+from dsource import DataSource, nest
 from dsource.errors import MissingModeError
 from dsource.pipeline.tfdata.hooks import watch_call_sites
 from dsource.profiling import check
+
+
+class Loader:
+    """Arrays in batches of 25. For training, each epoch has a new order."""
+
+    def __init__(self, *arrays, shuffle=True):
+        self.arrays, self.rng = arrays, np.random.default_rng(0) if shuffle else None
+
+    def __iter__(self):
+        count = len(nest.flatten(self.arrays)[0])
+        rows = self.rng.permutation(count) if self.rng else np.arange(count)
+        for start in range(0, count, 25):
+            yield nest.map_structure(lambda array, part=rows[start : start + 25]: array[part], self.arrays)
+
+
+@pytest.fixture
+def alarms_of():
+    """Return a function from the arrays of train and eval to the findings and suspicions."""
+
+    def run(train, held_out=None):
+        validation = held_out and Loader(*held_out, shuffle=False)
+        audit = check(Loader(*train), validation_data=validation, duration=3600, timeout=3600)
+        return audit.findings + audit.suspicions
+
+    return run
 
 
 class Kit:

@@ -102,7 +102,7 @@ def test_no_mode_writes_a_cache_or_a_snapshot(kit, tmp_path):
             return stored.shuffle(400).batch(20)
 
     audit = assert_sound(Stored, duration=3600, timeout=3600)
-    assert [reading.examples for reading in audit.readings] == [(400, 400), (100, 100), (100, 100)]
+    assert [reading.examples for reading in audit.readings] == [(400, 400), (100, 100)]
     assert list(tmp_path.iterdir()) == []
 
 

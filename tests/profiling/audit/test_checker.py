@@ -48,12 +48,31 @@ def test_every_code_is_accounted_for(kit):
     outcomes = [
         *audit.passed,
         *audit.ignored,
+        *audit.inapplicable,
         *(one.code for one in (*audit.findings, *audit.suspicions, *audit.skipped)),
     ]
-    assert len(outcomes) == len(set(outcomes)) == 21
+    assert len(outcomes) == len(set(outcomes)) == 26
     assert [(reading.mode, reading.examples, reading.complete) for reading in audit.readings] == [
         ("train", (400, 400), True)
     ]
+
+
+def test_only_checks_that_could_have_failed_are_passed(kit):
+    texts = np.array([f"review number {index}" for index in range(500)], object)
+    audit = kit.check(kit.shuffled(texts).batch(20), kit.held_out(texts).batch(20))
+    for_other_data = {"channel-order", "rescaled-twice", "mask-misaligned", "boxes-misaligned", "mixed-sample-rates"}
+    assert for_other_data | {"non-finite", "steps-mismatch", "cache-never-fills"} <= set(audit.inapplicable)
+    assert {"split-leak", "frozen-order", "class-coverage"} <= set(audit.passed)
+    assert f"Read all of train and all of eval. Checks: {len(audit.passed)} passed" in audit_text(audit)
+
+
+def test_infer_is_read_only_if_it_has_data_of_its_own(kit):
+    def modes(for_infer):
+        batches = {"train": [(kit.x[:400], kit.y[:400])], "eval": [(kit.x[400:], kit.y[400:])], "infer": [for_infer]}
+        return [reading.mode for reading in check(lambda mode: batches[mode], duration=3600).readings]
+
+    assert modes(kit.x[400:]) == ["train", "eval"]
+    assert modes(1 - kit.x[400:]) == ["train", "eval", "infer"]
 
 
 def test_assert_sound_raises_the_report(kit):

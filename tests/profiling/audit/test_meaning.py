@@ -14,6 +14,7 @@ from dsource.profiling import Audit, assert_sound, check
 from dsource.profiling.audit.epoch import Epoch
 from dsource.profiling.audit.sample import MOST_EXAMPLES, OPENING
 from dsource.profiling.render.audit import audit_text
+from dsource.sources import ArraySource
 
 COUNT, CUT = 400, 300
 
@@ -80,6 +81,21 @@ def enlarged(masks, order, dtype):
     return SCENES.repeat(2, 1).repeat(2, 2), np.stack([ndimage.zoom(mask[..., 0], 2, dtype, order) for mask in masks])
 
 
+def shrunk(order):
+    """From 280 pixels a side to 120, which blends only a part of each border."""
+    places = np.meshgrid(*[(np.arange(120) + 0.5) * 280 / 120 - 0.5] * 2, indexing="ij")
+    large = (mask[..., 0].repeat(10, 0).repeat(10, 1) for mask in MASKS[:40])
+    masks = np.stack([ndimage.map_coordinates(mask, places, "float32", order) for mask in large])
+    return masks / 10 + PICTURES[:40].repeat(5, 1).repeat(5, 2)[:, :120, :120, 0] / 4, masks
+
+
+def small_objects():
+    scenes = np.zeros((COUNT, 84, 84, 1), "float32")
+    for scene, picture, top in zip(scenes, PICTURES, np.random.default_rng(0).integers(20, 30, COUNT), strict=True):
+        scene[top : top + 14, 30:44] = picture[::2, ::2]
+    return scenes
+
+
 def channels_first(pictures):
     return np.moveaxis(pictures, -1, 1)
 
@@ -129,6 +145,7 @@ SOUND = {
     "next tokens": lambda: (TOKENS[:, :-1], TOKENS[:, 1:]),
     "tokens with a hard label": lambda: (TOKENS, TOKENS.sum(axis=1) % 2),
     "nearest masks": lambda: enlarged(MASKS, 0, "uint8"),
+    "small objects on a plain background": lambda: (small_objects(), LABELS),
     "soft masks": lambda: (SCENES, ndimage.gaussian_filter(np.float32(MASKS > 0), (0, 0.5, 0.5, 0))),
     "loose masks": lambda: (SCENES, ndimage.maximum_filter(MASKS, (1, 5, 5, 1))),
     "masks with a drawn border": lambda: (SCENES, (MASKS > 0) + 1 * (ndimage.maximum_filter(MASKS, (1, 3, 3, 1)) > 0)),
@@ -155,6 +172,30 @@ def test_sound_data_raises_no_alarm(name):
 def test_an_element_may_be_one_dict(name, target):
     result = audit(*FAULTS[name](), pack=lambda x, y: {"image": x, target: y})
     assert [suspicion.code for suspicion in result.suspicions] == [name.partition(":")[0]]
+
+
+def test_copies_are_named_by_the_indices_of_the_source_and_drawn():
+    held_out, labels = PICTURES[CUT:].copy(), LABELS[CUT:].copy()
+    held_out[[7, 40]], labels[[7, 40]] = 0.8 * PICTURES[[211, 3], :, ::-1] + 0.1, LABELS[[211, 3]]
+    held_out[90], labels[90] = PICTURES[150], LABELS[150]
+    result = check(ArraySource(PICTURES[:CUT], LABELS[:CUT], validation_data=(held_out, labels)), duration=3600)
+    assert [suspicion.code for suspicion in result.suspicions] == ["split-leak"]
+    assert str(result.copies[0]) == "eval 90 (val[90]) equals train 150 (train[150])"
+    assert sorted((copy.eval, copy.train) for copy in result.copies[1:]) == [(7, 211), (40, 3)]
+    assert result.exhibits[0].png in result.to_html()
+    assert json.loads(result.to_json())["copies"][0]["eval"] == 90
+
+
+def test_one_copy_is_listed_but_no_suspicion():
+    result = audit(in_eval(PICTURES, np.concatenate([PICTURES[CUT:-1], 0.9 * PICTURES[:1]])), LABELS)
+    assert ([copy.eval for copy in result.copies], result.suspicions) == ([99], ())
+    assert "train indices are only places" in result.notes[0]
+    assert result.exhibits[0].png in result.to_html()
+
+
+def test_masks_that_are_shrunk_by_blending_are_suspected(alarms_of):
+    assert [alarm.code for alarm in alarms_of(shrunk(order=1))] == ["mask-interpolated"]
+    assert alarms_of(shrunk(order=0)) == ()
 
 
 def test_too_little_data_cannot_tell():

@@ -55,8 +55,7 @@ SOUND = {
 
 @pytest.mark.parametrize("name", FROZEN_ORDER)
 def test_frozen_order(kit, name):
-    codes = kit.codes(FROZEN_ORDER[name](kit))
-    assert codes == (["frozen-batches", "frozen-order"] if name == "numpy" else ["frozen-order"])
+    assert kit.codes(FROZEN_ORDER[name](kit)) == ["frozen-order"]
 
 
 @pytest.mark.parametrize("name", FROZEN_BATCHES)
@@ -82,7 +81,7 @@ def test_global_seed_freezes_a_shuffle_inside_a_function(kit):
 
 def test_data_that_never_shuffles_is_a_fault_only_if_it_is_for_training(kit):
     data = kit.train().batch(20)
-    assert kit.codes(data) == ["frozen-batches", "frozen-order"]
+    assert kit.codes(data) == ["frozen-order"]
     bare = check(data)
     assert bare.findings == ()
     assert "for training, shuffle" in bare.notes[0]

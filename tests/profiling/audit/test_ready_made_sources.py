@@ -102,7 +102,7 @@ def test_ready_made_source_is_sound(name, kit, tmp_path, monkeypatch):
         # It would otherwise look for the data set in its public bucket.
         monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", True)
     audit = assert_sound(BUILDERS[name](tmp_path), batch_size=8, max_examples=200, duration=3600, timeout=3600)
-    assert [reading.mode for reading in audit.readings] == ["train", "eval", "infer"]
+    assert [reading.mode for reading in audit.readings] == ["train", "eval"]
     assert {"spec-mismatch", "frozen-order", "poor-mixing", "scale-mismatch"} <= set(audit.passed)
 
 

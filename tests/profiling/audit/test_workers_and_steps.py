@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from dsource.inputs import as_source
 from dsource.profiling import check
-from dsource.profiling.audit.checker import Options, audit
+from dsource.profiling.audit.checker import Loop, Options, audit
 from dsource.profiling.audit.evidence import Training
 
 X = np.random.default_rng(0).random((96, 16)).astype("float32")
@@ -157,8 +157,8 @@ def test_steps_against_ten_training_batches_and_four_of_eval(kit, endless, optio
     if endless:
         train, held_out = train.repeat(), held_out.repeat()
     source = as_source(train.batch(7), validation_data=held_out.batch(8))
-    settings = Options(None, (), 300, 3600, 3600, progress=False, strict=False)
-    assert alarms(audit(source, "script", settings, Training(options=options))) == expected
+    settings = Options((), 300, 3600, 3600, progress=False, strict=False)
+    assert alarms(audit([Loop(source, Training(options=options), None)], "script", settings)) == expected
 
 
 def test_folders_that_number_their_classes_differently(tmp_path):
