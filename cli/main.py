@@ -19,6 +19,7 @@ COMMANDS = {
     "tune": "Try fixes for a slow pipeline, and patch your code with those that win.",
     "check": "Find data that is silently wrong.",
     "show": "Draw examples as the model will see them.",
+    "prepare": "Decode the data once, into a store that is many times faster to read.",
     "train": "Train with per-example gradients, clipping or privacy.",
     "score": "Rank examples by loss and self-influence.",
     "report": "Show a saved result.",

@@ -131,6 +131,16 @@ class DataSource(abc.ABC):
         with open_inputs(self, mode, batch_size) as inputs:
             trace_inputs(inputs, path, skip_runs)
 
+    def prepare(self, path: str | os.PathLike[str]) -> Path:
+        """Read each mode once into a store in the folder `path`, which `dsource.sources.from_path` opens.
+
+        Data that is random or endless is refused. An earlier store there is replaced, and a run that was interrupted
+        is taken up again. Returns the folder.
+        """
+        from dsource.store.preparing import prepare
+
+        return prepare(self, path)
+
     def _specs_for_vis(self) -> tuple[Element, Element, Element]:
         from dsource.vis.gallery import open_gallery
 

@@ -27,12 +27,14 @@ class Indexed(abc.ABC):
         _missing_hint: How to get a mode that there is no split for.
         _prefers_dataset: Whether to give a Dataset on Keras' other backends too, if TensorFlow is installed.
         _avoids_tensorflow: Whether to give NumPy batches on every backend, unless TensorFlow is imported already.
+        _has_decoded_pictures: Whether its pictures are resized bytes, which a store may round to bytes again.
     """
 
     _missing_hint = "Add that split."
     _follows_batch_size = True
     _prefers_dataset = False
     _avoids_tensorflow = False
+    _has_decoded_pictures = False
 
     def __init__(self, lengths: Mapping[str, int], *, shuffle: bool, seed: int | None) -> None:
         self._lengths = dict(lengths)

@@ -21,6 +21,8 @@ from dsource.spec import Spec
 class DemoSource(IndexedSource):
     """Digit JPEGs, drawn once into the user's cache. The data is right and the pipeline is slow, on purpose."""
 
+    _has_decoded_pictures = True
+
     def __init__(
         self, *, image_size: int | tuple[int, int] = 32, shuffle: bool = True, seed: int | None = None
     ) -> None:

@@ -2,8 +2,11 @@
 
 import abc
 import copy
+import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypeVar, overload
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import numpy as np
 
@@ -18,6 +21,10 @@ from dsource.sources.labels import Labels, options_for_recorded
 from dsource.sources.layout import Layout
 from dsource.sources.preparation import Preparation
 
+if TYPE_CHECKING:
+    from dsource.store.readings import Provenance
+
+_LABEL_OPTIONS = ("class_names", "task")
 _AnySource = TypeVar("_AnySource")
 
 
@@ -62,6 +69,27 @@ class IndexedSource(Indexed, DataSource):
 
     def _options_for(self, recorded: Recorded) -> dict[str, object]:
         return options_for_recorded(self.layout.label, recorded)
+
+    def _provenance(self) -> "Provenance":
+        """Return what a store of this source keeps beside the examples."""
+        from dsource.store.format import Facts
+        from dsource.store.readings import Provenance
+
+        layout, (args, options) = self.layout, self._arguments
+        about_labels = tuple(option for option in layout.chosen_by_data if option in _LABEL_OPTIONS)
+        facts = Facts(
+            is_one_record_each=layout.is_one_record_each and about_labels == layout.chosen_by_data,
+            label_origin=layout.label.origin if layout.label else "",
+            task=layout.task,
+            chosen_by_data=about_labels,
+        )
+        if layout.root is None:
+            return Provenance(facts, layout.format)
+        files = [f"{layout.root}{os.sep}{file}" for file in itertools.chain(*layout.files.values(), layout.other_files)]
+        given = args[0] if args else options.get("path", options.get("name"))
+        is_folder = isinstance(given, str | os.PathLike) and Path(given).expanduser().is_dir()
+        shown = {key: repr(value) for key, value in options.items() if key not in ("shuffle", "seed")}
+        return Provenance(facts, str(given), shown, files, layout.root if is_folder else None)
 
     def _at_own_size(self) -> Self:
         return self

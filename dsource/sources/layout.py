@@ -62,7 +62,9 @@ class Layout:
         splits: The number of examples in each.
         features: The kind of each. An only feature may have an empty name.
         files: Those that hold each split's examples, as paths from `root`.
+        other_files: Those that were read beside them, such as masks and tables of labels.
         chosen_by_data: The options that were not given, and that the examples' values or sizes settled.
+        is_one_record_each: False for a store whose examples may each hold something of several records.
     """
 
     format: str
@@ -71,7 +73,9 @@ class Layout:
     label: Label | None
     root: Path | None = None
     files: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict, repr=False)
+    other_files: Sequence[str] = dataclasses.field(default=(), repr=False)
     chosen_by_data: tuple[str, ...] = ()
+    is_one_record_each: bool = True
     left_out: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
 
@@ -81,11 +85,13 @@ class Layout:
 
     def completed(self, summary: Summary, listing: Listing | None = None) -> Self:
         """Return the layout with the notes that were taken, and with every file of `listing` accounted for."""
+        other_files = sorted(summary.files.difference(*self.files.values()))
         if listing is not None:
             self._name_unread_files(listing, summary)
         return dataclasses.replace(
             self,
-            root=listing.root if listing else None,
+            root=listing.root if listing else self.root,
+            other_files=other_files,
             chosen_by_data=tuple(sorted(summary.chosen_by_data)),
             left_out=tuple(summary.left_out),
             remarks=tuple(summary.remarks),

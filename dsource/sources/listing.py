@@ -21,7 +21,7 @@ STRAY, POSSIBLE, LABELED = range(3)
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "lost+found", "$recycle.bin", "icon\r"}
 _LITTER |= {"_success", "_temporary", "_metadata", "_common_metadata"}  # Spark's and Dask's
 _LITTER_STARTS = (".", "~$", "dsource-", "paxheader")
-_NO_DATA_BESIDE = {"run.json", "pyvenv.cfg"}  # They mark a training run and a Python environment.
+_NO_DATA_BESIDE = {"run.json", "dsource.json", "pyvenv.cfg"}  # They mark a run, a store and a Python environment.
 _COMPRESSED = ("gz", "gzip", "bz2", "xz", "zst", "lz4", "zip")
 _SHARD = re.compile(r"(?P<before>.*?)(?P<number>\d+)(?P<after>[-_]of[-_](?P<total>\d+))", re.IGNORECASE)
 _HASH = re.compile(r"(?<![a-z])(?=[a-f]*\d)[0-9a-f]{8,}(-[0-9a-f]{4,})*")

@@ -53,6 +53,11 @@ def from_path(
         options: Those of the format's source, such as `label_key` and `image_size`.
     """
     listing = pictures.list_with_named_pictures(path, exclude) if format != "table" else list_files(path, exclude)
+    if format is None and "dsource.json" in listing.files:
+        from dsource.sources import stored  # Only now, since checking a manifest takes a library of its own.
+
+        _check_options(listing, stored.source_class(listing), options)
+        return stored.source_class(listing)(listing, **options)  # type: ignore[arg-type, call-arg]
     if format is None:
         claims = {name: kind.claim(listing) for name, kind in FORMATS.items()}
         format = _choose(listing, {name: claim for name, claim in claims.items() if claim.files})

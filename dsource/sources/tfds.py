@@ -93,7 +93,10 @@ class TfdsSource(IndexedSource):
             label = Label("", task, self._stored[1], tuple(nest.flatten(self._keys[1])))
         lengths = {split: len(records) for split, records in self._records.items()}
         layout = Layout("a tensorflow-datasets data set", lengths, feature_kinds(features), label)
-        layout = dataclasses.replace(layout.completed(summary, listing), root=Path(builder.data_dir))
+        files = {split: records.files for split, records in self._records.items()}
+        layout = dataclasses.replace(
+            layout.completed(summary, listing), root=Path(builder.data_dir), files=files, other_files=()
+        )
         super().__init__(layout, features, one_hot=one_hot, shuffle=shuffle, seed=seed)
 
     def _spec_of(self, split: str) -> Element:
@@ -237,6 +240,7 @@ class _SplitRecords:
         if not len(self):
             raise DsourceError(f"The split {split!r} of {builder.name} is empty. Choose a larger one.")
         self._builder, self._split = builder, split
+        self.files = [Path(part.filename).name for part in self._parts]
 
     def __len__(self) -> int:
         return sum(part.take for part in self._parts)

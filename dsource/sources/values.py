@@ -102,6 +102,7 @@ def says_the_same(one: pa.ChunkedArray, other: pa.ChunkedArray) -> bool:
 
 
 def spelling(text: str) -> str:
+    text = re.sub(r"\x1b\[[\d;]*m|\x00", "", text)  # A terminal's colours, and the padding of fixed-width exports.
     return " ".join(unicodedata.normalize("NFKC", text).casefold().rstrip(".").split())
 
 

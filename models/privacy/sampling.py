@@ -120,6 +120,11 @@ def examples_of_source(source: DataSource, class_weight: ClassWeight) -> Example
             f"{type(source).__name__} has get_examples but an unknown length. Poisson sampling needs get_epoch_length."
         )
 
+    if not getattr(getattr(source, "layout", None), "is_one_record_each", True):
+        raise DsourceError(
+            "An example in this store may hold something of several records, so no guarantee could hold. Prepare it "
+            "from files or arrays, with every size and scale given as an option, or train on the original data."
+        )
     by_data = getattr(getattr(source, "layout", None), "chosen_by_data", ())
     chosen = " and ".join(sorted({"sample_rate", "seconds", "bit_depth"}.intersection(by_data)))
     if chosen:

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,9 @@ from dsource.sources.labels import Labels
 from dsource.sources.layout import Layout
 from dsource.sources.tables.columns import Column, Numbers, Pictures, mean_and_deviation
 from dsource.spec import Spec
+
+if TYPE_CHECKING:
+    from dsource.store.readings import Provenance
 
 MAX_ENCODED_WIDTH = 100_000
 _SHOWN_COLUMNS = 11
@@ -96,6 +99,18 @@ class ColumnSource(RowSource, EncodableSource):
         if self.layout.task == "regression":
             return f"{float(label):.7g}"
         return super().label_vis(label)
+
+    def _provenance(self) -> "Provenance":
+        found = super()._provenance()
+        kinds = {column.key: "prose" if getattr(column, "is_prose", False) else column.kind for column in self._columns}
+        # A missing number is read as the others' mean, and a category is numbered by the others.
+        stands_alone = set(kinds.values()) <= {"text", "prose", "picture"} and (
+            self._applied_scales is None or not self.scales
+        )
+        update: dict[str, object] = {"is_one_record_each": found.facts.is_one_record_each and stands_alone}
+        if self._applied_scales is None and "picture" not in kinds.values() and not self._label_form.one_hot:
+            update["columns"] = kinds
+        return dataclasses.replace(found, facts=found.facts.model_copy(update=update))
 
     def _apply(self, scales: Scales) -> None:
         self._applied_scales = scales

@@ -126,7 +126,7 @@ class Texts(Column):
     def __init__(self, key: str, texts: pa.ChunkedArray, *, is_prose: bool) -> None:
         super().__init__(key, Spec((), "string"))
         self._cells = Blobs(texts.cast(pa.binary()))
-        self.width = _PROSE_WIDTH if is_prose else _PHRASE_WIDTH
+        self.is_prose, self.width = is_prose, _PROSE_WIDTH if is_prose else _PHRASE_WIDTH
 
     def read(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         return {self.key: self._cells[rows]}

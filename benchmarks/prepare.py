@@ -1,0 +1,75 @@
+"""A prepared store against Keras' folder reader and against Grain with ArrayRecord, in interleaved rounds.
+
+500×375 JPEGs are read shuffled at 224×224, in batches of 32. The files are in the system's cache for every reader.
+Needs grain. Exits with 1 if a target is missed.
+"""
+
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import grain
+import keras
+import numpy as np
+from array_record.python.array_record_module import ArrayRecordWriter
+from image_folder import epoch_seconds, write_folder
+
+from dsource.sources import from_path
+
+COUNT, SIDE, BATCH, ROUNDS = 2048, 224, 32, 3
+PLAIN, KERAS, FLOATS, GRAIN, BYTES = "ImageFolderSource", "Keras", "store, float32", "Grain, uint8", "store, uint8"
+
+
+def grain_batches(store, path: str, threads: int):
+    """The store's own bytes, in the uncompressed records of one example each that Grain's documentation advises."""
+    if not Path(path).exists():
+        writer = ArrayRecordWriter(path, "group_size:1,uncompressed")
+        for row in range(COUNT):
+            pixels, label = store.get_examples("train", [row])
+            writer.write(label.tobytes() + pixels.tobytes())
+        writer.close()
+
+    def parse(record: bytes):
+        return np.frombuffer(record, np.uint8, offset=8).reshape(SIDE, SIDE, 3), np.frombuffer(record, np.int64, 1)[0]
+
+    batches = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(path)).shuffle(seed=0).map(parse).batch(BATCH)
+    return batches.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads))
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        photos, store = Path(folder, "photos"), Path(folder, "store")
+        photos.mkdir()
+        write_folder(photos, "jpg", (500, 375), COUNT)
+        source, preparing = from_path(photos, image_size=SIDE), []
+        source.prepare(store)
+        as_bytes = from_path(store, rescale=False)
+        readers = {
+            PLAIN: [source.get_inputs("train", BATCH)],
+            KERAS: [keras.utils.image_dataset_from_directory(photos, image_size=(SIDE, SIDE), verbose=False)],
+            FLOATS: [from_path(store).get_inputs("train", BATCH)],
+            GRAIN: [grain_batches(as_bytes, f"{folder}/records", threads) for threads in (0, 2)],
+            BYTES: [as_bytes.get_inputs("train", BATCH)],
+        }
+        seconds = {name: [] for name in readers}
+        for _ in range(ROUNDS):
+            for name, ways in readers.items():
+                seconds[name] += map(epoch_seconds, ways)
+            start = time.perf_counter()
+            source.prepare(Path(folder, "again"))
+            preparing.append(time.perf_counter() - start)
+    best = {name: min(times) for name, times in seconds.items()}
+    for name in readers:
+        print(f"{name:20}{COUNT / best[name]:10,.0f} pictures/s")
+    floats, uint8, epochs = best[KERAS] / best[FLOATS], best[GRAIN] / best[BYTES], min(preparing) / best[PLAIN]
+    print(f"float32: {floats:.1f} times Keras (target 10). uint8: {uint8:.1f} times Grain (target 2).")
+    print(f"Preparing: {epochs:.2f} epochs of the plain reader (target at most 2).")
+    return int(floats < 10 or uint8 < 2 or epochs > 2)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,156 @@
+"""The files that a store came from, and what has become of them since."""
+
+import collections
+import contextlib
+import hashlib
+import os
+import stat
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from dsource import elements, nest
+from dsource.pipeline.stage import Stage
+from dsource.store.format import MANIFEST, Origin
+from dsource.usercode import is_users_file
+
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/zoneinfo/")
+_CODE_SUFFIXES = (".py", ".ipynb")
+_NO_DATA_SUFFIXES = (".pyc", ".so", ".log")
+_watchers: list[set[str]] = []
+_is_hooked = False
+
+
+class Changes(NamedTuple):
+    """The data files that changed, were removed or were added, the code that changed, and whether all data is gone."""
+
+    data: list[str]
+    code: list[str]
+    is_gone: bool
+
+
+@contextlib.contextmanager
+def watching_files() -> Iterator[set[str]]:
+    """Give a set that gains each file which Python opens for reading inside the block."""
+    global _is_hooked
+    if not _is_hooked:  # A hook can never be removed, so there is one for all blocks.
+        sys.addaudithook(_note_open)
+        _is_hooked = True
+    _watchers.append(opened := set[str]())
+    try:
+        yield opened
+    finally:
+        _watchers[:] = [other for other in _watchers if other is not opened]
+
+
+def _note_open(event: str, arguments: tuple[object, ...]) -> None:
+    if _watchers and event == "open":
+        path, _, flags = arguments
+        if (
+            isinstance(path, str | bytes | os.PathLike)
+            and isinstance(flags, int)
+            and not flags & (os.O_WRONLY | os.O_RDWR)
+        ):
+            for opened in _watchers:
+                opened.add(os.path.abspath(os.fsdecode(path)))  # noqa: PTH100
+
+
+def files_named_in(root: Stage) -> set[str]:
+    """Return the files whose names a tf.data pipeline starts from. TensorFlow opens them unseen by Python."""
+    found: set[str] = set()
+    for stage in root.walk(inner=True):
+        held = list(vars(stage.dataset).values()) if elements.is_tf_dataset(stage.dataset) else []
+        for tensor in nest.flatten([value for value in held if not isinstance(value, dict)]):
+            if elements.is_a(tensor, "tensorflow", "_EagerTensorBase") and tensor.dtype == "string":
+                names = [os.fsdecode(name) for name in elements.to_array(tensor).flat if b"\0" not in name]
+                if any(map(os.path.isfile, names[:10])):
+                    found.update(map(os.path.abspath, names))
+    return found
+
+
+def users_files(opened: Iterable[str]) -> list[str]:
+    """Return those that are the user's, and not a library's, the system's or a hidden setting."""
+    home = str(Path.home() / ".")
+    is_own_folder: dict[str, bool] = {}
+    kept = []
+    for file in opened:
+        folder, name = os.path.split(file)
+        if folder not in is_own_folder:
+            is_own_folder[folder] = is_users_file(file) and not file.startswith(_SYSTEM_FOLDERS)
+        is_setting = name in ("keras.json", "matplotlibrc") or (folder == home and name.startswith("."))
+        if is_own_folder[folder] and not is_setting and not name.endswith(_NO_DATA_SUFFIXES):
+            kept.append(file)
+    return kept
+
+
+def origin_of(target: str, options: dict[str, str], files: Collection[str], root: Path | None = None) -> Origin:
+    """Return the state of these files now. Files that are added below `root`, or beside several of them, count too."""
+    code = {file: _digest(file) for file in sorted(files) if file.endswith(_CODE_SUFFIXES)}
+    states = {file: _state(file) for file in sorted(files) if file not in code}
+    data = {file: state for file, state in states.items() if state}
+    by_suffix = collections.defaultdict(list)
+    for file in data:
+        by_suffix[_suffix(file)].append(file)
+    counts: dict[str, dict[str, int]] = collections.defaultdict(dict)
+    for suffix, alike in by_suffix.items():
+        if root or len(alike) > 2:
+            counts[str(root or os.path.commonpath(alike))][suffix] = 0
+    # Files that lie far apart have a vast folder in common, which is not watched.
+    found = {folder: _counted(folder, counts[folder], None if root else 1000 + 5 * len(data)) for folder in counts}
+    return Origin(
+        target=target,
+        options=options,
+        files=data,
+        counts={folder: count for folder, count in found.items() if count},
+        code={file: digest for file, digest in code.items() if digest},
+    )
+
+
+def changes_since(origin: Origin) -> Changes:
+    states = {file: _state(file) for file in origin.files}
+    data = [f"{file} has changed" for file, state in states.items() if state and state != origin.files[file]]
+    data += [f"{file} is gone" for file, state in states.items() if state is None]
+    for folder, counts in origin.counts.items() if not data else ():
+        now = _counted(folder, counts, None)
+        data += [
+            f"{folder} had {n:,} {kind} files, and has {now[kind]:,}" for kind, n in counts.items() if now[kind] != n
+        ]
+    code = [file for file, digest in origin.code.items() if _digest(file) not in (digest, "")]
+    return Changes(data, code, is_gone=bool(states) and not any(states.values()))
+
+
+def _state(file: str) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        found = os.stat(file)  # noqa: PTH116
+        if stat.S_ISREG(found.st_mode):
+            return found.st_size, found.st_mtime_ns
+    return None
+
+
+def _digest(file: str) -> str:
+    with contextlib.suppress(OSError):
+        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    return ""
+
+
+def _suffix(file: str) -> str:
+    return os.path.splitext(file)[1].lower()  # noqa: PTH122
+
+
+def _counted(top: str, suffixes: Collection[str], most: int | None) -> dict[str, int]:
+    """Return the number of files of each suffix, without hidden ones and dsource's own. Past `most` entries, none."""
+    counts, seen, visited = dict.fromkeys(suffixes, 0), 0, set()
+    for folder, inner, files in os.walk(top, followlinks=True):
+        seen += len(inner) + len(files)
+        if most and seen > most:
+            return {}
+        real = os.path.realpath(folder)
+        if real in visited or MANIFEST in files or "run.json" in files:
+            inner[:], files = [], []
+        visited.add(real)
+        inner[:] = [name for name in inner if not name.startswith(".")]
+        for suffix in (_suffix(name) for name in files if not name.startswith((".", "dsource-"))):
+            if suffix in counts:
+                counts[suffix] += 1
+    return counts
