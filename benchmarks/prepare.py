@@ -16,12 +16,23 @@ import grain
 import keras
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordWriter
-from image_folder import epoch_seconds, write_folder
+from image_folder import epoch_seconds
+from matplotlib.cbook import get_sample_data
+from PIL import Image
 
 from dsource.sources import from_path
 
 COUNT, SIDE, BATCH, ROUNDS = 2048, 224, 32, 3
 PLAIN, KERAS, FLOATS, GRAIN, BYTES = "ImageFolderSource", "Keras", "store, float32", "Grain, uint8", "store, uint8"
+
+
+def write_photographs(folder: Path) -> None:
+    """Cuts from the photograph of Grace Hopper that comes with Matplotlib."""
+    photograph = Image.open(get_sample_data("grace_hopper.jpg"))
+    for number in range(COUNT):
+        path, top = folder / str(number % 8) / f"{number}.jpg", number % 225
+        path.parent.mkdir(parents=True, exist_ok=True)
+        photograph.crop((number % 12, top, number % 12 + 500, top + 375)).save(path, quality=92)
 
 
 def grain_batches(store, path: str, threads: int):
@@ -43,8 +54,7 @@ def grain_batches(store, path: str, threads: int):
 def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         photos, store = Path(folder, "photos"), Path(folder, "store")
-        photos.mkdir()
-        write_folder(photos, "jpg", (500, 375), COUNT)
+        write_photographs(photos)
         source, preparing = from_path(photos, image_size=SIDE), []
         source.prepare(store)
         as_bytes = from_path(store, rescale=False)

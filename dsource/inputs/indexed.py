@@ -1,15 +1,18 @@
 """Examples that are read by index: their modes, their shuffling, and their batches for tf.data or as NumPy."""
 
 import abc
+import collections
 import functools
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
 from dsource import elements, keras_compat, nest
 from dsource.errors import DsourceError, MissingModeError
+from dsource.machine import usable_cores
 from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.pipeline.python.batches import RegeneratedBatches
@@ -92,6 +95,16 @@ class Indexed(abc.ABC):
         if self._avoids_tensorflow and "tensorflow" not in sys.modules:
             return False
         return keras_compat.is_tensorflow_wanted(even_on_other_backends=self._prefers_dataset)
+
+    def _in_order(self, split: str, start: int, size: int) -> Iterator[Element]:
+        """Yield the NumPy batches from the example `start` on. Each core reads one ahead, so memory stays flat."""
+        length, ahead = self._lengths[split], collections.deque[Future[Element]]()
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            for first in range(start, length, size):
+                ahead.append(pool.submit(self._read, split, np.arange(first, min(first + size, length))))
+                if len(ahead) > usable_cores():
+                    yield ahead.popleft().result()
+            yield from (future.result() for future in ahead)
 
     # As NumPy.
 

@@ -4,9 +4,11 @@ An array whose size varies is stored flat, one example after the other, beside a
 stored so too, as its bytes.
 """
 
+import collections
 import functools
 import json
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -26,6 +28,7 @@ SPLITS = ("train", "val", "test", "unlabeled")
 Scaling = Literal["", "* (1 / 255)", "/ 255"]
 # TensorFlow takes over an array that is aligned like this, and copies any other.
 _ALIGNMENT = 64
+_LEAST_REUSED_BYTES, _MOST_UNUSED = 2**20, 8
 
 
 class _Record(pydantic.BaseModel):
@@ -147,6 +150,7 @@ class MappedLeaf:
         self.spec, self._scaling = leaf.spec, leaf.scaling
         if leaf.scaling and not rescale:
             self.spec, self._scaling = Spec(leaf.shape, "uint8"), ""
+        self._memory = _BatchMemory()
         self._values = _mapped(folder / leaf.file)
         self._shapes = _mapped(folder / leaf.shapes) if leaf.shapes else None
         is_whole = self._values.shape == (length, *leaf.shape)
@@ -181,7 +185,7 @@ class MappedLeaf:
             yield self._values[self._starts[row] : self._starts[row + 1]].reshape(self._shapes[row])
 
     def _gathered(self, rows: np.ndarray) -> np.ndarray:
-        batch = _aligned((len(rows), *self._values.shape[1:]), self.spec.dtype)
+        batch = self._memory.empty((len(rows), *self._values.shape[1:]), self.spec.dtype)
         if self._values.dtype == batch.dtype:
             return self._values.take(rows, axis=0, out=batch, mode="clip")  # The other modes copy twice.
         if math.prod(batch.shape[1:]) < 2**14:
@@ -203,8 +207,23 @@ def _mapped(path: Path) -> np.ndarray:
         raise DsourceError(f"{path} is missing or cut off ({error}). Prepare the data again.") from None
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
+class _BatchMemory:
+    """Aligned memory for batches. It is used again once nothing refers to it, since new pages are slow to come by."""
+
+    def __init__(self) -> None:
+        self._unused: collections.deque[np.ndarray] = collections.deque(maxlen=_MOST_UNUSED)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _LEAST_REUSED_BYTES:
+            return np.empty(shape, dtype)
+        try:
+            memory = self._unused.pop()
+        except IndexError:
+            memory = np.empty(0, np.uint8)
+        if len(memory) != size + _ALIGNMENT:
+            memory = np.empty(size + _ALIGNMENT, np.uint8)
+        # Views of this array keep it alive, since it does not itself have an array for its base.
+        lent = np.frombuffer(memory.data, np.uint8, size, offset=-memory.ctypes.data % _ALIGNMENT)
+        weakref.finalize(lent, self._unused.append, memory)
+        return lent.view(dtype).reshape(shape)

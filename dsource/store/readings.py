@@ -1,12 +1,10 @@
 """The ways to read one mode of a target once: by index, which can be taken up again, or in one pass."""
 
 import abc
-import collections
 import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +15,6 @@ from dsource.inputs import Inputs
 from dsource.inputs.arrays import Arrays
 from dsource.inputs.indexed import Indexed, for_mode
 from dsource.inputs.sources import declared_spec
-from dsource.machine import usable_cores
 from dsource.nest import Element
 from dsource.pipeline import randomness
 from dsource.store.format import Facts
@@ -100,13 +97,7 @@ class OwnReading(Reading):
         size = min(_MOST_IN_CHUNK, 1 + _CHUNK_BYTES // (1 + example_bytes))
         if self._source._varies_in_size(self.split):
             size = 1
-        length, ahead = self.length or 0, collections.deque[Future[Element]]()
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            for first in range(start, length, size):
-                ahead.append(pool.submit(self._source._read, self.split, np.arange(first, min(first + size, length))))
-                if len(ahead) > usable_cores():  # No more are read ahead, so that memory stays flat.
-                    yield ahead.popleft().result()
-            yield from (future.result() for future in ahead)
+        return self._source._in_order(self.split, start, size)
 
 
 class IndexReading(Reading):

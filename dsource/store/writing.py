@@ -20,7 +20,7 @@ from dsource.store.format import Leaf, Scaling, Split, in_structure, scaled, str
 
 # An .npy header is written last, when the length is known, into this much room at the start of the file.
 _HEADER_BYTES = 256
-_VALUES_AT_ONCE = 2**22
+_VALUES_AT_ONCE, _VALUES_IN_CACHE = 2**22, 2**15
 _LEAST_SIDE = 4
 
 
@@ -227,13 +227,17 @@ def _is_picture(shape: tuple[int, ...]) -> bool:
 
 def _as_bytes(array: np.ndarray, scaling: Scaling, *, is_rounded: bool) -> np.ndarray | None:
     """Return the bytes that give these values back, or None if there are none."""
-    whole = array
-    if array.dtype.kind == "f":
-        whole = np.rint(array * np.float32(255) if scaling else array)
-    if array.size and not 0 <= whole.min() <= whole.max() <= 255:
-        return None
-    pixels = whole.astype(np.uint8)
-    return pixels if is_rounded or np.array_equal(scaled(pixels, scaling, array.dtype), array) else None
+    pixels = np.empty(array.shape, np.uint8)
+    values, targets = array.reshape(-1), pixels.reshape(-1)
+    for start in range(0, len(values), _VALUES_IN_CACHE):
+        part, target = values[start : start + _VALUES_IN_CACHE], targets[start : start + _VALUES_IN_CACHE]
+        whole = np.rint(part * np.float32(255 if scaling else 1)) if array.dtype.kind == "f" else part
+        if not 0 <= whole.min() <= whole.max() <= 255:
+            return None
+        target[:] = whole
+        if not is_rounded and not np.array_equal(scaled(target, scaling, array.dtype), part):
+            return None
+    return pixels
 
 
 def _append(path: Path, arrays: Iterable[np.ndarray]) -> None:

@@ -59,6 +59,15 @@ def test_a_store_gives_what_its_source_does_and_numpy_reads_it_alone(photos):
     assert sorted(path.name for path in Path().iterdir()) == ["photos", "store"]
 
 
+def test_a_batch_that_is_kept_is_never_written_over(photos, monkeypatch):
+    monkeypatch.setattr("dsource.store.format._LEAST_REUSED_BYTES", 1)
+    store, expected = from_path(photos.prepare("store"), shuffle=False), everything(photos)[0]
+    views = [store.get_examples("train", [row])[0][0, 1:] for row in range(8)]
+    tensors = [x for x, _ in store.get_inputs("train", 1).repeat(3)]
+    np.testing.assert_equal(np.stack(views), expected[:, 1:])
+    np.testing.assert_equal(np.concatenate(tensors), np.concatenate([expected] * 3))
+
+
 def test_the_first_version_still_opens():
     store = from_path(Path(__file__).parent / "samples/store-1")
     features, labels = everything(store)

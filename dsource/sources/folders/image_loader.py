@@ -129,24 +129,30 @@ def _stretched(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     height, width, channels = pixels.shape
     if (height, width) == size:
         return pixels
-    above, below, down = _neighbours(height, size[0], 1)
-    left, right, across = _neighbours(width, size[1], channels)
+    above, below, down = _neighbours(height, size[0])
+    left, right, across = _neighbours(width, size[1])
+    across = np.repeat(across, channels)
 
     def blended(rows: np.ndarray) -> np.ndarray:
-        lines = pixels.reshape(height, -1)[rows]
-        first = lines.take(left, axis=1).astype(np.float32)
-        return first + (lines.take(right, axis=1) - first) * across
+        lines = pixels[rows]
+        first, second = (lines.take(columns, axis=1, mode="clip").reshape(len(rows), -1) for columns in (left, right))
+        return _between(first.astype(np.float32), second.astype(np.float32), across)
 
-    top = blended(above)
-    return np.rint(top + (blended(below) - top) * down[:, None]).reshape(*size, channels)
+    values = _between(blended(above), blended(below), down[:, None])
+    return np.rint(values, out=values).reshape(*size, channels)
+
+
+def _between(first: np.ndarray, second: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """Return `first + (second - first) * share`, in the memory of `second`."""
+    second -= first
+    second *= share
+    second += first
+    return second
 
 
 @functools.lru_cache(256)
-def _neighbours(old: int, new: int, channels: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return, for each value in a resized line, the two that it lies between and how far it is towards the second."""
+def _neighbours(old: int, new: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return, for each pixel of a resized line, the two that it lies between and how far it is towards the second."""
     places = (np.arange(new, dtype=np.float32) + np.float32(0.5)) * np.float32(old / new) - np.float32(0.5)
-    first, second = (
-        (np.clip(rounded(places), 0, old - 1).astype(np.intp)[:, None] * channels + np.arange(channels)).ravel()
-        for rounded in (np.floor, np.ceil)
-    )
-    return first, second, np.repeat(places - np.floor(places), channels)
+    first, second = (np.clip(rounded(places), 0, old - 1).astype(np.intp) for rounded in (np.floor, np.ceil))
+    return first, second, places - np.floor(places)

@@ -7,8 +7,9 @@ import dataclasses
 import functools
 import math
 import os
+import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -18,6 +19,7 @@ from tqdm import tqdm
 
 from dsource.errors import DsourceError
 from dsource.inputs.indexed import tensor_reader
+from dsource.keras_compat import is_tensorflow_wanted
 from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.sources import names, values
@@ -146,6 +148,14 @@ class ImageFolderSource(RowSource):
 
     def _read_features(self, rows: np.ndarray) -> Element:
         return self._loader.read([self._paths[row] for row in rows])
+
+    def _in_order(self, split: str, start: int, size: int) -> Iterator[Element]:
+        """TensorFlow's decoders are the faster, and need no lock. They are worth its import only for many pictures."""
+        is_worth_importing = self._lengths[split] - start > MOST_CHECKED and is_tensorflow_wanted()
+        if not is_worth_importing and not sys.modules.get("tensorflow"):
+            return super()._in_order(split, start, size)
+        batches = self._pipeline(split, tf.data.Dataset.range(start, self._lengths[split]), min(size, 256))
+        return batches.prefetch(1).as_numpy_iterator()
 
     def _checked_decoders(self, rows: np.ndarray) -> np.ndarray:
         for row in rows[self._decoders[rows] == _UNCHECKED]:
