@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from dsource.inputs import Inputs
 
-MODEL_HELP = "mlp, lenet5, a .keras file, or file.py:NAME for a model or a function or class that makes one."
+MODEL_HELP = "mlp, lenet5, linear, a .keras file, or file.py:NAME for a model or a function or class that makes one."
 DEMO_MODEL = "lenet5"
 
 

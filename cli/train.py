@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from pathlib import Path
 
 import click
 
@@ -53,7 +54,7 @@ COUNT, POSITIVE = click.IntRange(min=1), Number(min=0, min_open=True)
 
 @click.command(epilog=TARGET_HELP)
 @target_arguments
-@click.option("--model", help=f"{MODEL_HELP}  [default: a script's own, or mlp]")
+@click.option("--model", help=f"{MODEL_HELP}  [default: a script's own, or mlp; if private, linear]")
 @click.option("--widths", callback=_widths, metavar="N,N", help="The hidden layers of mlp.  [default: 128,64]")
 @click.option("--activation", help="The activation of mlp.  [default: relu]")
 @click.option("--loss", help="crossentropy, hinge, a Keras name, or file.py:NAME.  [default: what suits the labels]")
@@ -67,7 +68,13 @@ COUNT, POSITIVE = click.IntRange(min=1), Number(min=0, min_open=True)
 @click.option("--method", type=click.Choice(METHODS), help="How per-example gradients are found.  [default: auto]")
 @click.option("--noise-multiplier", type=POSITIVE, help="Train privately, with noise of this many clip norms.")
 @click.option("--epsilon", type=POSITIVE, help="Train privately within this budget; alone, it chooses the noise.")
-@click.option("--delta", type=Number(0, 1, min_open=True, max_open=True), help="Epsilon's delta.  [default: 1e-5]")
+@click.option(
+    "--delta",
+    type=Number(0, 1, min_open=True, max_open=True),
+    help="Epsilon's delta.  [default: a tenth of 1 / examples, at most 1e-5]",
+)
+@click.option("--privacy-unit", metavar="COLUMN", help="Protect all rows with one value there, as of a person; or row.")
+@click.option("--public-statistics", is_flag=True, default=None, help="The model's layers were adapted to public data.")
 @click.option("--devices", type=click.IntRange(1, _MAX_DEVICES), help="Split each batch over this many GPUs.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="Seeds weights, dropout and order, but never noise.")
 @click.option("-o", "--output", type=click.Path(file_okay=False), help="A folder for checkpoints and the final model.")
@@ -94,6 +101,7 @@ def command(
     \b
     dsource train demo --model lenet5 --clip-norm 1 --output run
     dsource train demo --output run --resume --epochs 10
+    dsource train visits.csv --epsilon 3 --privacy-unit patient --output private
     """
     if resume and output is None:
         raise DsourceError("--resume needs the run's folder. Add --output FOLDER.")
@@ -109,6 +117,7 @@ def command(
     flags = dataclasses.replace(flags, model=resolve_model_name(flags.model))
     if flags.is_private and (service or workers):
         raise DsourceError(NOT_PRIVATE)
+    json_file = Path(json_path or "").absolute()  # A script may change the working folder.
     claim_outputs([output, json_path], inputs=[target])
     # This is real training, so a pipeline's own files are written. A script that is stopped still saves nothing.
     current_guard().only_looks = False
@@ -130,4 +139,6 @@ def command(
         result = run(
             flags, folder, named_data=data, load_target=load, load_object=load_model_or_loss, say=say, serve=serve
         )
+    if result.privacy and folder and json_path != "-" and folder.path in json_file.parents:
+        result = result.publishable()
     deliver_text(result, json_path)

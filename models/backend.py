@@ -7,7 +7,7 @@ import keras
 
 if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
     from dsource.models.tensorflow.batches import densify
-    from dsource.models.tensorflow.measuring import Measurer, build_network
+    from dsource.models.tensorflow.measuring import Measurer, build_network, compiled
     from dsource.models.tensorflow.python_calls import losses_from_python, own_errors_unwrapped
     from dsource.models.tensorflow.sampled_step import (
         CheckpointText,
@@ -19,7 +19,7 @@ if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
     from dsource.models.tensorflow.trainer import Trainer
 elif keras.backend.backend() == "jax":
     from dsource.models.jax.batches import densify
-    from dsource.models.jax.measuring import Measurer, build_network
+    from dsource.models.jax.measuring import Measurer, build_network, compiled
     from dsource.models.jax.python_calls import losses_from_python, own_errors_unwrapped
     from dsource.models.jax.trainer import (
         CheckpointText,
@@ -34,7 +34,7 @@ else:
     from dsource.models.step.wrapper import Wrapper as Trainer
 
     CheckpointText = Measurer = SampledStep = as_train_function = build_network = check_private_devices = None
-    densify = epoch_for_keras = losses_from_python = None
+    compiled = densify = epoch_for_keras = losses_from_python = None
     own_errors_unwrapped = contextlib.nullcontext
 
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "as_train_function",
     "build_network",
     "check_private_devices",
+    "compiled",
     "densify",
     "epoch_for_keras",
     "losses_from_python",

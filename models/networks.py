@@ -12,7 +12,7 @@ from dsource.nest import Element, KeyPath
 if TYPE_CHECKING:
     import keras
 
-REFERENCE_NETWORKS = ("mlp", "lenet5")
+REFERENCE_NETWORKS = ("mlp", "lenet5", "linear")
 DEFAULT_WIDTHS = (128, 64)
 DEFAULT_ACTIVATION = "relu"
 _LENET_SIDE = 32
@@ -23,7 +23,13 @@ _MAX_PARAMETERS = 250_000_000
 
 
 def mlp(
-    features: Element, outputs: int, *, widths: Sequence[int] = DEFAULT_WIDTHS, activation: str = DEFAULT_ACTIVATION
+    features: Element,
+    outputs: int,
+    *,
+    widths: Sequence[int] = DEFAULT_WIDTHS,
+    activation: str = DEFAULT_ACTIVATION,
+    name: str = "mlp",
+    **last_layer: object,
 ) -> "keras.Model":
     """Return dense layers on all numeric features, flattened and joined, with logits of shape (batch, outputs).
 
@@ -66,7 +72,12 @@ def mlp(
         x = keras.layers.Concatenate()(rows)
     for width in widths:
         x = keras.layers.Dense(width, activation)(x)
-    return _model(features, inputs, keras.layers.Dense(outputs)(x), "mlp")
+    return _model(features, inputs, keras.layers.Dense(outputs, **last_layer)(x), name)
+
+
+def linear(features: Element, outputs: int, *, has_bias: bool = True) -> "keras.Model":
+    """Return `mlp` without hidden layers, starting from zero."""
+    return mlp(features, outputs, widths=(), name="linear", use_bias=has_bias, kernel_initializer="zeros")
 
 
 def lenet5(features: Element, outputs: int, *, any_size: bool = False) -> "keras.Model":

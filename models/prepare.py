@@ -24,21 +24,29 @@ def reference_network(
     *,
     widths: Sequence[int] = networks.DEFAULT_WIDTHS,
     activation: str = networks.DEFAULT_ACTIVATION,
+    has_intercept: bool = False,
 ) -> keras.Model:
-    """Return `mlp` or `lenet5`, with the inputs and outputs that the data needs."""
+    """Return the network with the inputs and outputs that the data needs. Encoded rows may hold their own intercept."""
     labels = sample.first_batch[1]
     if labels is None:
         raise DsourceError(f"{name} needs labels, but the data holds only features. Yield (features, labels).")
+    if nest.is_nested(labels):
+        raise DsourceError(
+            f"{name} predicts one class or vector per example, but the labels have several parts, as boxes do. "
+            "Give your own model with --model file.py:name."
+        )
     task = reference_task(sample)
     label_width = 1 if task.kind == "class ids" else task.outputs
     rank = len(np.shape(labels))
     has_one_answer = rank == 1 or (rank == 2 and sample.labels[0].shape[1] == label_width)
-    if nest.is_nested(labels) or not has_one_answer:
+    if not has_one_answer:
         raise DsourceError(
             f"{name} predicts one class or vector per example, but a batch's labels have the shape "
-            f"{nest.map_structure(lambda leaf: str(np.shape(leaf)), labels)}. "
+            f"{np.shape(labels)}. "
             "Give your own model with --model file.py:name."
         )
+    if name == "linear":
+        return networks.linear(sample.feature_specs, task.outputs, has_bias=not has_intercept)
     if name == "mlp":
         return networks.mlp(sample.feature_specs, task.outputs, widths=widths, activation=activation)
     return networks.lenet5(sample.feature_specs, task.outputs, any_size=sample.sizes_may_vary)

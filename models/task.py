@@ -52,6 +52,8 @@ def infer_task(spec: Spec, labels: np.ndarray, *, is_whole_epoch: bool) -> Task:
     if is_float and spec.value_range == (-np.inf, np.inf):  # A quantity, however its values happen to fall.
         return Task("regression", width)
 
+    if spec.multi_hot:
+        return Task("binary", width)
     # Half precision and label smoothing leave a row's sum a little off.
     if width > 1 and in_unit_range and np.allclose(labels.sum(axis=1), 1, atol=0.01):
         return Task("one-hot", width)

@@ -21,6 +21,10 @@ def build_network(model: keras.Model, data: Element, *, training: bool) -> None:
     keras_compat.build_layers(model, nest.map_structure(symbolic, as_batch(data).x), training=training)
 
 
+def compiled(function: Callable[..., Element]) -> Callable[..., Element]:
+    return jax.jit(function)
+
+
 class Measurer:
     """Measures batches of `(x, y, sample_weight)` at the model's present weights. It compiles once for each shape."""
 
@@ -51,7 +55,7 @@ class Measurer:
         norms, outcome = self._run(self._report, data)
         return outcome.losses[0], norms, outcome.prediction.values
 
-    def _run(self, compiled: Callable[[Values, Batch], Element], data: Element) -> Element:
+    def _run(self, measure: Callable[[Values, Batch], Element], data: Element) -> Element:
         batch, network = as_batch(data), self._engine.network
         is_empty = not row_count(batch)
         if is_empty:
@@ -59,7 +63,7 @@ class Measurer:
         if self._engine.plan(batch).is_random:
             batch = batch._replace(seeds=network.draw_seeds(row_count(batch)))
         with full_float32():
-            rows = compiled(network.values(), batch)
+            rows = measure(network.values(), batch)
         if is_empty:
             return take_rows(rows, slice(0))
         return rows

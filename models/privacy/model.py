@@ -1,10 +1,11 @@
 """A Keras model that trains with differential privacy, and knows what it has spent."""
 
 import contextlib
+import json
 import math
 import warnings
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -22,6 +23,7 @@ from dsource.models.per_example_model import PerExampleModel
 from dsource.models.privacy import adapting, settings
 from dsource.models.privacy.accounting import LedgerEntry, total_epsilon
 from dsource.models.privacy.callbacks import Callbacks, in_place_of, listed
+from dsource.models.privacy.encoding import Encoding, dense
 from dsource.models.privacy.ledger import REASONS, Ledger
 from dsource.models.privacy.randomness import Randomness
 from dsource.models.privacy.sampled_fit import SampledFit
@@ -38,6 +40,7 @@ from dsource.nest import Element
 from dsource.pipeline.python.batches import as_batches
 
 _LEDGER_KEY = "privacy_ledger"
+_ENCODED_AT_ONCE = 4096
 
 
 @keras.saving.register_keras_serializable(package="dsource")
@@ -68,6 +71,8 @@ class PrivateModel(PerExampleModel):
     train_function: object
     _is_private = True
     _is_rehearsing = False
+    encoding = Encoding()
+    """What `dsource train` chose for the data. With it, `predict` and a call take raw rows, texts or pictures."""
     _population = 0  # of the latest `fit`
     _name_of_groups = settings.GROUP
 
@@ -137,6 +142,26 @@ class PrivateModel(PerExampleModel):
             return math.inf
         return total_epsilon(self.ledger, delta, accountant)
 
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """The class of each output, if `dsource train` chose the classes."""
+        return (self.encoding.label and self.encoding.label.class_names) or None
+
+    def __call__(self, inputs: Element, *args: object, **kwargs: object) -> Element:
+        if not self.encoding.is_raw(inputs):
+            return super().__call__(inputs, *args, **kwargs)
+        return self.encoding.in_label_units(super().__call__(self.encoding.encoded(inputs), *args, **kwargs))
+
+    def predict(self, x: Element, *args: object, **kwargs: object) -> Element:
+        """Predict as Keras does. For raw examples, a quantity comes in the label's own unit."""
+        is_data_set = elements.is_tf_dataset(x) or elements.is_py_dataset(x) or isinstance(x, Iterator)
+        if is_data_set or not self.encoding.features or not self.encoding.is_raw(x):
+            return super().predict(x, *args, **kwargs)
+        rows, parts = self.encoding.features(x), []
+        for start in range(0, rows.shape[0], _ENCODED_AT_ONCE):
+            parts.append(self.predict_on_batch(dense(rows[start : start + _ENCODED_AT_ONCE])))
+        return self.encoding.in_label_units(np.concatenate(parts))
+
     def compile(self, *args: object, jit_compile: bool | str = "auto", **kwargs: object) -> None:
         """Compile as Keras does, but without dynamic loss scaling and, on TensorFlow, without XLA."""
         if not self._private_steps_use_xla:
@@ -193,7 +218,7 @@ class PrivateModel(PerExampleModel):
         if isinstance(x, DataSource):
             if y is not None or sample_weight is not None or validation_split:
                 raise DsourceError("A source brings its own labels, weights and eval mode. Pass only the source.")
-            examples = examples_of_source(x, class_weight)
+            examples = examples_of_source(x, class_weight, has_groups=groups is not None)
             if examples is None:
                 x, shuffle = x.get_inputs(Mode.TRAIN, size), False
         elif x is not None and keras_compat.are_arrays(arrays):
@@ -329,7 +354,16 @@ class PrivateModel(PerExampleModel):
         if keras_compat.is_saving_legacy_h5():
             raise DsourceError("The legacy .h5 format would lose the privacy ledger. Save to .keras or .weights.h5.")
         options = ("noise_multiplier", "target_epsilon", "accountant", "public_statistics")
-        return {**super().get_config(), "delta": self._delta, **{name: getattr(self, name) for name in options}}
+        config = {**super().get_config(), **{name: getattr(self, name) for name in options}}
+        return config | {"delta": self._delta, "encoding": json.dumps(self.encoding.to_config())}
+
+    @classmethod
+    def from_config(cls, config: Config, custom_objects: Config | None = None) -> Self:
+        options = dict(config)
+        encoding = Encoding.from_config(json.loads(options.pop("encoding", "{}")))
+        model = super().from_config(options, custom_objects)
+        model.encoding = encoding
+        return model
 
     @property
     def layers(self) -> list[keras.Layer]:

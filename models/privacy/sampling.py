@@ -6,6 +6,7 @@ for one example at a time.
 
 import concurrent.futures
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 
 import keras
@@ -15,6 +16,7 @@ from dsource import DataSource, Mode, elements, keras_compat, nest
 from dsource.errors import DsourceError, NoRandomAccessError
 from dsource.models.backend import SampledStep, densify
 from dsource.models.privacy.randomness import Randomness
+from dsource.models.privacy.source_choices import choice_by_data
 from dsource.models.step.kept_state import EachAlone
 from dsource.models.step.uneven import Grouped, Uneven, join_examples
 from dsource.nest import Element
@@ -108,7 +110,7 @@ def examples_of_arrays(arrays: Element, class_weight: ClassWeight) -> Examples:
     return Examples(length, read, class_weight, in_memory=True, reads_apart=True)
 
 
-def examples_of_source(source: DataSource, class_weight: ClassWeight) -> Examples | None:
+def examples_of_source(source: DataSource, class_weight: ClassWeight, *, has_groups: bool = False) -> Examples | None:
     """Return the training examples, or None if the source has no random access."""
     try:
         source.get_examples(Mode.TRAIN, [0])
@@ -125,13 +127,9 @@ def examples_of_source(source: DataSource, class_weight: ClassWeight) -> Example
             "An example in this store may hold something of several records, so no guarantee could hold. Prepare it "
             "from files or arrays, with every size and scale given as an option, or train on the original data."
         )
-    by_data = getattr(getattr(source, "layout", None), "chosen_by_data", ())
-    chosen = " and ".join(sorted({"sample_rate", "seconds", "bit_depth"}.intersection(by_data)))
-    if chosen:
-        raise DsourceError(
-            f"{type(source).__name__} chose {chosen} from the training files, so one file could change every example "
-            f"and no guarantee could hold. Set {chosen} yourself."
-        )
+    problem = choice_by_data(source, has_groups=has_groups)
+    if problem:
+        raise DsourceError(problem)
 
     def read(rows: np.ndarray) -> Element:
         return elements.to_numpy(source.get_examples(Mode.TRAIN, rows.tolist()))
@@ -139,7 +137,9 @@ def examples_of_source(source: DataSource, class_weight: ClassWeight) -> Example
     # A subclass of a ready-made source may have changed how it reads.
     is_ready_made = type(source).__module__.startswith("dsource.") and "get_examples" not in vars(source)
     reads_apart = is_ready_made and getattr(source, "_reads_examples_apart", False)
-    return Examples(int(length), read, class_weight, in_memory=False, reads_apart=reads_apart, owner=source)
+    return Examples(
+        int(length), read, class_weight, in_memory=False, reads_apart=reads_apart, owner=inspect.unwrap(source)
+    )  # type: ignore[arg-type]
 
 
 def numbered_groups(groups: Element, rows: int) -> np.ndarray:

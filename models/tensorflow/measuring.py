@@ -26,6 +26,10 @@ def build_network(model: keras.Model, data: Element, *, training: bool) -> None:
         keras_compat.build_layers(model, x, training=training)
 
 
+def compiled(function: Callable[..., Element]) -> Callable[..., Element]:
+    return tf.function(function, autograph=False)
+
+
 class Measurer:
     """Measures batches of `(x, y, sample_weight)` at the model's present weights."""
 

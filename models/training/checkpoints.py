@@ -34,10 +34,15 @@ T = TypeVar("T")
 class Epoch:
     epoch: int
     steps: int
-    seconds: float
+    seconds: float | None
     step_ms: float | None  # the mean time from one step's end to the next's, which leaves out tracing
     learning_rate: float
     metrics: dict[str, float | None]
+
+    def publishable(self) -> "Epoch":
+        """Return a private epoch without what has no noise: its metrics, and times that follow the batches."""
+        metrics = {name: value for name, value in self.metrics.items() if name == "epsilon"}
+        return dataclasses.replace(self, seconds=None, step_ms=None, metrics=metrics)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -139,12 +144,16 @@ class RunFolder:
         _save_network(network, draft / "network")
         if private is not None:
             private.save_weights(draft / _PRIVATE)
+            state = dataclasses.replace(state, history=tuple(epoch.publishable() for epoch in state.history))
         _write(state, draft / "state.json")
         for file in draft.iterdir():
             # Otherwise a power cut can keep the rename and lose the contents.
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
         draft.rename(final)
+
+    def save_statement(self, text: str) -> None:
+        write_text(self.path / "privacy.txt", text + "\n")
 
     def save_model(self, network: "keras.Model") -> Path:
         return _save_network(network, self.path / "model")

@@ -10,9 +10,11 @@ from dsource import DsourceError, elements, keras_compat, models, nest
 from dsource.keras_compat import Config, LossArgument
 from dsource.models.data_sample import DataSample
 from dsource.models.prepare import DEFAULT_LEARNING_RATE, make_ready
+from dsource.models.privacy.adapting import unaccounted_layers
+from dsource.models.privacy.settings import GROUP, ROW
 from dsource.models.step.independence import runs_in_python
 from dsource.models.training.checkpoints import Checkpoint
-from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_DELTA, Settings, flag
+from dsource.models.training.settings import DEFAULT_BATCH_SIZE, Settings, flag
 
 # A clipped gradient is at most clip_norm long, so this is the longest step before momentum.
 _CLIPPED_STEP = 0.3
@@ -39,7 +41,10 @@ def unwrap(model: keras.Model, settings: Settings) -> tuple[keras.Model, Setting
         return model, settings
     own = Settings(clip_norm=model.clip_norm, microbatches=model.microbatches, method=model.method)
     if is_private(model):
-        own = dataclasses.replace(own, delta=model.delta)
+        is_public = not unaccounted_layers(model.network, model.public_statistics) and bool(model.public_statistics)
+        own = dataclasses.replace(own, delta=model._delta, public_statistics=is_public or None)
+        if model.privacy_unit not in (ROW, GROUP):
+            own = dataclasses.replace(own, privacy_unit=model.privacy_unit)
         if not settings.is_private:
             own = dataclasses.replace(own, noise_multiplier=model.noise_multiplier, epsilon=model.target_epsilon)
     return bare_network(model), settings.over(own)
@@ -51,6 +56,8 @@ def prepare_model(
     settings: Settings,
     load_object: Callable[[str], object],
     resumed: Checkpoint | None,
+    *,
+    weighs_metrics: bool,
 ) -> keras.Model:
     """Compile `network` and resume it. Return the model to fit, which shares its weights and optimizer."""
     has_own_optimizer = getattr(network, "optimizer", None) is not None
@@ -58,6 +65,8 @@ def prepare_model(
     if not network.trainable_variables:
         raise DsourceError("The model has no trainable weights.")
     options = keras_compat.compile_arguments(network)
+    if weighs_metrics and options.get("metrics") and not options.get("weighted_metrics"):
+        options |= {"metrics": None, "weighted_metrics": options["metrics"]}
     if settings.momentum is not None:
         options["optimizer"] = _with_momentum(options["optimizer"], settings.momentum)
     if runs_in_python(network.loss) and keras.backend.backend() == "tensorflow":
@@ -142,7 +151,8 @@ def _wrap(network: keras.Model, settings: Settings) -> keras.Model:
     if settings.is_private:
         # The seed is left out on purpose: noise that can be replayed protects nothing.
         options |= {"noise_multiplier": settings.noise_multiplier, "target_epsilon": settings.epsilon}
-        model = models.PrivateModel(network, **options, delta=settings.delta or DEFAULT_DELTA)
+        options["public_statistics"] = bool(settings.public_statistics)
+        model = models.PrivateModel(network, **options, delta=settings.delta)
     else:
         model = models.PerExampleModel(network, **options)
     model.compile(**keras_compat.compile_arguments(network))

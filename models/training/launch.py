@@ -1,7 +1,6 @@
 """One run of `dsource train`, in the order that a backend needs: devices, seed, data, variables, and then `fit`."""
 
 import contextlib
-import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
@@ -17,21 +16,22 @@ from dsource.models import prepare
 from dsource.models.backend import own_errors_unwrapped
 from dsource.models.data_sample import DataSample, read_sample
 from dsource.models.networks import DEFAULT_ACTIVATION, DEFAULT_WIDTHS, REFERENCE_NETWORKS
-from dsource.models.training import compiling, run_data
+from dsource.models.privacy.encoding import Encoding
+from dsource.models.privacy.ledger import Ledger
+from dsource.models.privacy.source_choices import choice_by_data
+from dsource.models.training import compiling, private_run, run_data
 from dsource.models.training.checkpoints import Checkpoint, Epoch, RunFolder, State
 from dsource.models.training.devices import choose_devices, mirrored
 from dsource.models.training.feeding import Feed, make_feed
-from dsource.models.training.reporting import Progress, Result, privacy_of
+from dsource.models.training.reporting import Progress, Result
 from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, NOT_PRIVATE, RunData, Settings
+from dsource.models.training.statement import privacy_of
 from dsource.nest import Element
 from dsource.sources.encoding import LABEL_SCALE
+from dsource.sources.indexed import is_ready_made
 
 # Longer than when profiling, since a class that is missed here stops the run later.
 SAMPLE_SECONDS = 5
-_ENCODING_NOT_PRIVATE = (
-    "The statistics that encode the columns (their kinds, categories, means and deviations) come from the training "
-    "split without noise, and lie outside the guarantee."
-)
 
 Say = Callable[[str], None]
 LoadObject = Callable[[str], object]
@@ -66,39 +66,55 @@ def run(
     devices = choose_devices(settings.devices or 1, say)
     _seed(settings)
     target = load_target()
-    settings = _with_defaults(settings, target)
-    assert settings.batch_size
     if target.fit_options.get("callbacks"):
         say("The script's callbacks are not run.")
     resumed = folder.last if folder else None
     earlier = folder.data if folder and resumed else None
-    encoded = run_data.for_network(target.source, settings.batch_size, earlier)
+    with devices.making_variables():
+        own = _own_model(settings, target, resumed, load_object, say)
+        network = None
+        if own is not None:
+            network, settings = compiling.unwrap(own, settings)
+    if serve and settings.is_private:
+        raise DsourceError(NOT_PRIVATE)
+
+    settings, private = settings.over(_settings_of_script(target)), None
+    groups = target.fit_options.get("groups")
+    # A run of an earlier release goes on with the data as it read it.
+    if settings.is_private and (resumed is None or (earlier and earlier.encoding is not None)):
+        private = private_run.set_up(settings, target.source, network, _kept_encoding(earlier, own), groups, say)
+    if private is None and settings.privacy_unit:
+        raise DsourceError("--privacy-unit needs a table, and a run that had the option from its start.")
+    settings = _with_defaults(private.settings if private else settings, has_model=own is not None)
+    assert settings.batch_size
+    encoded = private.data if private else run_data.for_network(target.source, settings.batch_size, earlier)
     with open_inputs(encoded, Mode.TRAIN, settings.batch_size) as inputs:
         record = run_data.recorded(named_data, encoded, inputs)
         run_data.refuse_if_changed(earlier, record)
         data = serve(inputs).dataset if serve else inputs.loader.original
-        sample = read_sample(inputs, seconds=SAMPLE_SECONDS)
+        sample = private.sample() if private else read_sample(inputs, seconds=SAMPLE_SECONDS)
         feed = make_feed(inputs, data, settings.batch_size, settings.steps_per_epoch)
+    encoding = private.data.encoding if private else Encoding()
 
     # Again, so that the weights do not depend on how many numbers were drawn while the data was loaded.
     _seed(settings)
     with devices.making_variables():
-        model = _load_model(settings, target, sample, resumed, load_object, say)
-        network, settings = compiling.unwrap(model, settings)
-        model = compiling.prepare_model(network, sample, settings, load_object, resumed)
-    assert settings.batch_size
-    if serve and settings.is_private:
-        raise DsourceError(NOT_PRIVATE)
+        if network is None:
+            network = _reference_network(settings, sample, resumed, encoding, say)
+        weighs_metrics = encoding.label is not None  # Examples of unknown classes weigh nothing.
+        model = compiling.prepare_model(network, sample, settings, load_object, resumed, weighs_metrics=weighs_metrics)
+    if private:
+        private.enter(model)
+    elif settings.is_private and choice_by_data(inputs.source, has_groups=False):
+        Ledger(network).end_guarantee("statistics")
     say(f"Training {network.name} ({network.count_params():,} weights) with {compiling.describe(network)}.")
-    if LABEL_SCALE in record.scales:
-        (mean,), (deviation,) = record.scales[LABEL_SCALE]
-        say(f"The network predicts (label − {mean:.6g}) / {deviation:.6g}, and its errors are in that unit.")
+    _say_unit_of_label(record, encoding, say)
 
     class_weight = target.fit_options.get("class_weight")
     options: Config = {"steps_per_epoch": settings.steps_per_epoch, "class_weight": class_weight}
     if settings.is_private and has_random_access(inputs):
-        source = inputs.source if isinstance(inputs.source, DataSource) else _Arrays(inputs)
-        options |= {"x": source, "batch_size": settings.batch_size}
+        source = inputs.source if private else _EarlierData(inputs)
+        options |= {"x": source, "batch_size": settings.batch_size, "groups": private.groups if private else groups}
         expected_steps = None
     elif feed.is_endless:
         raise DsourceError("The training data is endless, so an epoch would never finish. Give --steps-per-epoch.")
@@ -112,11 +128,26 @@ def run(
     if folder:
         folder.begin(settings, record)
     with devices.fitting():
-        result = _fit(model, network, settings, folder, options, expected_steps, say)
-    if result.privacy and run_data.uses_statistics(inputs.source):
-        privacy = dataclasses.replace(result.privacy, not_covered=_ENCODING_NOT_PRIVATE)
-        return dataclasses.replace(result, privacy=privacy)
-    return result
+        return _fit(model, network, settings, folder, options, expected_steps, say)
+
+
+def _kept_encoding(earlier: RunData | None, own: keras.Model | None) -> Encoding | None:
+    """Return the encoding of the run that is resumed, or of the saved model that is trained further."""
+    if earlier and earlier.encoding is not None:
+        return Encoding.from_config(earlier.encoding)
+    if own is not None and compiling.is_private(own) and own.encoding != Encoding():
+        return own.encoding
+    return None
+
+
+def _say_unit_of_label(record: RunData, encoding: Encoding, say: Say) -> None:
+    if LABEL_SCALE in record.scales:
+        (mean,), (deviation,) = record.scales[LABEL_SCALE]
+    elif encoding.label and encoding.label.form == "quantity":
+        mean, deviation = encoding.label.scale
+    else:
+        return
+    say(f"The network predicts (label − {mean:.6g}) / {deviation:.6g}, and its errors are in that unit.")
 
 
 def has_random_access(inputs: Inputs) -> bool:
@@ -127,12 +158,14 @@ def has_random_access(inputs: Inputs) -> bool:
     return True
 
 
-class _Arrays(DataSource):
-    """Bare arrays, such as a script's, as a source that a PrivateModel can sample."""
+class _EarlierData(DataSource):
+    """The data of a stored run that has no encoding, as a source that a PrivateModel samples without question."""
 
     def __init__(self, inputs: Inputs) -> None:
-        self._inputs = inputs
-        self._reads_examples_apart = isinstance(inputs.source, Arrays)
+        self._inputs, self.__wrapped__ = inputs, inputs.source
+        self._reads_examples_apart = isinstance(inputs.source, Arrays) or (
+            is_ready_made(inputs.source) and inputs.source._reads_examples_apart
+        )
 
     def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Element:
         return self._inputs.source.get_inputs(mode, batch_size)
@@ -150,44 +183,55 @@ def _seed(settings: Settings) -> None:
         keras.utils.set_random_seed(settings.seed)
 
 
-def _with_defaults(settings: Settings, target: Target) -> Settings:
-    defaults = Settings(
-        model="mlp" if target.model is None else None,
-        epochs=target.fit_options.get("epochs") or DEFAULT_EPOCHS,
-        steps_per_epoch=target.fit_options.get("steps_per_epoch"),
-        batch_size=target.batch_size or DEFAULT_BATCH_SIZE,
+def _settings_of_script(target: Target) -> Settings:
+    epochs, steps_per_epoch = map(target.fit_options.get, ("epochs", "steps_per_epoch"))
+    return Settings(epochs=epochs or None, steps_per_epoch=steps_per_epoch, batch_size=target.batch_size)
+
+
+def _with_defaults(settings: Settings, *, has_model: bool) -> Settings:
+    model, clip_norm = None if has_model else "mlp", 1.0 if settings.is_private else None
+    settings = settings.over(
+        Settings(model=model, epochs=DEFAULT_EPOCHS, batch_size=DEFAULT_BATCH_SIZE, clip_norm=clip_norm)
     )
-    settings = settings.over(defaults)
     if settings.model == "mlp":
         return settings.over(Settings(widths=DEFAULT_WIDTHS, activation=DEFAULT_ACTIVATION))
-    if settings.widths is not None or settings.activation is not None:
+    if settings.shapes_mlp:
         raise DsourceError("--widths and --activation apply only to --model mlp.")
     return settings
 
 
-def _load_model(
-    settings: Settings,
-    target: Target,
-    sample: DataSample,
-    resumed: Checkpoint | None,
-    load_object: LoadObject,
-    say: Say,
-) -> keras.Model:
+def _own_model(
+    settings: Settings, target: Target, resumed: Checkpoint | None, load_object: LoadObject, say: Say
+) -> keras.Model | None:
+    """Return the user's model, or None if the run uses a reference network."""
     name = settings.model
-    if name is None:
+    if name is None and target.model is not None:
         return mirrored(target.model)
-    if name not in REFERENCE_NETWORKS:
-        model = prepare.own_model(name, load_object)
-        if settings.is_private and not resumed and name.endswith(".keras") and not compiling.is_private(model):
-            say(
-                f"The weights in {name} count as public: epsilon covers only this run. "
-                "To continue a private run, use --resume or its model.keras."
-            )
-        return mirrored(model)
+    if name is None or name in REFERENCE_NETWORKS:
+        return None
+    _seed(settings)
+    model = prepare.own_model(name, load_object)
+    if settings.is_private and not resumed and name.endswith(".keras") and not compiling.is_private(model):
+        say(
+            f"The weights in {name} count as public: epsilon covers only this run. "
+            "To continue a private run, use --resume or its model.keras."
+        )
+    return mirrored(model)
+
+
+def _reference_network(
+    settings: Settings, sample: DataSample, resumed: Checkpoint | None, encoding: Encoding, say: Say
+) -> keras.Model:
     if resumed:  # Another sample of the data might give a network of another shape.
         return resumed.load_network(compile=False)
-    activation = settings.activation or DEFAULT_ACTIVATION
-    network = prepare.reference_network(name, sample, widths=settings.widths or (), activation=activation)
+    assert settings.model
+    network = prepare.reference_network(
+        settings.model,
+        sample,
+        widths=settings.widths or (),
+        activation=settings.activation or DEFAULT_ACTIVATION,
+        has_intercept=encoding.features is not None,
+    )
     task = prepare.reference_task(sample)
     if task.has_spare_outputs:
         say(
@@ -237,6 +281,8 @@ def _fit(
         if folder:
             state = State(history=tuple(history), iterations=int(network.optimizer.iterations.numpy()))
             folder.save_epoch(network, state, private)
+            if private is not None:
+                folder.save_statement(privacy_of(private).text())
 
     progress = Progress(settings.epochs, expected_steps, keep, shows_loss=compiling.loss_has_value(network))
     with own_errors_unwrapped(), contextlib.closing(progress), warnings.catch_warnings():
@@ -250,6 +296,6 @@ def _fit(
         resumed_after_epoch=first_epoch or None,
         history=history,
         metrics=history[-1].metrics,
-        privacy=privacy_of(private),
+        privacy=None if private is None else privacy_of(private),
         model_file=str(folder.save_model(private or network)) if folder else None,
     )

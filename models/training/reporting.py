@@ -15,6 +15,7 @@ from dsource.keras_compat import Logs
 from dsource.models.training.checkpoints import SCHEMA, Epoch
 from dsource.models.training.compiling import learning_rate
 from dsource.models.training.settings import Settings
+from dsource.models.training.statement import Privacy, format_epsilon
 from dsource.units import format_ms
 
 _ON_THE_BAR = ["loss", "accuracy"]
@@ -78,21 +79,6 @@ def no_batches_error(epoch: int) -> DsourceError:
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class Privacy:
-    epsilon: float | None
-    delta: float
-    noise_multiplier: float | None
-    no_guarantee: str | None  # why `epsilon` is None
-    not_covered: str | None = None  # what else was learned from the data
-
-
-def privacy_of(model: keras.Model | None) -> Privacy | None:
-    if model is None:
-        return None
-    return Privacy(_finite(model.epsilon()), model.delta, model.noise_multiplier, model.no_guarantee)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
     schema: int = SCHEMA
@@ -104,19 +90,18 @@ class Result:
     privacy: Privacy | None
     model_file: str | None
 
+    def publishable(self) -> "Result":
+        history = [epoch.publishable() for epoch in self.history]
+        return dataclasses.replace(self, history=history, metrics=history[-1].metrics)
+
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2, allow_nan=False)
 
     def to_text(self) -> str:
         metrics = {name: value for name, value in self.metrics.items() if name != "epsilon"}
-        lines = [f"After epoch {self.history[-1].epoch}: {_format_metrics(metrics, ', ')}"]
-        if self.privacy and self.privacy.epsilon is None:
-            lines.append(f"No privacy guarantee: {self.privacy.no_guarantee}")
-        elif self.privacy:
-            spent = _format_metrics({"epsilon": self.privacy.epsilon})
-            lines.append(f"The weights are private with {spent} at delta {self.privacy.delta:g}. The metrics are not.")
-        if self.privacy and self.privacy.not_covered:
-            lines.append(self.privacy.not_covered)
+        lines = [f"After epoch {self.history[-1].epoch}: {_format_metrics(metrics, ', ')}".removesuffix(": ")]
+        if self.privacy:
+            lines.append(self.privacy.text())
         if self.model_file:
             lines.append(f"Saved {self.model_file}")
         else:
@@ -131,8 +116,8 @@ def _format_metrics(metrics: Mapping[str, float | None], separator: str = "  ") 
 def _format_number(name: str, value: float | None) -> str:
     if value is None:
         return "n/a"
-    if name == "epsilon":  # Rounding down would claim more privacy than there is.
-        return f"{math.ceil(value * 1000) / 1000:.3f}"
+    if name == "epsilon":
+        return format_epsilon(value)
     return f"{value:.4g}"
 
 

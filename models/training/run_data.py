@@ -6,6 +6,8 @@ import dataclasses
 from dsource import DsourceError, Mode, elements, nest
 from dsource.inputs import Inputs, Source, open_inputs
 from dsource.inputs.sources import Delegate, declared_spec
+from dsource.models.privacy.encoding import Encoding
+from dsource.models.training.private_source import PrivateData
 from dsource.models.training.settings import RunData, StoredSpec
 from dsource.nest import Element
 from dsource.sources.encoding import EncodableSource, Recorded, Scales
@@ -30,6 +32,8 @@ class EncodedData(Delegate):
 
 def for_network(source: Source, batch_size: int, earlier: RunData | None) -> Source:
     """Return the data as a network takes it. A table is scaled as it was in the `earlier` run, if there is one."""
+    if earlier is not None and earlier.encoding is not None:
+        return PrivateData(source, Encoding.from_config(earlier.encoding))
     if earlier is not None and isinstance(source, IndexedSource):
         source = source.as_recorded(_as_recorded(earlier))
     with open_inputs(source, Mode.TRAIN, batch_size) as inputs:
@@ -41,13 +45,10 @@ def for_network(source: Source, batch_size: int, earlier: RunData | None) -> Sou
     return EncodedData(source, training, earlier.scales)
 
 
-def uses_statistics(source: Source) -> bool:
-    """Return whether what the source makes of one example depends on statistics of the others."""
-    return isinstance(source, EncodableSource) and source.uses_statistics
-
-
 def recorded(data: RunData, source: Source, inputs: Inputs) -> RunData:
     """Return `data` with the shapes, classes and scales of `source`, whose train mode is open as `inputs`."""
+    if isinstance(source, PrivateData):
+        return dataclasses.replace(data, encoding=source.encoding.to_config())
     specs = _example_specs(inputs)
     if not isinstance(source, EncodedData):
         return dataclasses.replace(data, specs=specs)

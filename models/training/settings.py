@@ -4,13 +4,13 @@ import ast
 import dataclasses
 import shlex
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from dsource.errors import DsourceError
+from dsource.models.networks import REFERENCE_NETWORKS
 
 DEFAULT_EPOCHS = 5
 DEFAULT_BATCH_SIZE = 128
-DEFAULT_DELTA = 1e-5
 NOT_PRIVATE = (
     "Private training draws its own batches, which its guarantee rests on, so it cannot read from the tf.data "
     "service. Leave out --service and --workers."
@@ -36,12 +36,18 @@ class Settings:
     noise_multiplier: float | None = None
     epsilon: float | None = None
     delta: float | None = None
+    privacy_unit: str | None = None
+    public_statistics: bool | None = None
     devices: int | None = None
     seed: int | None = None
 
     @property
     def is_private(self) -> bool:
         return self.noise_multiplier is not None or self.epsilon is not None
+
+    @property
+    def shapes_mlp(self) -> bool:
+        return self.widths is not None or self.activation is not None
 
     def over(self, defaults: Self) -> Self:
         """Return these settings, with what they leave open taken from `defaults`."""
@@ -53,7 +59,7 @@ class Settings:
         if self.is_private:  # Either kind of noise replaces the other.
             merged = dataclasses.replace(merged, noise_multiplier=self.noise_multiplier, epsilon=self.epsilon)
         # A file may have moved, and its weights are checked when they load.
-        is_reference = {earlier.model, merged.model} & {"mlp", "lenet5"}
+        is_reference = {earlier.model, merged.model} & set(REFERENCE_NETWORKS)
         for name in ("model", "widths", "activation"):
             if is_reference and getattr(merged, name) != getattr(earlier, name):
                 raise DsourceError(
@@ -66,11 +72,11 @@ class Settings:
         return merged
 
     def check(self) -> None:
-        for name in ("microbatches", "noise_multiplier", "epsilon"):
-            if getattr(self, name) is not None and self.clip_norm is None:
-                raise DsourceError(f"{flag(name)} needs clipping. Add --clip-norm, such as --clip-norm 1.")
-        if self.delta is not None and not self.is_private:
-            raise DsourceError("--delta belongs to private training. Add --noise-multiplier or --epsilon.")
+        if self.microbatches is not None and self.clip_norm is None and not self.is_private:
+            raise DsourceError("--microbatches needs clipping. Add --clip-norm, such as --clip-norm 1.")
+        for name in ("delta", "privacy_unit", "public_statistics"):
+            if getattr(self, name) is not None and not self.is_private:
+                raise DsourceError(f"{flag(name)} belongs to private training. Add --noise-multiplier or --epsilon.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +95,7 @@ class RunData:
     script_args: tuple[str, ...] = ()
     specs: dict[str, StoredSpec] = dataclasses.field(default_factory=dict)
     scales: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = dataclasses.field(default_factory=dict)
+    encoding: dict[str, Any] | None = None  # A private run has this in place of `specs` and `scales`.
 
     @classmethod
     def given(cls, target: str, settings: dict[str, object], script_args: tuple[str, ...]) -> Self:

@@ -48,8 +48,3 @@ def test_a_quantity_is_learned_and_a_run_keeps_its_scales():
     assert json.loads(Path("run/run.json").read_text())["data"]["scales"] == scales
     Path("d.csv").write_text(Path("d.csv").read_text().replace(";d;", ";e;"))
     assert "column 'town' had" in CliRunner().invoke(main, ["score", "d.csv", "--model", "run"]).stderr
-
-
-def test_private_training_says_that_the_statistics_are_not_covered():
-    said = run("train d.csv --set label_key=churned --widths 4 --epochs 1 --clip-norm 1 --noise-multiplier 3").stdout
-    assert "The weights are private" in said and "outside the guarantee" in said

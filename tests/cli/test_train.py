@@ -27,6 +27,9 @@ Y = X.argmax(1)
 def arrays():
     return ArraySource(X, Y, validation_data=(X[:9], Y[:9]), shuffle=False)
 
+def declared():
+    return ArraySource(X, Y, class_names=["a", "b", "c"])
+
 def killed_while_saving_epoch_3():
     rename = os.rename
     def die(draft, final):
@@ -207,17 +210,17 @@ def test_any_kind_of_data_trains_for_several_epochs(train, target, steps):
 
 
 def test_epsilon_covers_every_part_of_a_resumed_run_and_the_seed_does_not_fix_the_noise(train):
-    flags = f"@arrays {SMALL} --epochs 1 --clip-norm 1 --noise-multiplier 3 --delta 1e-3"
+    flags = f"@declared {SMALL} --epochs 1 --clip-norm 1 --noise-multiplier 3 --delta 1e-3"
     first = train(f"{flags} --output run")["privacy"]
     expected = models.epsilon(sampling_rate=8 / 41, noise_multiplier=3, steps=6, delta=1e-3)
     assert first["epsilon"] == pytest.approx(expected, rel=1e-3)
     train(f"{flags} --output twin")
     assert np.abs(weights("run") - weights("twin")).max() > 1e-3
 
-    second = train("@arrays --output run --resume --epochs 2 --noise-multiplier 5 --batch-size 21")["privacy"]
+    second = train("@declared --output run --resume --epochs 2 --noise-multiplier 5 --batch-size 21")["privacy"]
     ledger = load_saved("run/model.keras").ledger
     assert [(entry.noise_multiplier, entry.steps) for entry in ledger] == [(3, 6), (5, 2)]
-    third = train("@arrays --model run/model.keras --epochs 1 --batch-size 21")["privacy"]
+    third = train("@declared --model run/model.keras --epochs 1 --batch-size 21")["privacy"]
     assert first["epsilon"] < second["epsilon"] < third["epsilon"]
 
 
@@ -227,14 +230,14 @@ def test_training_fills_the_users_caches(train):
 
 
 def test_a_scripts_arrays_are_sampled_for_private_training(train):
-    Path("script.py").write_text(f"{USER_FILE}\nbuilt.fit(X, Y, batch_size=8)")
+    Path("script.py").write_text(f"{USER_FILE}\nown_model().fit(X, Y, batch_size=8)")
     privacy = train("script.py --epochs 1 --clip-norm 1 --noise-multiplier 3 --delta 1e-3")["privacy"]
     expected = models.epsilon(sampling_rate=8 / 41, noise_multiplier=3, steps=6, delta=1e-3)
     assert privacy["epsilon"] == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_budget_chooses_the_noise_and_a_stream_gets_no_guarantee(train, invoke):
-    assert 0.9 < train(f"@arrays {SMALL} --epochs 2 --clip-norm 1 --epsilon 1")["privacy"]["epsilon"] <= 1
+    assert 0.9 < train(f"@declared {SMALL} --epochs 2 --clip-norm 1 --epsilon 1")["privacy"]["epsilon"] <= 1
     stream = invoke(f"@examples {SMALL} --epochs 1 --clip-norm 1 --noise-multiplier 1")
     assert "No privacy guarantee" in stream.stdout
 
@@ -243,7 +246,7 @@ def test_a_budget_chooses_the_noise_and_a_stream_gets_no_guarantee(train, invoke
     ("line", "message"),
     [
         ("@arrays --resume", "Add --output"),
-        ("@arrays --epsilon 1", "--epsilon needs clipping"),
+        ("@arrays --epsilon 0.1", "too few for their labels to show"),
         ("@arrays --microbatches 2", "--microbatches needs clipping"),
         ("@arrays --delta 0.1", "belongs to private training"),
         ("@arrays --lr nan", "not a finite number"),

@@ -24,7 +24,7 @@ rng = np.random.default_rng(0)
 y = np.arange(203) % 3
 x = (rng.normal(size=(203, 4)) + 9 * np.eye(4)[y]).astype("float32")
 y[7] = 0
-source = ArraySource(x, y)
+source = ArraySource(x, y, class_names=["0", "1", "2"])
 
 
 def examples():

@@ -13,6 +13,7 @@ from dsource import DsourceError
 from dsource.models import PrivateModel, PythonLoss, per_example_norms, private_adapt
 from dsource.models.privacy import statistics
 from dsource.models.privacy.randomness import Randomness
+from dsource.sources import from_path
 
 TEXTS = np.array(["a cough", "a fever"] * 300 + ["member zz4711"], object)
 NUMBERS = np.random.default_rng(0).normal([50_000, 0.01], [12_000, 0.002], (4000, 2)).astype("float32")
@@ -99,6 +100,17 @@ def test_the_words_of_one_unit_show_no_more_often_than_delta():
     for words in (1, 5, 500):
         shown = [bool(statistics.common_keys([range(words)], 1.0, 0.1, randomness, most=5)) for _ in range(500)]
         assert 0 < np.mean(shown) < 0.135
+
+
+def test_a_source_that_one_example_could_renumber_is_refused(tmp_path):
+    x, names = np.ones((6, 1)), ["b", "c", "b", "c", "b", "a"]
+    np.savez(tmp_path / "d.npz", x=x, y=names)
+    (tmp_path / "d.csv").write_text("town,label\nOslo,b\nOslo,c\nBergen,b\nBergen,c\n")
+    for file, message in (("d.npz", "Give it class_names"), ("d.csv", "encodes a table privately")):
+        with pytest.raises(DsourceError, match=message):
+            private().fit(from_path(tmp_path / file))
+    np.savez(tmp_path / "d.npz", x=x[:5], y=names[:5])
+    assert private().fit(from_path(tmp_path / "d.npz"), verbose=0).history["epsilon"][0] < math.inf
 
 
 # Exact metrics
