@@ -38,7 +38,7 @@ DEMO_EPOCHS = 5
 @options.batch_size_option
 @click.option("--memory-budget", metavar="SIZE", help="The most to cache, such as 4GB. A quarter of the free memory.")
 @click.option("--no-parallel-python", is_flag=True, help="Never run Python code on more threads or processes.")
-@click.option("--reorder", is_flag=True, help="Also apply fixes that change the order of the examples.")
+@click.option("--reorder", is_flag=True, help="Also apply fixes that change the order, or a seeded run's draws.")
 @click.option("--cache-python", is_flag=True, help="Also cache Python code, which gives the same result each epoch.")
 @click.option("--duration", type=options.Duration(), default="60s", show_default=True, help="The longest search.")
 @click.option("--timeout", type=options.Duration(), default="30s", show_default=True, help="Longest wait for a batch.")
@@ -112,22 +112,26 @@ def command(
 
 
 def _tune(order: "Order", *, with_pictures: bool) -> tuple["Tuning", "Patch | None"]:
-    from dsource.cli.tune_target import fresh_process, load
+    from dsource.cli.tune_target import fresh_process, load, sharing_the_gpu
     from dsource.machine import memory_in_use
     from dsource.pipeline.construction import keeping_loaders
     from dsource.profiling.tuning.patcher import Script
+    from dsource.profiling.tuning.safety.watch import watching
     from dsource.profiling.tuning.tuner import tune
 
     guard, variables = current_guard(), dict(os.environ)
     texts: dict[str, bytes] = {}
     pin_sources(guard.patches, texts)
     started, memory = time.monotonic(), memory_in_use()
-    with keeping_loaders() as made:
-        source, request = load(order)
+    with sharing_the_gpu(), keeping_loaders() as made:
+        with watching() as watch:
+            source, request = load(order)
         again = dataclasses.replace(order, step_time=request.step_time)
         script = Script(
             texts=texts,
             made=made,
+            watch=watch,
+            arguments=order.script_args,
             folder=guard.folder,
             load_seconds=time.monotonic() - started,
             load_bytes=memory_in_use() - memory,

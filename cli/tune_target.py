@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import io
 import itertools
 import multiprocessing
 import os
@@ -31,15 +32,17 @@ from dsource.patches import Function, Patches
 from dsource.pipeline.tfdata.hooks import seeding_eager_ops
 from dsource.profiling.measure.waste import Training
 from dsource.profiling.tuning.request import Request
+from dsource.profiling.tuning.safety.watch import CONFIGURATIONS
 from dsource.profiling.tuning.settings import Settings
 from dsource.profiling.tuning.tuner import answer_for_proof
+from dsource.usercode import Line
 
 if TYPE_CHECKING:
     import keras
 
 _START = "from dsource.cli.tune_target import serve; serve()"
-# Sets come in one order in both, and neither takes all of a GPU's memory.
-_VARIABLES = {"PYTHONHASHSEED": "0", "TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+# Otherwise the first of the three processes to use a GPU takes all of its memory.
+_GPU_VARIABLES = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 _ENDING_SECONDS = 5
 
 
@@ -74,8 +77,6 @@ def load(order: Order) -> tuple[Source, Request]:
     training = Training.of_fit(loaded.fit_options, loaded.fit_call)
     training = dataclasses.replace(training, epochs=order.epochs or training.epochs)
     settings = dataclasses.replace(order.settings, epochs=training.epochs, steps_per_epoch=training.steps_per_epoch)
-    if loaded.loop:
-        settings = dataclasses.replace(settings, epochs_line=loaded.loop.epochs_line)
     has_model = order.model or (loaded.model is not None and not step_time)
     request = Request(
         name=order.target,
@@ -87,9 +88,19 @@ def load(order: Order) -> tuple[Source, Request]:
         timeout=order.timeout,
         make_model=make_model if has_model else None,
         training=training,
+        training_line=Line(*loaded.fit_call) if loaded.fit_call else None,
         progress=True,
     )
     return loaded.source, request
+
+
+@contextlib.contextmanager
+def sharing_the_gpu() -> Iterator[None]:
+    """Have a framework that starts inside the block take only the GPU memory that it uses."""
+    with Patches() as patches:
+        for name, value in _GPU_VARIABLES.items():
+            patches.set_variable(name, value)
+        yield
 
 
 @contextlib.contextmanager
@@ -97,12 +108,14 @@ def fresh_process(
     order: Order, folder: Path, variables: Mapping[str, str], texts: Mapping[str, bytes]
 ) -> Iterator[Connection]:
     """Start a Python that loads the target from these texts, as the command did in that folder. The block ends it."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].cuda.empty_cache()  # PyTorch keeps what the rehearsal's steps have freed.
     ours, theirs = multiprocessing.Pipe()
     with ours, theirs:
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
             cwd=folder,
-            env={**_VARIABLES, **variables},
+            env={"PYTHONHASHSEED": "0", **variables, **_GPU_VARIABLES},  # Sets come in one order in both.
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -133,12 +146,29 @@ def serve() -> NoReturn:
         guard = guards.enter_context(guarding())
         guard.may_prepare = False
         pin_sources(guard.patches, texts)
+        _pin_configurations(texts)
         seeding = _seed_everything()
         answer_for_proof(*load(order), connection, functools.partial(_reseed, seeding))
     except BaseException as error:
         with contextlib.suppress(OSError):
             connection.send(explain(error))
     exits.end_process(0)
+
+
+def _pin_configurations(texts: Mapping[str, bytes]) -> None:
+    """Have the script read each configuration file that the patch edits from `texts`."""
+    edited = {file: content for file, content in texts.items() if file.endswith(CONFIGURATIONS)}
+
+    def open_file(original: Function, file: object, mode: str = "r", *args: object, **options: object) -> object:
+        is_read = isinstance(file, str | os.PathLike) and set(mode) <= set("rbt")
+        content = edited.get(os.path.realpath(str(file))) if is_read else None
+        if content is None:
+            return original(file, mode, *args, **options)
+        return io.BytesIO(content) if "b" in mode else io.StringIO(content.decode(), newline=None)
+
+    patches = Patches()  # Never closed.
+    for name in ("builtins:open", "io:open") if edited else ():
+        patches.wrap(name, open_file)
 
 
 def _seed_everything() -> Patches:

@@ -26,11 +26,12 @@ _CLASSES = {
     "torchvision.transforms.v2": ("Transform",),
     "albumentations": ("Compose",),
     "grain._src.python.dataset.dataset": ("MapDataset", "IterDataset"),
+    "transformers.training_args": ("TrainingArguments",),
     "keras": ("Layer",),
     keras_compat.PY_DATASET_MODULE: ("PyDataset",),
     keras_compat.LEGACY_IMAGE_MODULE: ("ImageDataGenerator",),
 }
-_LOADERS = ("DataLoader", "MapDataset", "IterDataset", "PyDataset")
+_LOADERS = ("DataLoader", "MapDataset", "IterDataset", "PyDataset", "TrainingArguments")
 # By id, and not on the objects, which are the user's and may be pickled or compared.
 _lines: dict[int, Line] = {}
 
@@ -145,7 +146,9 @@ def _recording_classes(module: str) -> Iterator[None]:
 
 
 def _recording(kind: type[object]) -> contextlib.AbstractContextManager[None]:
-    original = kind.__init__
+    # A dataclass's subclasses each get an `__init__` of their own.
+    method = "__post_init__" if hasattr(kind, "__post_init__") else "__init__"
+    original = getattr(kind, method)
 
     @functools.wraps(original)
     def init(made: object, /, *args: object, **kwargs: object) -> None:
@@ -155,7 +158,7 @@ def _recording(kind: type[object]) -> contextlib.AbstractContextManager[None]:
             keep(made)
 
     vars(init)["__signature__"] = inspect.signature(original)  # Keras reads a layer's arguments from it.
-    return patched(kind, "__init__", init)
+    return patched(kind, method, init)
 
 
 _patches = [ImportPatch(module, functools.partial(_recording_classes, module)) for module in _CLASSES]

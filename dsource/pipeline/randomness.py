@@ -86,6 +86,15 @@ def holds_a_draw(stage: Stage) -> bool:
     return False
 
 
+def splits_cached_python(root: Stage) -> bool:
+    """Return whether it picks elements by their place in a cache of Python code, which may have shuffled them."""
+    for cache in root.data_stages("cache"):
+        holds_python = not cache.arguments.get("filename") and any(each.effects.runs_python for each in cache.walk())
+        if holds_python and any(later.traits.by_position for later in root.downstream(cache)):
+            return True
+    return False
+
+
 def remembers_reads(stage: Stage) -> bool:
     """Return whether reading it changes what it gives later: a store fills, and a seeded order moves on an epoch."""
     if stage.traits.stores:

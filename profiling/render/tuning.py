@@ -97,7 +97,7 @@ def _rows(tuning: TuningRecord) -> Iterator[Row]:
         if offer.switch:
             yield "", plain(f"Not applied; {offer.switch} applies it.")
         else:
-            yield "", plain(f"Only you can make this change. {offer.obstacle or ''}".strip())
+            yield "", plain(f"Not applied. {offer.obstacle or 'Only you can make this change.'}")
     if tuning.verification or tuning.rejected or tuning.notes:
         yield "", Text()
     if tuning.verification:
@@ -111,12 +111,12 @@ def _rows(tuning: TuningRecord) -> Iterator[Row]:
 
 def _change_rows(label: str, change: Change, *, with_edits: bool = True) -> Iterator[Row]:
     gains = []
-    if change.gain != 1 or change.end_to_end_gain is None:
+    if change.gain != 1:
         gains.append(f"{_format_gain(change.gain)} input")
     if change.end_to_end_gain is not None:
         gains.append(f"{_format_gain(change.end_to_end_gain)} end to end")
     yield "", Text()
-    yield label, Text.assemble(plain(change.title, "bold"), ": ", (", ".join(gains), "green"))
+    yield label, Text.assemble(plain(change.title, "bold"), ": ", (", ".join(gains) or "not timed", "green"))
     shown = None
     for edit in change.edits if with_edits else ():
         if edit.file and (edit.file, edit.line) != shown:

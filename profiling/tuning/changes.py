@@ -10,11 +10,6 @@ from dsource.profiling.tuning.speeds import Speed
 
 NO_GAIN = "No gain beyond noise ({:.2f}×)."
 REMADE = "The data is built anew in each epoch, so nothing is kept for the next. Build it once, before the loop."
-THREAD_SAFETY = (
-    "{code} is now called from several threads at once, so it must be thread-safe. The calls come in no fixed order, "
-    "so a counter or a seeded random generator in it gives other values. If that matters, or it is not thread-safe, "
-    "pass --no-parallel-python (in Python, parallel_python=False)."
-)
 
 
 @dataclass(frozen=True, kw_only=True)

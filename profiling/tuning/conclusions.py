@@ -16,11 +16,10 @@ from dsource.profiling.tuning.patcher import Patcher
 from dsource.profiling.tuning.proof import NotProved, Proof, WrongPatch, prove
 from dsource.profiling.tuning.reader import OUT_OF_TIME
 from dsource.profiling.tuning.request import Request
+from dsource.profiling.tuning.source.operations import Operation
 from dsource.profiling.tuning.source.patch import Patch
 from dsource.profiling.tuning.speeds import LEAST_GAIN, Trainer
 
-# Well above the search's own bar, so that a second run does not patch a gain which the first took for noise.
-_LEAST_PATCH_GAIN = 1.15
 _PROOF_SHARE, _LONGEST_PROOF = 0.12, 12.0
 _NOTEBOOK = "dsource does not edit notebooks. Paste the code in place of that cell's."
 _CAUSES = {
@@ -42,11 +41,10 @@ def with_patch(
     tuning: Tuning, results: Results, patcher: Patcher, request: Request, trainer: Trainer | None
 ) -> tuple[Tuning, Patch | None]:
     """Return the report with the patch's own diff and gain, and the patch. If it is not proved, the report says why."""
-    while len(tuning.changes) > 1 and _best_gain(tuning.changes[-1]) < LEAST_GAIN:
-        tuning = _without_last(tuning, f"Timed afresh, it gains nothing ({tuning.changes[-1].gain:.2f}×).")
     script, may_retry = patcher.script, True
     while True:
-        patch = patcher.patch(itertools.chain(*results.operations[: len(tuning.changes)]))
+        operations = list(itertools.chain(*results.operations[: len(tuning.changes)]))
+        patch = patcher.patch(operations)
         if patch.has_cells:
             pastes = [Paste(file=each.file, code=each.after.decode(each.encoding)) for each in patch.changes]
             return dataclasses.replace(tuning, why_no_diff=_NOTEBOOK, paste=tuple(pastes)), None
@@ -60,6 +58,7 @@ def with_patch(
                 timeout=request.timeout,
                 reorder=results.reorders,
                 only_caches=all(change.rewrite.startswith("cache") for change in tuning.changes),
+                wanted=_settings_of(operations),
             )
             return _proved(tuning, patch, proof, script.folder, reorders=results.reorders)
         except WrongPatch as error:
@@ -77,9 +76,8 @@ def with_patch(
 
 def _proved(tuning: Tuning, patch: Patch, proof: Proof, folder: Path, *, reorders: bool) -> tuple[Tuning, Patch | None]:
     gain, whole = proof.after.gains_over(proof.before)
-    deciding = whole if whole and not 1 / _LEAST_PATCH_GAIN < whole < _LEAST_PATCH_GAIN else gain
-    if deciding < _LEAST_PATCH_GAIN:
-        reason = f"As a patch it gains too little to be worth the edit ({deciding:.2f}×)."
+    if not proof.after.beats(proof.before):
+        reason = f"As a patch it gains nothing beyond noise ({whole or gain:.2f}×)."
         while tuning.changes:
             tuning = _without_last(tuning, reason)
         return tuning, None
@@ -100,6 +98,12 @@ def _proved(tuning: Tuning, patch: Patch, proof: Proof, folder: Path, *, reorder
         notes=notes,
     )
     return proved, patch
+
+
+def _settings_of(operations: list[Operation]) -> dict[str, object]:
+    """Return the numbers and flags that the edits set. Of several for one name, it is the last."""
+    values = {name: value for each in operations for name, value in getattr(each, "values", {}).items()}
+    return {name: value for name, value in values.items() if isinstance(value, int)}
 
 
 def _best_gain(change: Change) -> float:
@@ -140,7 +144,7 @@ def with_profile(tuning: Tuning, profile: Profile) -> Tuning:
     rewrites = {change.rewrite for change in (*tuning.changes, *tuning.offers)}
     wastes = [waste for waste in profile.waste if waste.kind in _WASTES and not _WASTES[waste.kind][1] & rewrites]
     notes = tuning.notes
-    is_helped = any(_best_gain(change) >= _LEAST_PATCH_GAIN for change in (*tuning.changes, *tuning.offers))
+    is_helped = any(_best_gain(change) >= LEAST_GAIN for change in (*tuning.changes, *tuning.offers))
     is_cut_short = OUT_OF_TIME in notes
     if profile.choke and not (is_helped or is_cut_short or wastes):
         notes += (_beyond_help(profile.choke),)

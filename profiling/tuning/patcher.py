@@ -2,20 +2,24 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from dsource.pipeline.construction import Made
+from dsource.profiling.tuning.safety.inspection import Surroundings
+from dsource.profiling.tuning.safety.watch import Watch
 from dsource.profiling.tuning.source import operations as ops
 from dsource.profiling.tuning.source.callers import Callers
+from dsource.profiling.tuning.source.configuration import Configuration
 from dsource.profiling.tuning.source.draft import Draft, Sources
-from dsource.profiling.tuning.source.operations import Call, CannotWrite, Operation
+from dsource.profiling.tuning.source.operations import AlsoSet, Call, CannotWrite, Operation
 from dsource.profiling.tuning.source.patch import Patch
 from dsource.profiling.tuning.source.uses import Project
+from dsource.usercode import Line
 
-# Says what an edit would break elsewhere, given the other calls that share a setting with it, each with its keyword.
-Harm = Callable[[Mapping[Call, str]], str | None]
+# Says what an edit would break elsewhere.
+Harm = Callable[[AlsoSet], str | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,8 @@ class Script:
 
     texts: Mapping[str, bytes]  # of the files that ran, by their real paths
     made: list[Made]  # every loader and stage that it has made
+    watch: Watch = field(default_factory=Watch)  # of its rehearsal
+    arguments: Sequence[str] = ()  # its command line
     folder: Path  # where the command was typed
     load_seconds: float
     load_bytes: int  # the memory that loading it took
@@ -32,11 +38,15 @@ class Script:
 
 
 class Patcher:
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: Script, training: Line | None = None) -> None:
+        """`training` is the line of the script's `fit`, or of its loop over the batches."""
         self.script, self.made = script, script.made
         self._sources = Sources(script.texts)
-        self.project = Project(self._sources, script.texts)
-        self._callers = Callers(self.project, script.made)
+        callers = [caller for made in script.made for caller in made.callers]
+        project = Project(self._sources, [*script.texts, *(caller.file for caller in callers)])
+        self.surroundings = Surroundings(project, script.watch, training, [each.frame for each in callers])
+        self._callers = Callers(project, script.made)
+        self._configuration = Configuration(script.watch.configurations, script.arguments)
         self._drafts: dict[tuple[Operation, ...], Draft] = {}
 
     def obstacle(self, earlier: Sequence[Operation], new: Sequence[Operation], harm_to_others: Harm) -> str | None:
@@ -44,12 +54,12 @@ class Patcher:
 
         `harm_to_others` is asked once all the pipelines that the edited lines serve are in `made`.
         """
-        also_set: dict[Call, str] = {}
+        also_set: dict[Call | None, str] = {}
         try:
             for count, operation in enumerate(new, 1):
                 self._require_known_callers(operation)
                 also_set |= self._draft((*earlier, *new[:count])).also_set
-            for call in also_set:
+            for call in filter(None, also_set):
                 self._callers.require_ran(call)
         except CannotWrite as error:
             return str(error)
@@ -60,7 +70,7 @@ class Patcher:
 
     def _draft(self, operations: tuple[Operation, ...]) -> Draft:
         if not operations:
-            return Draft(self._sources, self._calls_that_ran, self._callers.require_one_use)
+            return Draft(self._sources, self._calls_that_ran, self._callers.require_one_use, self._configuration)
         if operations not in self._drafts:
             draft = self._draft(operations[:-1]).copy()
             draft.carry_out(operations[-1])

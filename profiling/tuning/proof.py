@@ -35,6 +35,7 @@ class Subject(Protocol):
 
     def observe(self, count: int | None) -> Observation: ...
     def time(self, seconds: float, trainer: Trainer | None) -> Timing: ...
+    def present(self) -> set[tuple[str, object]]: ...
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def serve(
             elif question == "observe":
                 reseed()  # Workers take over draws that the original makes here, so the two have drifted apart.
                 connection.send(subject.observe(argument))
+            elif question == "present":
+                connection.send(subject.present())
             elif question == "time":
                 connection.send(subject.time(argument, None))
             else:
@@ -91,6 +94,10 @@ class _Process:
         answer = self.ask("observe", mode, count)
         return answer if isinstance(answer, Observation) else None
 
+    def present(self, mode: Mode) -> set[tuple[str, object]] | None:
+        answer = self.ask("present", mode, None)
+        return answer if isinstance(answer, set) else None
+
     def time(self, mode: Mode, seconds: float, trainer: Trainer | None) -> Timing:
         answer = self.ask("train" if trainer else "time", mode, seconds)
         assert isinstance(answer, Timing)
@@ -107,11 +114,16 @@ def prove(
     timeout: float,
     reorder: bool,
     only_caches: bool,
+    wanted: Mapping[str, object],
 ) -> Proof:
-    """Return the speeds without and with the patch, timed in turns for about `seconds`, or raise NotProved."""
+    """Return the speeds without and with the patch, timed in turns for about `seconds`, or raise NotProved.
+
+    `wanted` has the settings that the patch must give the loader.
+    """
     patched = {**script.texts, **{change.file: change.after for change in patch.changes}}
     patience = max(_LEAST_PATIENCE, timeout) + 4 * script.load_seconds
     with _started(script, patched, patience) as (old, new):
+        _require_effect(wanted, old.present(mode), new.present(mode))
         compared = {}
         for each in dict.fromkeys([mode, Mode.TRAIN, Mode.EVAL]):
             expected = old.observe(each, None)
@@ -130,6 +142,19 @@ def prove(
         pipelines = [functools.partial(process.time, mode) for process in (old, new)]
         before, after = measure_speeds(pipelines, seconds, trainer, fills={1: 0} if only_caches else {})
     return Proof(before, after, compared)
+
+
+def _require_effect(
+    wanted: Mapping[str, object], old: set[tuple[str, object]] | None, new: set[tuple[str, object]] | None
+) -> None:
+    if old is None or new is None:
+        raise NotProved("The code does not build the same loader in a fresh process.")
+    for name, value in wanted.items():
+        if (name, value) not in new:
+            raise WrongPatch(
+                f"With the patch, your command still does not give the loader `{name}={value}`. Something overrides "
+                "it, such as an environment variable or a configuration, so set it there."
+            )
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from dsource.profiling.measure.waste import Training
 from dsource.profiling.tuning.settings import Settings
 from dsource.profiling.tuning.speeds import Trainer
 from dsource.reading import working
+from dsource.usercode import Line
 
 if TYPE_CHECKING:
     import keras
@@ -36,6 +37,7 @@ class Request:
     timeout: float
     make_model: Callable[[Inputs], "keras.Model"] | None = None
     training: Training = field(default_factory=Training)
+    training_line: Line | None = None  # of the script's `fit`, or of its loop over the batches
     progress: bool = False
 
 

@@ -1,6 +1,10 @@
-"""Comparing the speeds of pipelines: a short contest to choose a winner, and fresh rounds for the gain to report."""
+"""Comparing the speeds of pipelines: a short contest to choose a winner, and fresh rounds for the gain to report.
+
+`verdict` is the one rule for a win: of a fix in the search, of the same when timed afresh, and of the patch.
+"""
 
 import contextlib
+import dataclasses
 import math
 import statistics
 import time
@@ -19,7 +23,9 @@ LEAST_GAIN = 1.05
 _T = {2: 6.31, 3: 2.92, 4: 2.35, 5: 2.13, 6: 2.02}
 _FRESH_ROUNDS = 3
 # Further fresh rounds are added while there is time.
-_MOST_FRESH_ROUNDS = 7
+_MOST_FRESH_ROUNDS = max(_T)
+# Where the rounds settle nothing, nearly all of them must gain this much.
+_UNSETTLED_GAIN = 1.15
 _LONGEST_WINDOW = 0.8
 
 
@@ -75,9 +81,11 @@ def contest(holder: Callable[[], float], challenger: Callable[[], float]) -> tup
     return wins, statistics.median(old) / statistics.median(new)
 
 
-def verdict(gains: Sequence[float]) -> bool | None:
+def verdict(gains: Sequence[float], *, is_last_round: bool = False) -> bool | None:
     """Return whether paired gains show a win beyond noise, or None if another round is needed."""
     if len(gains) == 1:
+        if is_last_round:
+            return gains[0] > _UNSETTLED_GAIN
         return False if gains[0] < 0.6 else None
     logs = [math.log(gain) for gain in gains]
     mean = statistics.fmean(logs)
@@ -86,9 +94,9 @@ def verdict(gains: Sequence[float]) -> bool | None:
     is_clear = min(gains) > 1.5 or (len(gains) > 2 and (mean > margin or min(gains) > 1.25))
     if is_clear and mean > math.log(LEAST_GAIN):
         return True
-    if len(gains) == max(_T):
+    if is_last_round or len(gains) == max(_T):
         # One round that a neighbour disturbed must not hide a gain that all the others show.
-        return sorted(gains)[1] > 1.15
+        return sorted(gains)[len(gains) > 2] > _UNSETTLED_GAIN
     if max(gains) < 1.25 and mean < math.log(LEAST_GAIN):
         return False
     return None
@@ -98,6 +106,7 @@ def verdict(gains: Sequence[float]) -> bool | None:
 class Speed:
     input_ms: float
     end_to_end_ms: float | None = None
+    rounds: tuple["Speed", ...] = ()  # of which these are the medians
 
     @classmethod
     def estimated(cls, input_ms: float, trainer: Trainer | None) -> "Speed":
@@ -111,6 +120,17 @@ class Speed:
         if before.end_to_end_ms and self.end_to_end_ms:
             return before.input_ms / self.input_ms, before.end_to_end_ms / self.end_to_end_ms
         return before.input_ms / self.input_ms, None
+
+    def beats(self, before: "Speed", *, only_end_to_end: bool = False) -> bool:
+        """Return whether it wins end to end, or else on the input alone without losing end to end."""
+        pairs = zip(self.rounds or [self], before.rounds or [before], strict=True)
+        alone, whole = zip(*(new.gains_over(old) for new, old in pairs), strict=True)
+        if None not in whole:
+            if verdict(whole, is_last_round=True):
+                return True
+            if only_end_to_end or verdict([1 / gain for gain in whole], is_last_round=True):
+                return False
+        return bool(verdict(alone, is_last_round=True))
 
 
 def measure_speeds(
@@ -139,4 +159,8 @@ def measure_speeds(
             rounds.append([time_all(each) for each in trainers])
     if not rounds:
         return []
-    return [Speed(*map(float, medians)) for medians in np.median(rounds, axis=0).T]
+    speeds = []
+    for times in np.transpose(rounds, (2, 0, 1)).tolist():  # By pipeline, then round, then trainer.
+        medians = np.median(times, axis=0).tolist()
+        speeds.append(dataclasses.replace(Speed(*medians), rounds=tuple(Speed(*each) for each in times)))
+    return speeds

@@ -2,37 +2,48 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from typing import Any
 
 from tqdm.auto import tqdm
 
 from dsource.elements import is_tf_dataset
 from dsource.errors import DsourceError
 from dsource.inputs import Inputs, open_inputs
+from dsource.inputs.opening import frontend_for
 from dsource.modes import Mode
 from dsource.nest import Element
+from dsource.pipeline.construction import real_name
 from dsource.pipeline.lengths import finite_length
 from dsource.pipeline.python.batches import ArrayBatches, Batches, RegeneratedBatches
+from dsource.pipeline.randomness import splits_cached_python
 from dsource.pipeline.sites import CallSite
 from dsource.profiling.measure import profiler
 from dsource.profiling.results import Profile, Tuning
 from dsource.profiling.tuning import proof
 from dsource.profiling.tuning.changes import Results
 from dsource.profiling.tuning.conclusions import with_patch, with_profile
-from dsource.profiling.tuning.loaders.search import LoaderSearch, knobs_for
+from dsource.profiling.tuning.loaders.search import KNOBS, LoaderSearch, knobs_for
 from dsource.profiling.tuning.patcher import Patcher, Script
 from dsource.profiling.tuning.reader import Reader
 from dsource.profiling.tuning.request import Request, batched_for_model, training, waiting_trainer
+from dsource.profiling.tuning.results import results_of
+from dsource.profiling.tuning.safety import generators
+from dsource.profiling.tuning.safety.inspection import Surroundings
+from dsource.profiling.tuning.safety.reach import Reach
+from dsource.profiling.tuning.safety.watch import Watch, users_frames
+from dsource.profiling.tuning.search import Search
 from dsource.profiling.tuning.settings import Settings, budget_in_bytes
+from dsource.profiling.tuning.source.draft import Sources
 from dsource.profiling.tuning.source.patch import Patch
+from dsource.profiling.tuning.source.uses import Project
 from dsource.profiling.tuning.speeds import Speed, Trainer
 from dsource.reading import OutOfTimeError
 from dsource.units import format_ms, to_seconds
-from dsource.usercode import is_users_file
+from dsource.usercode import Line, is_users_file
 
 _log = logging.getLogger("dsource")
 # The rest of the time allowed is kept for building the result, and for a read that ends late.
@@ -65,8 +76,9 @@ def optimize(
 
     A cache is tried if `epochs` is above 1 and it fits `memory_budget` (bytes, or text such as "4GB"; by default a
     quarter of the free memory). With `step_time`, a final prefetch is timed beside a step of that length. Python code
-    may be run on several threads, so it must be thread-safe unless `parallel_python` is False. `reorder` allows fixes
-    that change the order, and `cache_python` states that the Python code gives the same result in every epoch.
+    is run on more threads or processes only where that is shown to be safe, and never if `parallel_python` is False.
+    `reorder` allows fixes that change the order, or the draws of a seeded run. `cache_python` states that the Python
+    code gives the same result in every epoch.
 
     The search ends within `duration`. It fails if no batch arrives for `timeout`.
     """
@@ -81,30 +93,71 @@ def optimize(
     deadline = time.monotonic() + _READING_SHARE * to_seconds(duration)
     opened = open_inputs(data, mode, batch_size, batched=True, timeout=to_seconds(timeout))
     with opened as inputs, inputs.explaining_errors():
-        original, reader = inputs.loader.original, Reader(inputs, deadline)
-        if not isinstance(original, Batches):
-            return _optimize_dataset(reader, settings, trainer)
-        knobs = knobs_for(inputs.loader, reader, settings)
-        if knobs and parallel_python:
-            search = LoaderSearch(knobs, trainer)
-            search.run()
-            for caveat in filter(None, (win.step.caveat for win in search.wins)):
-                _log.warning(caveat)
-            if search.wins:
-                return knobs.build(search.chosen)
-        return original if isinstance(original, RegeneratedBatches) else original.original
+        original = inputs.loader.original
+        as_given = original.original if isinstance(original, Batches) else original
+        reach = Reach(roots_of(as_given))
+        for held in reach.iterators():
+            _log.warning("The data was not tuned, since reading it would use up elements of `%s`.", held.path)
+            return original if isinstance(original, RegeneratedBatches) else as_given
+        if is_tf_dataset(original) and splits_cached_python(inputs.root):
+            _log.warning("The data was not tuned, since a new cache could change its split. Tune it before the split.")
+            return original
+        with _left_as_it_is(reach):
+            return _optimized(Reader(inputs, deadline), settings, trainer)
 
 
-def _optimize_dataset(reader: Reader, settings: Settings, trainer: Trainer | None) -> Element:
-    from dsource.profiling.tuning.tfdata.search import Search
+@contextlib.contextmanager
+def _left_as_it_is(reach: Reach) -> Iterator[None]:
+    """Undo what reading does to the user's objects and generators, since training is yet to come."""
+    sources = [*generators.global_generators().values(), *reach.own_generators()]
+    states = [generators.state_of(source) for source in sources]
+    try:
+        yield
+    finally:
+        reach.restore()
+        for source, state in zip(sources, states, strict=True):
+            generators.set_state(source, state)
 
-    search = Search(reader, settings, trainer)
+
+def _optimized(reader: Reader, settings: Settings, trainer: Trainer | None) -> Element:
+    original, frames = reader.inputs.loader.original, users_frames()
+    files = [real_name(frame.f_code.co_filename) for frame in frames]
+    line = Line(files[0], frames[0].f_lineno) if frames else None
+    surroundings = Surroundings(Project(Sources({}), files), Watch(), line, frames)
+    if not isinstance(original, Batches):
+        from dsource.profiling.tuning.tfdata.search import DatasetSearch
+
+        search = DatasetSearch(reader, settings, trainer, surroundings)
+        _run_and_log(search)
+        return search.tuned_dataset()
+    knobs = knobs_for(reader, settings, surroundings)
+    if knobs and settings.parallel_python:
+        loader_search = LoaderSearch(knobs, trainer)
+        _run_and_log(loader_search)
+        if loader_search.wins:
+            return knobs.build(loader_search.plan)
+    return original if isinstance(original, RegeneratedBatches) else original.original
+
+
+def _run_and_log(search: Search[Any, Any]) -> None:
     search.run()
     for win in search.wins:
-        _log.info("%s: %.1f times as fast", win.proposal.title, win.gain)
-        if win.proposal.caveat and not win.proposal.needs:
-            _log.warning(win.proposal.caveat)
-    return search.tuned_dataset()
+        _log.info("%s: %.1f times as fast", win.fix.title, win.gain)
+        if win.fix.caveat and not win.fix.needs:
+            _log.warning(win.fix.caveat)
+    for reason in search.hazards_met():
+        _log.info("A fix was left out. %s", reason)
+
+
+def roots_of(data: object) -> tuple[object, ...]:
+    """Return the Python code that makes a loader's examples, if its kind can be tuned."""
+    if is_tf_dataset(data):
+        from dsource.pipeline.tfdata.stage import read_pipeline
+        from dsource.profiling.tuning.tfdata import callbacks
+
+        return callbacks.roots_of(read_pipeline(data).walk())
+    knobs = KNOBS.get(frontend_for(data))
+    return knobs.roots_of(data) if knobs else ()
 
 
 def tune(data: object, request: Request, script: Script | None = None) -> tuple[Tuning, Patch | None]:
@@ -145,7 +198,7 @@ def _tune(
     with training(batched, request) as trainer:
         start = time.monotonic()
         reader = Reader(batched, start + _READING_SHARE * request.duration)
-        patcher = Patcher(script) if script else None
+        patcher = Patcher(script, request.training_line) if script else None
         results = _search(reader, request, trainer, patcher, announce)
     if results is None:
         raise DsourceError(
@@ -199,24 +252,27 @@ def _search(
 ) -> Results | None:
     inputs, settings = reader.inputs, request.settings
     end, fresh_seconds = reader.deadline, min(_LONGEST_FRESH, _FRESH_SHARE * request.duration)
-    knobs = knobs_for(inputs.loader, reader, settings, patcher.made if patcher else ())
+    surroundings = patcher.surroundings if patcher else None
+    knobs = knobs_for(reader, settings, surroundings, patcher.made if patcher else ())
     if not (_is_own_dataset(inputs) or (knobs and settings.parallel_python)):
         return _without_rewrites(reader, trainer, has_workers=knobs is not None)
     if knobs:
+        # Its reads are not cut short, since their workers would be left half started.
         loader_search = LoaderSearch(knobs, trainer, patcher, announce)
-        loader_search.run(_SEARCH_SHARE * request.duration)
-        finish = loader_search.results
-    else:
-        from dsource.profiling.tuning.tfdata.results import results_of
-        from dsource.profiling.tuning.tfdata.search import Search
+        loader_search.run(_SEARCH_SHARE * request.duration, offers=True)
+        announce("Timing the fixes afresh")
+        return results_of(loader_search, fresh_seconds)
+    from dsource.profiling.tuning.tfdata.augmentation import with_move
+    from dsource.profiling.tuning.tfdata.search import DatasetSearch
 
-        reader.deadline = time.monotonic() + _SEARCH_SHARE * request.duration
-        search = Search(reader, settings, trainer, patcher, announce)
-        search.run(offers=True)
-        finish = functools.partial(results_of, search)
+    reader.deadline = time.monotonic() + _SEARCH_SHARE * request.duration
+    search = DatasetSearch(reader, settings, trainer, surroundings, patcher, announce)
+    search.run(offers=True)
     announce("Timing the fixes afresh")
     reader.deadline = end
-    return finish(fresh_seconds)
+    searched = search.latest.get(search.original)
+    results = results_of(search, fresh_seconds, searched and searched.ms)
+    return results and with_move(results, search, fresh_seconds / 2)
 
 
 def _is_own_dataset(inputs: Inputs) -> bool:
@@ -263,7 +319,7 @@ def answer_for_proof(data: object, request: Request, connection: Connection, res
             if opened is None:
                 return None
             if not _is_own_dataset(opened):
-                return knobs_for(opened.loader, Reader(opened), request.settings)
+                return knobs_for(Reader(opened), request.settings)
             from dsource.profiling.tuning.tfdata.subject import DatasetSubject
 
             return DatasetSubject(Reader(opened), request.settings)

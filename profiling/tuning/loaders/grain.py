@@ -1,17 +1,23 @@
 """Grain's reading threads, their buffer, and its worker processes."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 
+from dsource.elements import is_a
 from dsource.machine import usable_cores
 from dsource.nest import Element
 from dsource.pipeline.construction import Caller
 from dsource.pipeline.grain.loader import GrainLoader
 from dsource.pipeline.lengths import finite_length
 from dsource.pipeline.python.stage import PythonStage
-from dsource.profiling.tuning.changes import THREAD_SAFETY, keywords
-from dsource.profiling.tuning.loaders.knobs import IN_PROCESSES, Knobs, Step, Values, call_of
-from dsource.profiling.tuning.observations import Observation
+from dsource.profiling.tuning.changes import keywords
+from dsource.profiling.tuning.loaders.knobs import IN_PROCESSES, Knobs, Ladder, Step, Values, call_of
+from dsource.profiling.tuning.safety import cures
+from dsource.profiling.tuning.safety.draws import Contention
+from dsource.profiling.tuning.safety.hazard import Hazard
+from dsource.profiling.tuning.safety.inspection import Code
+from dsource.profiling.tuning.safety.moments import Moment
 from dsource.profiling.tuning.source.operations import Insert, Operation, SetArguments, SetOptions
 
 _READ_OPTIONS = ("num_threads", "prefetch_buffer_size")
@@ -24,32 +30,53 @@ _LEAST_EPOCH_FOR_PROCESSES = 8.0
 class GrainKnobs(Knobs):
     loader: GrainLoader
 
-    def ladders(self, chosen: Values) -> Iterator[list[Step]]:
+    @staticmethod
+    def roots_of(data: Element) -> tuple[object, ...]:
+        """Grain's own objects are made for threads, so these are the sources and functions that they hold."""
+        roots, pending = [], [data]
+        for node in pending:
+            for value in vars(node).values():
+                parts = value if isinstance(value, list | tuple) and any(map(_is_node, value[:1])) else [value]
+                pending += filter(_is_node, parts)
+                roots += [part for part in parts if not _is_grains(part) and (callable(part) or _is_source(node, part))]
+        return tuple(roots)
+
+    def code(self) -> Code:
+        def read(part: int) -> None:
+            reader = _reader_of(self.loader)
+            serial = self.build(dict.fromkeys(_READ_OPTIONS, 0)) if reader else self.data
+            self.reader.sample(self.open(serial).copy(), 1 + part)
+
+        return Code(self.roots_of(self.data), read)
+
+    def ladders(self, chosen: Values) -> Iterator[Ladder]:
         reader = _reader_of(self.loader)
         if reader is None or (self._processes and not self.loader.is_data_loader):
-            self.notes.append("Grain is tuned only where it has one to_iter_dataset, and no mp_prefetch yet.")
+            self.note("Grain is tuned only where it has one to_iter_dataset, and no mp_prefetch yet.")
             return
         present = self.loader.read_options(reader)
-        steps = []
-        for count in (count for count in _THREADS if count > reader.threads):
-            values = {"num_threads": max(count, present["num_threads"])}
-            if present["prefetch_buffer_size"] < 2 * count:
-                values["prefetch_buffer_size"] = max(_USUAL_BUFFER, 2 * count)
-            steps.append(self._reading(reader, "threads", f"Read on {values['num_threads']} threads", values))
-        yield steps
+        if not chosen:
+            counts = [count for count in _THREADS if count > reader.threads]
+            yield ("threads", "more"), (self._threads(reader, count) for count in counts)
         if not chosen and reader.threads > 1:
-            values = dict.fromkeys(_READ_OPTIONS, 0)
-            yield [self._reading(reader, "threads", "Read without threads, which slow data in memory", values)]
+            step = self._reading(
+                reader, "Read without threads, which slow data in memory", dict.fromkeys(_READ_OPTIONS, 0)
+            )
+            yield ("threads", "none"), iter([step])
         if not chosen and 0 < present["prefetch_buffer_size"] < _USUAL_BUFFER:
-            values = {"prefetch_buffer_size": _USUAL_BUFFER}
-            yield [self._reading(reader, "prefetch", f"Read {_USUAL_BUFFER} elements ahead", values)]
-        if self._processes < usable_cores() > 1 and self._is_worth_processes(reader, chosen):
-            yield [self._in_processes(reader, usable_cores())]
-        if self._processes:
+            step = self._reading(
+                reader, f"Read {_USUAL_BUFFER} elements ahead", {"prefetch_buffer_size": _USUAL_BUFFER}
+            )
+            yield ("prefetch", "elements"), iter([step])
+        if self._processes < usable_cores() > 1 and "worker_count" not in chosen:
+            yield ("workers", None), self._processes_if_worth_it(reader, chosen)
+        if self._processes and "worker_buffer_size" not in chosen:
             size = self.data.multiprocessing_options.per_worker_buffer_size
-            operation = self._on_data_loader(reader, {"worker_buffer_size": 4 * size}, {"worker_buffer_size": size})
-            title, values = f"Let each worker read {4 * size} batches ahead", {"worker_buffer_size": 4 * size}
-            yield [Step(rewrite="prefetch", title=title, values=values, operations=(operation,), needs_step=True)]
+            values = {"worker_buffer_size": 4 * size}
+            operation = self._on_data_loader(reader, values, {"worker_buffer_size": size})
+            title = f"Let each worker read {4 * size} batches ahead"
+            step = Step(plan={**chosen, **values}, title=title, operations=(operation,), overlaps_step=True)
+            yield ("prefetch", "batches"), iter([step])
 
     def build(self, values: Values) -> Element:
         import grain
@@ -69,13 +96,37 @@ class GrainKnobs(Knobs):
         options = grain.MultiprocessingOptions(num_workers=rest.get("worker_count", 0))
         return changed.with_node(_last_before_batching(changed), lambda node: node.mp_prefetch(options))
 
-    def hazard(self, values: Values, original: Observation) -> str | None:
-        if "worker_count" in values and original.random:
-            return "could repeat in each process the random draws that do not come from Grain's own seed"
+    def hazard(self, values: Values) -> Hazard | None:
+        inspection = self.inspection
+        if "worker_count" in values:
+            for shared in inspection.findings.drawn:
+                reason = f"Each process could repeat the draws from `{shared.path}`, which is not Grain's own."
+                return Hazard(reason, inspection.line_of(shared), *cures.grains_generator())
+            hazard = inspection.in_processes()
+        elif values.get("num_threads", 0) > 1:
+            hazard = inspection.on_threads()
+        else:
+            hazard = inspection.while_changed(Moment.ANY_STEP) or inspection.with_other_draws()
+        spans_epochs = finite_length(self.loader.root) is None
+        return hazard or (inspection.while_changed(Moment.BETWEEN_EPOCHS) if spans_epochs else None)
+
+    def calls_through(self, running: Contention) -> contextlib.AbstractContextManager[object]:
         reader = _reader_of(self.loader)
-        if reader and reader.threads <= 1 < values.get("num_threads", 0):
-            return next(filter(None, map(self.race_in, self.loader.sources)), None)
-        return None
+        if reader is None or reader.arguments.get("is_implicit"):
+            indexed = self.data if reader else None
+        else:
+            indexed = reader.dataset.parents[0]
+        if indexed is None:
+            return contextlib.nullcontext()
+        return running.around(type(indexed), "__getitem__", lambda _, index: index)
+
+    def present(self) -> set[tuple[str, object]]:
+        reader = _reader_of(self.loader)
+        found: dict[str, object] = {**(self.loader.read_options(reader) if reader else {})}
+        if self.loader.is_data_loader:
+            options = self.data.multiprocessing_options
+            found |= {"worker_count": options.num_workers, "worker_buffer_size": options.per_worker_buffer_size}
+        return set(found.items())
 
     @property
     def product(self) -> object:
@@ -93,16 +144,24 @@ class GrainKnobs(Knobs):
         node = self.data if stage.arguments.get("is_implicit") else stage.dataset
         return next(iter(self.callers_of(node)), None)
 
-    def _is_worth_processes(self, reader: PythonStage, chosen: Values) -> bool:
+    def _processes_if_worth_it(self, reader: PythonStage, chosen: Values) -> Iterator[Step]:
         """A spawned worker runs the script again, so that must guard its training, and the epoch must be long."""
         callers = self.callers_of(reader.dataset)
         script = callers[-1].frame.f_code if callers else None
         if script is None or (script.co_name == "<module>" and "__name__" not in script.co_names):
-            return False
+            return
         length = finite_length(self.loader.root) or 1000
-        return self.time(0.2, None, chosen).ms * length / 1000 >= _LEAST_EPOCH_FOR_PROCESSES
+        if self.time(0.2, None, chosen).ms * length / 1000 >= _LEAST_EPOCH_FOR_PROCESSES:
+            yield self._in_processes(reader, chosen, usable_cores())
 
-    def _reading(self, reader: PythonStage, rewrite: str, title: str, values: Values) -> Step:
+    def _threads(self, reader: PythonStage, count: int) -> Step:
+        present = self.loader.read_options(reader)
+        values = {"num_threads": max(count, present["num_threads"])}
+        if present["prefetch_buffer_size"] < 2 * count:
+            values["prefetch_buffer_size"] = max(_USUAL_BUFFER, 2 * count)
+        return self._reading(reader, f"Read on {values['num_threads']} threads", values)
+
+    def _reading(self, reader: PythonStage, title: str, values: Values) -> Step:
         caller, present = self._caller(reader), self.loader.read_options(reader)
         options = f"grain.ReadOptions({keywords(present | dict(values))})"
         operation: Operation
@@ -121,17 +180,11 @@ class GrainKnobs(Knobs):
                 constructor="grain.ReadOptions",
             )
         adds_threads = values.get("num_threads", 0) > 1
-        caveat = THREAD_SAFETY.format(code="The code before to_iter_dataset")
         return Step(
-            rewrite=rewrite,
-            title=title,
-            values=values,
-            operations=(operation,),
-            caveat=caveat if adds_threads and reader.threads == 1 else None,
-            needs_step=not adds_threads,
+            plan=values, title=title, operations=(operation,), overlaps_step=not adds_threads, could_race=adds_threads
         )
 
-    def _in_processes(self, reader: PythonStage, count: int) -> Step:
+    def _in_processes(self, reader: PythonStage, chosen: Values, count: int) -> Step:
         operation: Operation
         if self.loader.is_data_loader:
             operation = self._on_data_loader(reader, {"worker_count": count}, {"worker_count": self._processes})
@@ -142,20 +195,36 @@ class GrainKnobs(Knobs):
                 call=call_of(caller), words=self.words(caller, "Directly after this, add:", code), code=code
             )
         kinds = {stage.kind for stage in self.loader.root.walk()}
+        # Each worker filters, and in a DataLoader batches, its own part of the data.
+        reorders = "filter" in kinds or (self.loader.is_data_loader and "batch" in kinds)
         return Step(
-            rewrite="workers",
+            plan={**chosen, "worker_count": count},
             title=f"Load in {count} worker processes",
-            values={"worker_count": count},
             operations=(operation,),
             caveat=IN_PROCESSES.format(code="The pipeline's code"),
-            # Each worker filters, and in a DataLoader batches, its own part of the data.
-            reorders="filter" in kinds or (self.loader.is_data_loader and "batch" in kinds),
+            needs=frozenset({"reorder"} if reorders else ()),
+            could_race=True,
         )
 
     def _on_data_loader(self, reader: PythonStage, values: Values, present: Values) -> SetArguments:
         caller = self._caller(reader)
         words = self.words(caller, "Pass to Grain's loader:", values)
         return SetArguments(call=call_of(caller), words=words, values=values, present=present)
+
+
+def _is_node(value: object) -> bool:
+    return is_a(value, "grain", "MapDataset", "IterDataset")
+
+
+def _is_grains(value: object) -> bool:
+    owner = getattr(value, "__self__", value)
+    module = getattr(owner, "__module__", None) or type(owner).__module__
+    return module.startswith(("grain.", "array_record."))
+
+
+def _is_source(node: object, part: object) -> bool:
+    """Return whether the part is what the node reads its records from, or the list of a DataLoader's operations."""
+    return any(vars(node).get(name) is part for name in ("_source", "_data_source", "_operations")) and part is not None
 
 
 def _reader_of(loader: GrainLoader) -> PythonStage | None:

@@ -2,8 +2,10 @@
 
 import abc
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from dsource.inputs.opening import frontend_for
 from dsource.machine import usable_cores
@@ -14,53 +16,79 @@ from dsource.pipeline.python.batches import Batches, as_batches
 from dsource.pipeline.python.loader import PythonLoader
 from dsource.profiling.reports.tuning import Edit
 from dsource.profiling.tuning.changes import edit_line, keywords
-from dsource.profiling.tuning.loaders.sharing import open_handle, scratch_attribute
 from dsource.profiling.tuning.observations import Observation, observe
 from dsource.profiling.tuning.reader import Reader
+from dsource.profiling.tuning.safety.draws import Contention, contention
+from dsource.profiling.tuning.safety.hazard import Hazard
+from dsource.profiling.tuning.safety.inspection import Code, Inspection, Surroundings
+from dsource.profiling.tuning.search import Fix, Place
 from dsource.profiling.tuning.settings import Settings
-from dsource.profiling.tuning.source.operations import Anchor, Call, Operation
+from dsource.profiling.tuning.source.operations import Anchor, Call
 from dsource.profiling.tuning.speeds import Timing, Trainer
-from dsource.usercode import definition_of
 
 Values = Mapping[str, int]  # the settings that differ from the user's
 IN_PROCESSES = (
-    "{code} now runs in other processes, on copies of the data set, so what it changes there is not seen here. Where "
-    'processes are spawned, the script must start its training under `if __name__ == "__main__":`.'
+    "{code} now runs in other processes. Where they are spawned, as on macOS and Windows, the script must start its "
+    'training under `if __name__ == "__main__":`.'
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Step:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Step(Fix[Values]):
     """One change of settings."""
 
-    rewrite: str
-    title: str
-    values: Values
-    operations: tuple[Operation, ...]
-    caveat: str | None = None
-    reorders: bool = False
-    needs_step: bool = False  # it is judged beside a training step, where there is one
+    could_race: bool = False  # it runs the user's code in more places at once
+
+
+Ladder = tuple[Place, Iterator[Step]]
 
 
 class Knobs(abc.ABC):
     """`made` has the calls that built the loader, if they were recorded."""
 
-    def __init__(self, loader: PythonLoader, reader: Reader, settings: Settings, made: Sequence[Made] = ()) -> None:
-        self.loader, self.reader, self.settings, self.made = loader, reader, settings, made
+    def __init__(
+        self,
+        loader: PythonLoader,
+        reader: Reader,
+        settings: Settings,
+        surroundings: Surroundings,
+        made: Sequence[Made] = (),
+    ) -> None:
+        self.loader, self.reader, self.settings = loader, reader, settings
+        self.surroundings, self.made = surroundings, made
         self.data: Element = loader.original.original
-        self.notes: list[str] = []
+        self.notes: dict[str, str] = {}
+        surroundings.watch.rewind()
+        self.inspection = Inspection(self.code(), surroundings)
+
+    @staticmethod
+    @abc.abstractmethod
+    def roots_of(data: Element) -> tuple[object, ...]:
+        """Return the objects whose code makes the examples of such a loader."""
 
     @abc.abstractmethod
-    def ladders(self, chosen: Values) -> Iterator[list[Step]]:
-        """Yield lists of ever larger steps, of which one at most is taken. `chosen` gains it before the next list."""
+    def code(self) -> Code:
+        """Return that code, with a way to call it."""
+
+    @abc.abstractmethod
+    def ladders(self, chosen: Values) -> Iterator[Ladder]:
+        """Yield series of ever larger steps from the chosen settings. Of each, one step at most is taken."""
 
     @abc.abstractmethod
     def build(self, values: Values) -> Element:
         """Return a loader like the user's, with these settings."""
 
     @abc.abstractmethod
-    def hazard(self, values: Values, original: Observation) -> str | None:
-        """Return what these settings could break that a sample may not show, as the end of a sentence."""
+    def hazard(self, values: Values) -> Hazard | None:
+        """Return what these settings could change that a sample may not show."""
+
+    @abc.abstractmethod
+    def calls_through(self, running: Contention) -> contextlib.AbstractContextManager[object]:
+        """Have each call that makes an example or a batch go through `running`."""
+
+    @abc.abstractmethod
+    def present(self) -> set[tuple[str, object]]:
+        """Return the settings that the loader has, by the names that an edit gives them."""
 
     @property
     def product(self) -> object:
@@ -71,23 +99,34 @@ class Knobs(abc.ABC):
         """Return a loader with these settings, which may be read. All that are `in_fixed_order` share one order."""
         return self.build(values)
 
+    def as_in_training(self, batches: Batches) -> Batches:
+        """Return the batches with any work that the settings affect after the loader has handed them over."""
+        return batches
+
     def keeps_workers(self, values: Values) -> bool:
         return False
 
-    def race_in(self, holder: Element) -> str | None:
-        """Return what threads would race on in the user's own `holder[index]`, as the end of a sentence."""
-        if definition_of(getattr(holder, "__getitem__", None)) is None:
-            return None
-        handle = open_handle([holder], for_threads=True)
-        if handle:
-            return f"would have the threads share the position in the open file `{handle}`"
-        name = self.reader.run(lambda: scratch_attribute(holder))
-        return name and f"would have the threads overwrite each other's `{name}`"
+    def note(self, text: str) -> None:
+        self.notes[text] = text
+
+    def like(self, other: Element) -> Self:
+        return type(self)(self.open(other), self.reader, self.settings, self.surroundings, self.made)
 
     def others(self, call: Anchor) -> list[object]:
         """Return what else that call has made."""
         alike = [made.value for made in self.made if any(_is_at(caller, call) for caller in made.callers)]
         return [value for value in alike if value is not self.product and self.is_like_product(value)]
+
+    def others_with(self, name: str) -> list[object]:
+        """Return the other loaders that have the same value for a setting, and so may take it from the same place."""
+        alike = [
+            made.value for made in self.made if made.value is not self.product and self.is_like_product(made.value)
+        ]
+        return [value for value in alike if getattr(value, name, None) == getattr(self.data, name, None)]
+
+    def unseen_others(self) -> str | None:
+        """Return why a library may give the edit to a loader that is not on record."""
+        return None
 
     def is_like_product(self, value: object) -> bool:
         return frontend_for(value) is type(self.loader)
@@ -102,19 +141,28 @@ class Knobs(abc.ABC):
             return Edit(instruction=instruction, code=code)
         return edit_line(*line, instruction, code)
 
+    @functools.cached_property
+    def original(self) -> Observation:
+        return self.observe(None)
+
     def observe(self, count: int | None, values: Values | None = None) -> Observation:
-        with contextlib.ExitStack() as stack:
+        @contextlib.contextmanager
+        def open_copy(fixes_draws: bool) -> Iterator[Batches]:
+            data = self.to_read(values or {}, in_fixed_order=True)  # Its order must not come from the draws below.
+            with (
+                contention(self.inspection.reach.own_generators(), fixes_draws=fixes_draws) as running,
+                self.calls_through(running),
+                self.opened(data) as batches,
+            ):
+                yield batches
 
-            def make_copy() -> Batches:
-                return stack.enter_context(self._opened(self.to_read(values or {}, in_fixed_order=True)))
-
-            return observe(self.reader, make_copy, self.loader.original.num_batches, count)
+        return observe(self.reader, open_copy, self.loader.original.num_batches, count)
 
     def time(self, seconds: float, trainer: Trainer | None, values: Values | None = None) -> Timing:
         """Return the mean over all epochs, of which the first starts the workers."""
         values, epochs = values or {}, self.settings.epochs
-        with self._opened(self.to_read(values, in_fixed_order=False)) as batches:
-            length = finite_length(self.loader.root)
+        with self.opened(self.to_read(values, in_fixed_order=False)) as batches:
+            batches, length = self.as_in_training(batches), finite_length(self.loader.root)
             first = later = self.reader.timed(trainer.steps(batches) if trainer else batches, seconds, length)
             if epochs > 1 and first.is_whole:
                 later = self.reader.timed(trainer.steps(batches) if trainer else batches, seconds, length)
@@ -127,12 +175,14 @@ class Knobs(abc.ABC):
         return frontend_for(data)(as_batches(data, shuffle=False), self.loader.workspace)
 
     @contextlib.contextmanager
-    def _opened(self, data: Element) -> Iterator[Batches]:
+    def opened(self, data: Element) -> Iterator[Batches]:
+        """Give a copy to read. The user's objects are put back after it, so no worker inherits what it has opened."""
         loader = self.open(data)
         try:
             yield loader.copy()
         finally:
             loader.restore()
+            self.inspection.reach.restore()
 
 
 def call_of(caller: Caller | None) -> Call | None:

@@ -1,5 +1,6 @@
 """The workers of a Keras PyDataset, which are threads or processes."""
 
+import contextlib
 import copy
 import dis
 import functools
@@ -9,10 +10,14 @@ from collections.abc import Iterator
 from dsource.machine import usable_cores
 from dsource.nest import Element
 from dsource.pipeline.construction import Caller, real_name
-from dsource.profiling.tuning.changes import THREAD_SAFETY, edit_line, keywords
-from dsource.profiling.tuning.loaders.knobs import IN_PROCESSES, Knobs, Step, Values, call_of, counts_above
-from dsource.profiling.tuning.loaders.sharing import open_handle
-from dsource.profiling.tuning.observations import Observation
+from dsource.pipeline.python.py_dataset import PyDatasetLoader
+from dsource.profiling.tuning.changes import edit_line, keywords
+from dsource.profiling.tuning.loaders.knobs import IN_PROCESSES, Knobs, Ladder, Step, Values, call_of, counts_above
+from dsource.profiling.tuning.safety import cures
+from dsource.profiling.tuning.safety.draws import Contention
+from dsource.profiling.tuning.safety.hazard import Hazard
+from dsource.profiling.tuning.safety.inspection import Code
+from dsource.profiling.tuning.safety.moments import Moment
 from dsource.profiling.tuning.source.operations import Call, CallBase, Operation, SetArguments, SetAttributes
 from dsource.usercode import definition_of
 
@@ -20,11 +25,28 @@ _WAITING_WORKERS = (8, 32)
 
 
 class PyDatasetKnobs(Knobs):
-    def ladders(self, chosen: Values) -> Iterator[list[Step]]:
-        data = self.data
-        yield [self._step({"workers": count}) for count in counts_above(data.workers, _WAITING_WORKERS)]
-        if not data.use_multiprocessing and not chosen and usable_cores() > 1:
-            yield [self._step({"workers": usable_cores(), "use_multiprocessing": True})]
+    loader: PyDatasetLoader
+
+    @staticmethod
+    def roots_of(data: Element) -> tuple[object, ...]:
+        return (data,)
+
+    def code(self) -> Code:
+        data, last = self.data, max(0, (self.loader.original.num_batches or 2) - 1)
+        if self.loader.is_flow:
+            # It counts its batches, and only a seeded one draws by that count.
+            harmless = frozenset({"index_array", "total_batches_seen"} if data.seed is None else ())
+            data = self._without_hooks
+            return Code((data,), lambda part: self.reader.run(lambda: data[part * last]), harmless=harmless)
+        return Code((data,), lambda part: self.reader.run(lambda: data[part * last]))
+
+    def ladders(self, chosen: Values) -> Iterator[Ladder]:
+        if chosen:
+            return
+        counts = counts_above(self.data.workers, _WAITING_WORKERS)
+        yield ("workers", "as they are"), (self._step({"workers": count}) for count in counts)
+        if not self.data.use_multiprocessing and usable_cores() > 1:
+            yield ("workers", "processes"), iter([self._step({"workers": usable_cores(), "use_multiprocessing": True})])
 
     def build(self, values: Values) -> Element:
         return _with_attributes(self.data, values)
@@ -32,30 +54,49 @@ class PyDatasetKnobs(Knobs):
     def to_read(self, values: Values, *, in_fixed_order: bool) -> Element:
         return _with_attributes(self._without_hooks, values)
 
-    def hazard(self, values: Values, original: Observation) -> str | None:
+    def hazard(self, values: Values) -> Hazard | None:
+        inspection = self.inspection
         if not values.get("use_multiprocessing", self.data.use_multiprocessing):
-            return self.race_in(self._without_hooks) if self.data.workers <= 1 else None
-        if original.random:
-            return "would repeat random draws, as each process starts with a copy of the same generator"
-        handle = open_handle([self.data])
-        return handle and f"would have the processes share the open file `{handle}`"
+            hazard = inspection.on_threads()
+        else:
+            hazard = inspection.in_processes() or self._of_copied_generators()
+        if self.settings.steps_per_epoch or self.loader.original.num_batches is None:  # Its queue outlives an epoch.
+            return hazard or inspection.while_changed(Moment.BETWEEN_EPOCHS)
+        return hazard
 
-    @functools.cached_property
+    def _of_copied_generators(self) -> Hazard | None:
+        for shared in self.inspection.findings.drawn:
+            reason = f"The processes would repeat random draws, as each starts with a copy of `{shared.path}`."
+            return Hazard(reason, self.inspection.line_of(shared), *cures.generator_for_each_example())
+        return None
+
+    def calls_through(self, running: Contention) -> contextlib.AbstractContextManager[object]:
+        return running.around(type(self.data), "__getitem__", lambda _, index: int(index))
+
+    def present(self) -> set[tuple[str, object]]:
+        return {(name, getattr(self.data, name)) for name in ("workers", "use_multiprocessing", "max_queue_size")}
+
+    @property
     def _without_hooks(self) -> Element:
         """A copy whose epochs all have one order. The hooks would reshuffle arrays that it shares with the user's."""
-        data = copy.copy(self.loader.copy().original)
-        self.reader.run(lambda: data[0])  # A flow of ImageDataGenerator draws its order when it is first read.
+        data = copy.copy(self._flow if self.loader.is_flow else self.data)
         data.on_epoch_begin = data.on_epoch_end = _do_nothing
         return data
+
+    @functools.cached_property
+    def _flow(self) -> Element:
+        flow = self.loader.copy().original
+        self.reader.run(lambda: flow[0])  # It draws its order when it is first read.
+        return flow
 
     def _step(self, values: dict[str, int]) -> Step:
         count = values["workers"]
         if 2 * count > self.data.max_queue_size:
             values["max_queue_size"] = 2 * count
-        title, caveat = f"Load batches on {count} threads", THREAD_SAFETY.format(code="__getitem__")
+        title, caveat = f"Load batches on {count} threads", None
         if values.get("use_multiprocessing", self.data.use_multiprocessing):
             title, caveat = f"Load batches in {count} processes", IN_PROCESSES.format(code="__getitem__")
-        return Step(rewrite="workers", title=title, values=values, operations=(self._edit(values),), caveat=caveat)
+        return Step(plan=values, title=title, operations=(self._edit(values),), caveat=caveat, could_race=True)
 
     def _edit(self, values: Values) -> Operation:
         """Return the edit where the object is made if its class passes the settings on, and else in its class."""

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import libcst as cst
 
+from dsource.profiling.tuning.source.configuration import Configuration
 from dsource.profiling.tuning.source.document import Document, assignment, dotted, last_name, walk
 from dsource.profiling.tuning.source.names import free_names, library_names, localized
-from dsource.profiling.tuning.source.operations import Added, Call, CannotWrite, SetArguments, SetOptions
+from dsource.profiling.tuning.source.operations import Added, AlsoSet, Call, CannotWrite, SetArguments, SetOptions
 
 _UNKNOWN = object()  # the value of what is no literal
 _TIGHT = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
@@ -20,9 +21,9 @@ def argument_of(call: cst.Call, name: str, position: int | None) -> cst.Arg | No
     return None
 
 
-def set_arguments(document: Document, operation: SetArguments) -> dict[Call, str]:
+def set_arguments(document: Document, operation: SetArguments, configuration: Configuration) -> AlsoSet:
     """Make the edit. Return the other calls that are given a setting which it has changed, each with its keyword."""
-    key, also_set = object(), dict[Call, str]()
+    key, also_set = object(), dict[Call | None, str]()
     call = document.call(operation.call)
     if isinstance(operation, SetOptions):
         call = _options_call(document, operation)
@@ -38,20 +39,36 @@ def set_arguments(document: Document, operation: SetArguments) -> dict[Call, str
             code = _if_above_zero(document, call, operation, code)
         argument = argument_of(call, name, position)
         old = argument.value if argument else _unpacked(document, call, name)
-        if old is None:
+        present = operation.present.get(name)
+        keys = _keys_for(document, call, old, name)
+        if configuration.set(keys, present, value, hint=document.code(old or call)):
+            also_set[None] = name
+        elif old is None:
             append_keyword(document, call, name, code)
         else:
-            definition, others = _definition(document, old, name, operation.present.get(name))
+            definition, others = _definition(document, old, name, present)
             also_set |= {document.as_typed(other): name for other in others}
             document.replace(definition, cst.parse_expression(code if definition is old else str(value)))
     _wrap_if_long(document, document.call(anchor))
     return also_set
 
 
+def _keys_for(document: Document, call: cst.Call, value: cst.BaseExpression | None, name: str) -> list[str]:
+    """Return the names under which the argument may have been set from outside the code."""
+    if value is None:
+        return [name] if any(argument.star == "**" for argument in call.args) else []
+    if _literal(document, value) is not _UNKNOWN:
+        return []
+    while isinstance(value, cst.Call) and dotted(value.func) == "int" and value.args:
+        value = value.args[0].value
+    setting = _setting_name(document, value)
+    return [setting, name] if setting else []
+
+
 def _if_above_zero(document: Document, call: cst.Call, operation: SetArguments, code: str) -> str:
     """Return code that also holds when the count that it needs is a setting, and is set to 0."""
     name = str(operation.only_with)
-    given = argument_of(call, name, operation.positional.index(name))
+    given = argument_of(call, name, operation.positional.index(name) if name in operation.positional else None)
     if given is None or _literal(document, given.value) is not _UNKNOWN:
         return code
     count = document.code(given.value)
@@ -109,7 +126,7 @@ def _definition(
     That is the argument itself, or the literal that defines a setting.
     """
     libraries = library_names(document, value)
-    variables = free_names(value) - {"None", "True", "False", "min", "max", *libraries}
+    variables = free_names(document, value) - {"None", "True", "False", "min", "max", *libraries}
     setting = _setting_name(document, value)
     is_constant = all(variable.isupper() for variable in variables)
     if not variables:
@@ -144,7 +161,10 @@ def _call_given(document: Document, value: cst.CSTNode) -> cst.Call:
 
 
 def _setting_name(document: Document, node: cst.CSTNode) -> str | None:
-    """Return `workers` for `workers`, `args.workers` and `config["workers"]`."""
+    """Return `workers` for `workers`, `args.workers`, `config["workers"]` and `config.get("workers", 0)`."""
+    if isinstance(node, cst.Call) and last_name(node.func) == "get" and node.args:
+        key = _literal(document, node.args[0].value)
+        return key if isinstance(key, str) else None
     if isinstance(node, cst.Subscript):
         key = _literal(document, node.slice[0].slice)
         return key if isinstance(key, str) else None

@@ -215,7 +215,7 @@ def _last_use_as_it_was(document: Document, statement: cst.BaseStatement, variab
             raise CannotWrite(f"The code {document.where(later)} reads an attribute that a new stage would not have.")
         if any(uses):
             found = later
-        if variable in bound_names(later):
+        if variable in bound_names(document, later):
             break
     return found
 
@@ -235,7 +235,7 @@ def refuse_unrun_stages(
         variables = set()
         for call in calls:
             chain = Chain(document, call)
-            variables |= {dotted(chain.root), *bound_names(document.parent(chain.top))}
+            variables |= {dotted(chain.root), *bound_names(document, document.parent(chain.top))}
         limit = until and Chain(document, until).top
         own_conditions = set(document.conditions(until)) if until else set()
         for node in walk(scope, nested=False):
@@ -244,7 +244,7 @@ def refuse_unrun_stages(
             if not isinstance(node, cst.Call) or node in seen or not set(document.conditions(node)) - own_conditions:
                 continue
             inputs = {dotted(argument.value) for argument in node.args}
-            assigned = set(bound_names(document.parent(node)))
+            assigned = set(bound_names(document, document.parent(node)))
             is_stage = last_name(node.func) in _STAGES and dotted(Chain(document, node).root) in variables - {None}
             if is_stage or inputs & assigned & variables:
                 name = last_name(node.func)

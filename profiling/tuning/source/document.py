@@ -133,7 +133,7 @@ class Document:
     def parent(self, node: cst.CSTNode) -> cst.CSTNode:
         return self._parents()[node]
 
-    def ancestors(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
+    def ancestors(self, node: cst.CSTNode | None) -> Iterator[cst.CSTNode]:
         parents = self._parents()
         while node in parents:
             node = parents[node]

@@ -7,8 +7,9 @@ from pathlib import Path
 from dsource.cells import is_cell, typed_lines
 from dsource.profiling.tuning.source import arguments, chains, functions, moves
 from dsource.profiling.tuning.source import operations as ops
+from dsource.profiling.tuning.source.configuration import Configuration
 from dsource.profiling.tuning.source.document import Document
-from dsource.profiling.tuning.source.operations import Anchor, Call, CannotWrite, Operation
+from dsource.profiling.tuning.source.operations import AlsoSet, Anchor, Call, CannotWrite, Operation
 from dsource.profiling.tuning.source.patch import FileChange, Patch
 from dsource.usercode import is_users_file
 
@@ -49,13 +50,15 @@ class Draft:
         sources: Sources,
         ran: Callable[[], Sequence[Call]] = list,
         require_one_use: Callable[[Call], object] = bool,
+        configuration: Configuration | None = None,
     ) -> None:
+        self._configuration = configuration or Configuration()
         self._sources, self._ran, self._require_one_use = sources, ran, require_one_use
         self._documents: dict[str, Document] = {}
-        self.also_set: dict[Call, str] = {}  # the other calls whose argument the last operation has changed
+        self.also_set: AlsoSet = {}  # the other calls whose argument the last operation has changed
 
     def copy(self) -> "Draft":
-        twin = Draft(self._sources, self._ran, self._require_one_use)
+        twin = Draft(self._sources, self._ran, self._require_one_use, self._configuration.copy())
         twin._documents = {file: document.copy() for file, document in self._documents.items()}
         return twin
 
@@ -70,7 +73,7 @@ class Draft:
             case ops.Move():
                 self._move(document, operation)
             case ops.SetArguments():
-                self.also_set = arguments.set_arguments(document, operation)
+                self.also_set = arguments.set_arguments(document, operation, self._configuration)
             case ops.SetAttributes():
                 functions.set_attributes(document, operation)
             case ops.CallBase():
@@ -91,7 +94,7 @@ class Draft:
         for file, document in sorted(self._documents.items()):
             if document.content != document.original:
                 changes.append(FileChange(file, document.original, document.content, document.module.encoding))
-        return Patch(tuple(changes))
+        return Patch((*changes, *self._configuration.changes()))
 
     def _document_of(self, anchor: Anchor) -> Document:
         if isinstance(anchor, Call) and anchor.file not in self._documents:

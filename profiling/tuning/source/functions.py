@@ -10,7 +10,6 @@ from dsource.profiling.tuning.source.chains import Chain, parse_links
 from dsource.profiling.tuning.source.document import Document, assignment, dotted, last_name, walk
 from dsource.profiling.tuning.source.names import (
     all_names,
-    bound_names,
     free_names,
     is_import,
     localized,
@@ -35,13 +34,16 @@ def wrap_function(document: Document, operation: WrapFunction) -> None:
     handed_to = localized(document, document.call(operation.call), operation.handed_to)
     call = document.call(operation.call)
     functions = {"FUNCTION": _function_of(document, call)}
+    taken = free_names(document, functions["FUNCTION"])
     if operation.other:
         if not document.holds(operation.other) or document.scope(document.call(operation.other)) is not document.scope(
             call
         ):
             raise CannotWrite("The two functions are given in different places.")
-        functions["OTHER"] = _function_of(document, document.call(operation.other)).deep_clone()
-    new = _filled_in(cst.parse_expression(code), functions)
+        other = _function_of(document, document.call(operation.other))
+        functions["OTHER"] = other.deep_clone()
+        taken |= free_names(document, other)
+    new = _filled_in(cst.parse_expression(code), functions, taken)
     if operation.only_renames and sum(isinstance(node, cst.Lambda) for node in walk(new)) > 1:
         return
     document.replace(functions["FUNCTION"], new)
@@ -62,10 +64,11 @@ def _function_of(document: Document, call: cst.Call) -> cst.BaseExpression:
     return argument.value
 
 
-def _filled_in(template: cst.BaseExpression, functions: Mapping[str, cst.BaseExpression]) -> cst.BaseExpression:
-    """Return the template with the functions in it. A lambda is written out in place, and not called."""
+def _filled_in(
+    template: cst.BaseExpression, functions: Mapping[str, cst.BaseExpression], taken: set[str]
+) -> cst.BaseExpression:
+    """Return the template with the functions in it, which read the names in `taken`. A lambda is written out."""
     own = functions["FUNCTION"]
-    taken = {name for function in functions.values() for name in free_names(function)}
     parameters = {node.name.value for node in walk(template) if isinstance(node, cst.Param)}
     for name in parameters & taken:
         template = _renamed(template, name, unused_name(name, taken | parameters))
@@ -97,7 +100,8 @@ def _applied(function: cst.BaseExpression, call: cst.Call) -> cst.BaseExpression
         indices = [[cst.SubscriptElement(cst.Index(cst.Integer(str(index))))] for index in range(len(names))]
         values = [cst.Subscript(values[0], index) for index in indices]
     has_scopes = any(isinstance(node, cst.Lambda | cst.CompFor) for node in walk(function.body))
-    if has_scopes or len(names) != len(values) or names != list(bound_names(function)):
+    is_plain = sum(isinstance(node, cst.Param | cst.NamedExpr) for node in walk(function)) == len(names)
+    if has_scopes or len(names) != len(values) or not is_plain:
         return as_call
     return _substituted(function.body, dict(zip(names, values, strict=True)))
 

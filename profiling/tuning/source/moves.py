@@ -1,8 +1,7 @@
 """Moving a method call within a chain, between statements, or into another function."""
 
-import builtins
-
 import libcst as cst
+from libcst.metadata import BuiltinScope, FunctionScope
 
 from dsource.profiling.tuning.source.chains import Chain, Link, reassignment
 from dsource.profiling.tuning.source.document import (
@@ -42,9 +41,9 @@ def move_nearby(document: Document, operation: Move) -> bool:
     is_conditional = bool(set(document.conditions(anchor)) - set(document.conditions(statement)))
     if not _flows(document, between, first, last, operation):
         return False
-    needed = {name for argument in call.args for name in free_names(argument)}
+    needed = {name for argument in call.args for name in free_names(document, argument)}
     for each in between:
-        clashing = needed & {*bound_names(each), dotted(getattr(each, "name", None))}
+        clashing = needed & ({each.name.value} if isinstance(each, cst.FunctionDef) else bound_names(document, each))
         if clashing:
             raise CannotWrite(f"The call uses `{clashing.pop()}`, which is set {document.where(each)}, on its way.")
     _relocate(document, operation, is_conditional=is_conditional)
@@ -120,26 +119,30 @@ def _later_reads(document: Document, statement: cst.BaseStatement, variable: str
             continue
         body, index = document.siblings(outer)
         for later in body[index + 1 :]:
-            if not _has_its_own(later, variable):
+            if not _has_its_own(document, later, variable):
                 found += document.reads(variable, later)
-            if isinstance(later, cst.SimpleStatementLine) and variable in bound_names(later):
+            if isinstance(later, cst.SimpleStatementLine) and variable in bound_names(document, later):
                 return found
     # Other functions can see a global or an attribute.
     scope = document.scope(statement)
     if isinstance(scope, cst.Module) or "." in variable:
         for read in document.reads(variable, document.module):
             own = document.scope(read)
-            if own is not scope and not _has_its_own(own, variable) and read not in found:
+            if own is not scope and not _has_its_own(document, own, variable) and read not in found:
                 found.append(read)
     return found
 
 
-def _has_its_own(node: cst.CSTNode, variable: str) -> bool:
-    return isinstance(node, cst.FunctionDef | cst.Lambda) and "." not in variable and variable in bound_names(node)
+def _has_its_own(document: Document, node: cst.CSTNode, variable: str) -> bool:
+    return (
+        isinstance(node, cst.FunctionDef | cst.Lambda)
+        and "." not in variable
+        and variable in bound_names(document, node)
+    )
 
 
 def _refuse_later_reads(document: Document, statement: cst.BaseStatement, variable: str, operation: Move) -> None:
-    if variable in bound_names(statement):
+    if variable in bound_names(document, statement):
         return
     for read in _later_reads(document, statement, variable):
         if not (operation.keeps_length and _asks_for_length(document, read)):
@@ -226,7 +229,7 @@ def move_far(source: Document, destination: Document, operation: Move) -> None:
     for document, node in ((source, call), (destination, anchor)):
         if document.conditions(node) or isinstance(document.scope(node), cst.Lambda):
             raise CannotWrite(f"The call {document.where(node)} is made only on a condition.")
-    for name in sorted({name for argument in call.args for name in free_names(argument)}):
+    for name in sorted({name for argument in call.args for name in free_names(source, argument)}):
         if _meaning(source, call, name) != _meaning(destination, anchor, name):
             raise CannotWrite(f"The call uses `{name}`, which is not the same {destination.where(anchor)}.")
     upstream, document = (anchor, destination) if operation.is_ahead else (call, source)
@@ -241,7 +244,9 @@ def _meaning(document: Document, at: cst.CSTNode, name: str) -> object:
     imported = library_names(document, at).get(name)
     if imported:
         return imported
-    for scope in document.ancestors(at):
-        if isinstance(scope, cst.FunctionDef | cst.Module) and name in bound_names(scope):
-            return document.parent(scope) if name == "self" else scope
-    return name if hasattr(builtins, name) else document
+    scopes = {binding.scope for binding in document.namespace(at)[name]}
+    if name == "self":  # The methods of one class have the same object.
+        return {document.parent(scope.node) for scope in scopes if isinstance(scope, FunctionScope)}
+    if scopes and all(isinstance(scope, BuiltinScope) for scope in scopes):
+        return name
+    return scopes or document

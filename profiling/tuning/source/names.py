@@ -1,11 +1,12 @@
 """The names in the user's code: which are bound or used where, and what the file calls a library's objects."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container
 
 import libcst as cst
+from libcst.metadata import ImportAssignment
 
-from dsource.profiling.tuning.source.document import Document, Scope, assignment, children, dotted, walk
+from dsource.profiling.tuning.source.document import Document, assignment, children, dotted, walk
 from dsource.profiling.tuning.source.operations import CannotWrite
 
 _LIBRARIES = {"tf": "tensorflow", "np": "numpy", "grain": "grain"}
@@ -37,8 +38,7 @@ def spelled(document: Document, at: cst.CSTNode, code: str) -> tuple[str, list[s
         if fitting:
             name = max(fitting, key=lambda name: len(known[name]))
             return name + full.removeprefix(known[name])
-        scopes = [outer for outer in document.ancestors(at) if isinstance(outer, Scope)]
-        name = unused_name(match[1], {name for scope in scopes for name in bound_names(scope)})
+        name = unused_name(match[1], document.namespace(at))
         imports[library] = f"import {library} as {name}".removesuffix(f" as {library}")
         return name + match[2]
 
@@ -47,46 +47,45 @@ def spelled(document: Document, at: cst.CSTNode, code: str) -> tuple[str, list[s
 
 def library_names(document: Document, at: cst.CSTNode) -> dict[str, str]:
     """Return what the imported names that hold at that node stand for, with constants such as `AUTOTUNE`."""
-    known: dict[str, str] = {}
+    scope = outer = document.namespace(at)
+    names = set()
+    while outer is not scope.globals.parent:
+        names |= {binding.name for binding in outer.assignments if "." not in binding.name}
+        outer = outer.parent
+    meanings = {name: _library_meaning(document, at, name) for name in sorted(names)}
+    return {name: meaning for name, meaning in meanings.items() if meaning}
+
+
+def _library_meaning(document: Document, at: cst.CSTNode, name: str, seen: tuple[str, ...] = ()) -> str | None:
+    """Return None unless all bindings of the name agree on an import, and one of them is sure to have run."""
+    meanings, is_bound = set(), False
+    for binding in document.namespace(at)[name]:
+        node = getattr(binding, "node", None)
+        line = next((each for each in document.ancestors(node) if isinstance(each, cst.BaseStatement)), None)
+        if name in seen or not isinstance(line, cst.SimpleStatementLine):
+            return None
+        if isinstance(binding, ImportAssignment):
+            meaning = next(iter(binding.get_qualified_names_for(name))).name
+        else:
+            first, dot, rest = (dotted((assignment(line) or ("", None))[1]) or "").partition(".")
+            start = first and _library_meaning(document, line, first, (*seen, name))
+            if not start:
+                return None
+            meaning = start + dot + rest
+        meanings.add(_SAME_AS.get(meaning, meaning))
+        is_bound = is_bound or _runs_before(document, line, at)
+    return meanings.pop() if len(meanings) == 1 and is_bound else None
+
+
+def _runs_before(document: Document, line: cst.CSTNode, at: cst.CSTNode) -> bool:
     around = [at, *document.ancestors(at)]
-    for scope in reversed(around[1:]):
-        if not isinstance(scope, Scope) or isinstance(scope, cst.ClassDef):
-            continue
-        bound = list(bound_names(scope))
-        known = {name: meaning for name, meaning in known.items() if name not in bound}
-        found = []
-        for node in walk(scope, nested=False):
-            if node is not scope and node in around and isinstance(node, cst.SimpleStatementLine | cst.FunctionDef):
-                break
-            if isinstance(node, cst.SimpleStatementLine) and set(document.conditions(node)) <= set(around):
-                for name, meaning in _aliases(node, known):
-                    known[name] = _SAME_AS.get(meaning, meaning)
-                    found.append(name)
-        for name in set(found):
-            if bound.count(name) > found.count(name):  # It is given another meaning too.
-                del known[name]
-    return known
-
-
-def _aliases(line: cst.SimpleStatementLine, known: dict[str, str]) -> Iterator[tuple[str, str]]:
-    variable, value = assignment(line) or ("", None)
-    first, dot, rest = (dotted(value) or "").partition(".")
-    if first in known:
-        yield variable, known[first] + dot + rest
-    for small in line.body:
-        if not isinstance(small, cst.Import | cst.ImportFrom) or isinstance(small.names, cst.ImportStar):
-            continue
-        for alias in small.names:
-            name, meaning = _bound_by(alias), alias.evaluated_name
-            if isinstance(small, cst.ImportFrom):
-                meaning = f"{'.' * len(small.relative)}{dotted(small.module)}.{meaning}"
-            elif not alias.asname:
-                meaning = name
-            yield name, meaning
-
-
-def _bound_by(alias: cst.ImportAlias) -> str:
-    return alias.evaluated_alias or alias.evaluated_name.partition(".")[0]
+    if not set(document.conditions(line)) <= set(around):
+        return False
+    own = [line, *document.ancestors(line)]
+    block = next(outer for outer in own if outer in around)
+    parts = list(children(block))
+    first, second = (next((part for part in parts if part in path), None) for path in (own, around))
+    return first is not None and second is not None and parts.index(first) < parts.index(second)
 
 
 def _add_import(document: Document, at: cst.CSTNode, line: str) -> None:
@@ -110,45 +109,26 @@ def is_import(node: cst.CSTNode) -> bool:
     return isinstance(node, cst.SimpleStatementLine) and isinstance(node.body[0], cst.Import | cst.ImportFrom)
 
 
-def bound_names(inside: cst.CSTNode) -> Iterator[str]:
-    """Yield a name each time that this scope or statement binds it."""
-    for node in walk(inside, nested=False):
-        if isinstance(node, cst.ImportAlias):
-            yield _bound_by(node)
-        elif isinstance(node, cst.Param) or (isinstance(node, cst.FunctionDef | cst.ClassDef) and node is not inside):
-            yield node.name.value
-        elif isinstance(node, cst.AssignTarget | cst.AnnAssign | cst.AugAssign | cst.For | cst.NamedExpr):
-            yield from _targets(node.target)
-        elif isinstance(node, cst.WithItem) and node.asname:
-            yield from _targets(node.asname.name)
+def bound_names(document: Document, inside: cst.CSTNode) -> set[str]:
+    """Return the names that a function has of its own, or that a statement binds. `self.data` counts as a name."""
+    if isinstance(inside, cst.FunctionDef | cst.Lambda):
+        return {binding.name for binding in document.namespace(inside.body).assignments}
+    nodes = set(walk(inside, nested=False))
+    scope = document.namespace(inside)
+    names = {binding.name for binding in scope.assignments if getattr(binding, "node", None) in nodes}
+    targets = [node.target for node in nodes if isinstance(node, cst.AssignTarget | cst.AnnAssign | cst.AugAssign)]
+    return names | set(filter(None, map(dotted, targets)))
 
 
-def _targets(node: cst.CSTNode) -> Iterator[str]:
-    name = dotted(node)
-    if name:
-        yield name
-    elif isinstance(node, cst.Tuple | cst.List):
-        for element in node.elements:
-            yield from _targets(element.value)
-
-
-def free_names(node: cst.CSTNode) -> set[str]:
-    """Return the names that an expression reads from around it."""
-    if isinstance(node, cst.Name):
-        return {node.value}
-    if isinstance(node, cst.Attribute | cst.Arg):
-        return free_names(node.value)
-    names = {name for child in children(node) for name in free_names(child)}
-    if isinstance(node, cst.Lambda):
-        return names - set(bound_names(node))
-    return names
+def free_names(document: Document, expression: cst.CSTNode) -> set[str]:
+    return {name.value for name in document.free_names(expression)}
 
 
 def all_names(node: cst.CSTNode) -> set[str]:
     return {part.value for part in walk(node) if isinstance(part, cst.Name)}
 
 
-def unused_name(wanted: str, taken: set[str]) -> str:
+def unused_name(wanted: str, taken: Container[str]) -> str:
     for name in (wanted, *(f"{wanted}_{number}" for number in range(2, 100))):
         if name not in taken:
             return name

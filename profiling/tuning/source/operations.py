@@ -32,6 +32,9 @@ class Added:
 
 # None stands for a call that is not in the user's code.
 Anchor = Call | Added | None
+# The other calls that are given a setting which an edit has changed, each with its keyword. None stands for any call,
+# since a configuration file is read from anywhere.
+AlsoSet = Mapping[Call | None, str]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,7 +1,9 @@
 """Throwaway copies of plans, and what reading them shows of a stage's length and memory."""
 
+import contextlib
+import functools
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
 
@@ -12,6 +14,7 @@ from dsource.pipeline.tfdata.rebuild import can_rebuild
 from dsource.pipeline.tfdata.sizes import Sizes, fixed_bytes
 from dsource.pipeline.tfdata.stage import TfStage, yields_datasets
 from dsource.profiling.tuning.reader import BYTES_PER_TENSOR, Reader, memory_of
+from dsource.profiling.tuning.tfdata.callbacks import contended, tracing_afresh
 from dsource.profiling.tuning.tfdata.plan import PlanStage
 
 StandIns = Mapping[PlanStage, tf.data.Dataset]
@@ -39,6 +42,31 @@ class PlanCopier:
         if last_typed.key in self._may_fail:
             return dataset.ignore_errors()
         return dataset
+
+    def unshuffled(self, stage: PlanStage) -> tf.data.Dataset:
+        """Return a copy up to `stage` that starts at once, and with the same elements each time."""
+        dataset = self.copier.unbuffered(stage)
+        if dataset is None:
+            return self.part(stage, pinned=True)
+        return dataset.ignore_errors() if stage.key in self._may_fail else dataset
+
+    @contextlib.contextmanager
+    def to_compare(self, stage: PlanStage, stand_ins: StandIns, fixes_draws: bool) -> Iterator[tf.data.Dataset]:
+        """Give a pinned copy whose Python code runs under contention. With `fixes_draws`, all copies draw alike."""
+        with contended(stage, fixes_draws=fixes_draws):
+            for drawing in stage.stages() if fixes_draws else ():
+                if drawing.kind == "map" and drawing.effects.draws and drawing not in stand_ins:
+                    stand_ins = {**stand_ins, **self._traced_afresh(drawing, stand_ins)}
+            yield self.part(stage, stand_ins, pinned=True)
+
+    def _traced_afresh(self, stage: PlanStage, stand_ins: StandIns) -> StandIns:
+        source = self.whole(stage.inputs[0], stand_ins, pinned=True)
+        python = getattr(stage.traced.python, "python_function", stage.traced.python)
+        # A function that refuses a second trace keeps its draws, and what they reach is then not compared.
+        with contextlib.suppress(Exception), tracing_afresh():
+            changes = {"deterministic": True} if "num_parallel_calls" in stage.arguments else {}
+            return {stage: self.copier.copy_stage(stage, [source], map_func=functools.partial(python), **changes)}
+        return {}
 
     def _pin(self, stage: TfStage, inputs: list[tf.data.Dataset]) -> tf.data.Dataset | None:
         if stage.kind == "shuffle" and not stage.is_seeded:

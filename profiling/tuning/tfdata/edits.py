@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dsource.pipeline.construction import real_name
 from dsource.pipeline.tfdata.stage import TfStage
 from dsource.profiling.reports.tuning import Edit
-from dsource.profiling.tuning.changes import THREAD_SAFETY, edit_line, keywords
+from dsource.profiling.tuning.changes import edit_line, keywords
 from dsource.profiling.tuning.source.operations import Added, Anchor, Call, Insert, Move, SetArguments
 from dsource.profiling.tuning.tfdata.plan import PlanStage, is_typed_by_user
 from dsource.usercode import is_users_file
@@ -38,7 +38,7 @@ def pass_to(stage: TfStage, arguments: Mapping[str, object], kind: str | None = 
     return SetArguments(
         call=anchor(stage),
         words=at(stage, f"Pass to {stage.label}:", keywords(arguments)),
-        values={name: keywords({"": value}).removeprefix("=") for name, value in arguments.items()},
+        values={name: "tf.data.AUTOTUNE" if value == -1 else value for name, value in arguments.items()},
         positional=_POSITIONAL[kind or stage.kind],
         present=stage.arguments,
     )
@@ -79,11 +79,3 @@ def move(stage: PlanStage, across: Sequence[PlanStage], instruction: str, *, is_
         across=tuple(map(anchor, across)),
         keeps_length=stage.kind == "map",
     )
-
-
-def thread_safety(stages: Sequence[PlanStage]) -> str | None:
-    """Return the caveat for running these stages in parallel, if any of them calls Python."""
-    names = " and ".join(stage.located() for stage in stages if stage.effects.runs_python)
-    if not names:
-        return None
-    return THREAD_SAFETY.format(code=f"The Python code in {names}")

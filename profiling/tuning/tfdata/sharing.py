@@ -4,7 +4,7 @@ The rewrite has shown that for the pipeline in hand. It carries over where anoth
 places. A cache depends on all that comes before it, so that is examined anew.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
@@ -15,35 +15,58 @@ from dsource.pipeline.randomness import is_repeatable, may_be_repeatable, reshuf
 from dsource.pipeline.tfdata.hooks import site_of
 from dsource.pipeline.tfdata.stage import TfStage, read_pipeline, unwrap
 from dsource.profiling.tuning.changes import REMADE
-from dsource.profiling.tuning.source.operations import Anchor, Call, Insert, Move, Operation, SetArguments
+from dsource.profiling.tuning.safety.hazard import Hazard
+from dsource.profiling.tuning.safety.inspection import Surroundings
+from dsource.profiling.tuning.source.operations import AlsoSet, Anchor, Call, Insert, Move, Operation, SetArguments
 from dsource.profiling.tuning.tfdata.edits import anchor
+from dsource.profiling.tuning.tfdata.hazards import Hazards
 from dsource.profiling.tuning.tfdata.plan import PlanStage, as_plan
 from dsource.profiling.tuning.tfdata.proposal import Proposal, Situation
 from dsource.units import format_bytes
 
 
 class OtherPipelines:
-    def __init__(self, original: PlanStage, made: Sequence[Made], situation: Situation) -> None:
+    def __init__(
+        self,
+        original: PlanStage,
+        made: Sequence[Made],
+        situation: Situation,
+        hazards: Hazards,
+        surroundings: Surroundings,
+    ) -> None:
         self._original, self._made, self._situation = original, made, situation
+        self._hazards, self._surroundings = hazards, surroundings
         self._own = {stage.node for stage in original.walk()}
         self._read: dict[tf.data.Dataset, PlanStage] = {}
 
-    def harm(self, proposal: Proposal, also_set: Mapping[Call, str]) -> str | None:
+    def harm(self, proposal: Proposal, also_set: AlsoSet) -> str | None:
         """Return why the proposal must not be written, or None if it suits every pipeline that has been built."""
         for call, name in also_set.items():
-            return f"The setting of `{name}` is used {on_line(call.file, call.line)} too."
+            if call:
+                return f"The setting of `{name}` is used {on_line(call.file, call.line)} too."
+            if any(name in stage.arguments for stage in self._other_stages()):
+                return f"Another pipeline may take its `{name}` from the same setting."
         for operation in proposal.operations:
             if isinstance(operation, Insert) and operation.stores and self._is_built_each_epoch(operation.call):
                 return REMADE
             if not operation.suits_any_pipeline:
                 for reason in self._reasons(operation, proposal):
                     return f"That line serves another pipeline too, {reason}."
+            for hazard in filter(None, self._hazards_to_others(operation, proposal)):
+                return f"That line serves another pipeline too. {hazard.reason}"
         return None
+
+    def _hazards_to_others(self, operation: Operation, proposal: Proposal) -> Iterator[Hazard | None]:
+        others = self._stages_at(operation.call)
+        if isinstance(operation, Insert) and operation.stores:
+            yield from map(self._hazards.when_cached, others)
+        elif proposal.parallel:
+            yield self._hazards.on_threads(others)
 
     def _is_built_each_epoch(self, call: Anchor) -> bool:
         built = {stage.dataset for stage in self._original.walk() if anchor(stage) == call}
         records = [made for made in self._made if is_tf_dataset(made.value) and made.value in built]
-        return any(self._situation.settings.runs_each_epoch(made.callers) for made in records)
+        return any(self._surroundings.repeats_each_epoch(made.callers) for made in records)
 
     def _reasons(self, operation: Operation, proposal: Proposal) -> Iterator[str]:
         others = self._stages_at(operation.call)

@@ -1,5 +1,8 @@
 """A Dataset as it is, to be sampled and timed in the process that proves a patch."""
 
+import contextlib
+from collections.abc import Iterator
+
 import tensorflow as tf
 
 from dsource.pipeline.tfdata.loader import TfLoader
@@ -25,10 +28,16 @@ class DatasetSubject:
         # Fused, the two draw another order, and a map that moves may bring them together.
         options.experimental_optimization.shuffle_and_repeat_fusion = False
 
-        def make_copy() -> tf.data.Dataset:
-            return self._copy.whole(self._plan, pinned=True).with_options(options)
+        @contextlib.contextmanager
+        def open_copy(fixes_draws: bool) -> Iterator[tf.data.Dataset]:
+            with self._copy.to_compare(self._plan, {}, fixes_draws) as dataset:
+                yield dataset.with_options(options)
 
-        return observe(self._reader, make_copy, self._plan.stated_length, count)
+        return observe(self._reader, open_copy, self._plan.stated_length, count)
+
+    def present(self) -> set[tuple[str, object]]:
+        arguments = (stage.arguments for stage in self._plan.walk(inner=True))
+        return {(name, value) for each in arguments for name, value in each.items() if isinstance(value, int)}
 
     def time(self, seconds: float, trainer: Trainer | None) -> Timing:
         return self._timer.time(self._plan, seconds, trainer)

@@ -8,7 +8,7 @@ from dsource.profiling.tuning.settings import Settings
 from dsource.profiling.tuning.speeds import Timing
 from dsource.profiling.tuning.tfdata.plan import deliverable
 from dsource.profiling.tuning.tfdata.rewrites import REWRITES
-from dsource.profiling.tuning.tfdata.search import Search
+from dsource.profiling.tuning.tfdata.search import DatasetSearch
 from dsource.profiling.tuning.tfdata.timing import Timer
 
 
@@ -19,7 +19,7 @@ class Bench:
     def search(self, build, **settings):
         settings = Settings(**{"epochs": 3, "memory_budget": 1e9} | settings)
         with open_inputs(build, timeout=600) as inputs:
-            yield Search(Reader(inputs), settings, None)
+            yield DatasetSearch(Reader(inputs), settings, None)
 
     def proposals(self, rewrite, build, **settings):
         with self.search(build, **settings) as search:
@@ -58,6 +58,6 @@ def fake_times(monkeypatch):
 
     def install(cost):
         monkeypatch.setattr(Timer, "time", lambda self, plan, seconds, trainer=None: Timing(cost(plan), 0.0))
-        monkeypatch.setattr(Search, "measure_stages", lambda self: None)
+        monkeypatch.setattr(DatasetSearch, "measure_stages", lambda self: None)
 
     return install

@@ -12,6 +12,7 @@ from dsource.profiling.tuning.loaders.knobs import Knobs
 from dsource.profiling.tuning.loaders.search import LoaderSearch, knobs_for
 from dsource.profiling.tuning.patcher import Patcher, Script
 from dsource.profiling.tuning.reader import Reader
+from dsource.profiling.tuning.results import results_of
 from dsource.profiling.tuning.settings import Settings
 from dsource.profiling.tuning.speeds import Timing
 
@@ -30,7 +31,7 @@ class Rows:
     def __getitem__(self, index):
         return np.full(2, index + (self.noise and self.rng.random()), float), index
 """
-TORCH = "import torch.utils.data as td\n" + ROWS
+TORCH = "import torch, torch.utils.data as td\ntorch.seed()\n" + ROWS
 
 
 @pytest.fixture
@@ -54,9 +55,9 @@ def tuned(tmp_path, monkeypatch):
                 script = Script(texts={}, made=made, folder=tmp_path, load_seconds=0, load_bytes=0, start=None)
                 reader, settings = Reader(inputs), Settings(epochs=3, memory_budget=1e9, **options)
                 patcher = Patcher(script)
-                search = LoaderSearch(knobs_for(inputs.loader, reader, settings, made), None, patcher)
-                search.run()
-                results = search.results(1)
+                search = LoaderSearch(knobs_for(reader, settings, patcher.surroundings, made), None, patcher)
+                search.run(offers=True)
+                results = results_of(search, 1)
                 return results, "".join(
                     each.after.decode() for each in patcher.patch(sum(results.operations, ())).changes
                 )
@@ -98,11 +99,10 @@ def test_a_data_loader_gets_persistent_workers(tuned):
         (
             """
             def build():
-                rows = Rows()
-                rows.file = open(__file__)
-                return td.DataLoader(rows, 2)
+                file = open(__file__)
+                return td.DataLoader(Rows(), 2, collate_fn=lambda rows: (file.seek(0), len(file.read(1))))
             """,
-            "share the open file `file`",
+            "the position in the open file `file`",
         ),
     ],
 )
@@ -110,7 +110,7 @@ def test_no_workers_where_they_would_do_harm(tuned, text, reason):
     pytest.importorskip("torch")
     results, patched = tuned(TORCH, text)
     assert not patched
-    assert reason in results.rejected[0].reason
+    assert reason in results.offers[0].obstacle
 
 
 def test_no_workers_on_a_line_whose_other_loader_they_would_harm(tuned):
@@ -126,7 +126,7 @@ def test_no_workers_on_a_line_whose_other_loader_they_would_harm(tuned):
     """
     results, patched = tuned(TORCH, text)
     assert not patched
-    assert "another loader too, and there it would repeat random draws" in results.offers[0].obstacle
+    assert "another loader too. The workers would repeat random draws" in results.offers[0].obstacle
 
 
 SETTING = """
@@ -147,7 +147,7 @@ def test_a_setting_of_two_loaders_is_changed_only_if_that_suits_both(tuned):
     assert "num_workers=Settings.jobs, persistent_workers=Settings.jobs > 0)" in patched
     results, patched = tuned(TORCH, SETTING.format(1))
     assert not patched
-    assert "another loader too, and there it would repeat random draws" in results.offers[0].obstacle
+    assert "another loader too. The workers would repeat random draws" in results.offers[0].obstacle
 
 
 @pytest.mark.parametrize(
@@ -203,8 +203,8 @@ def build():
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("self.buffer[:] = index; return self.buffer.copy()", "overwrite each other's `buffer`"),
-        ("self.cursor += 1; return self.buffer + self.cursor", "overwrite each other's `cursor`"),
+        ("self.buffer[:] = index; return self.buffer.copy()", "overwrite each other's `self.buffer`"),
+        ("self.cursor += 1; return self.buffer + self.cursor", "overwrite each other's `self.cursor`"),
         ("self.cursor += 1; return self.buffer + index", None),
     ],
 )
@@ -228,4 +228,4 @@ def build():
     results, patched = tuned("import keras, numpy as np\n", text)
     has_threads = bool(patched) and "use_multiprocessing" not in patched
     assert has_threads == (reason is None)
-    assert has_threads or reason in results.rejected[0].reason
+    assert patched or reason in results.offers[0].obstacle

@@ -77,10 +77,12 @@ def batches(*rows):
         ({"length": 3}, False, "yields another number of elements"),
         ({"random": set()}, False, "repeats what was random"),
         ({"varying": {1}}, False, "repeats what was random"),
+        ({"fixed": [[np.array([1, 2]), np.zeros(2)]]}, False, "changes the data"),
     ],
 )
 def test_what_counts_as_other_data(changes, reorder, expected):
     old = Observation(batches([1, 2], [3, 4]), is_whole=True, random={1}, varying={0, 1}, length=2)
+    old = dataclasses.replace(old, fixed=old.first)
     assert difference(old, dataclasses.replace(old, **changes), reorder=reorder) == expected
 
 

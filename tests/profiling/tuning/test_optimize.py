@@ -52,7 +52,6 @@ def test_result_is_fresh_and_the_original_untouched(fake_times, tmp_path):
     assert tuned is not dataset
     assert tuned.class_names == ["a"]
     assert not list(tmp_path.iterdir())
-    calls.clear()
     first = values(tuned)
     assert len(calls) == 8
     assert first == values(dataset) == values(build())
@@ -65,6 +64,25 @@ def test_unseeded_split_is_kept(fake_times):
     tuned = optimize(train, epochs=3, **PATIENT)
     assert tuned is not train
     assert values(tuned) == values(train)
+
+
+def test_data_that_a_copy_would_change_comes_back_untuned(fake_times):
+    fake_times(caching_wins)
+    spec, rest = tf.TensorSpec((), tf.int64), iter(range(8))
+    split = Dataset.from_generator(lambda: np.random.permutation(8), output_signature=spec).cache().skip(2).map(square)
+    one_shot = Dataset.from_generator(lambda: rest, output_signature=spec).map(square).batch(2)
+    for dataset in (split.batch(2), one_shot):
+        assert optimize(dataset, epochs=3, cache_python=True, **PATIENT) is dataset
+    assert len(values(one_shot)) == 8
+
+
+def test_generators_are_put_back(fake_times):
+    fake_times(lambda plan: 1.0)
+    own = np.random.default_rng(0)
+    dataset = Dataset.range(4).map(lambda _: tf.numpy_function(lambda: own.random() + np.random.rand(), [], tf.float64))
+    np.random.seed(1)
+    tuned = optimize(dataset.batch(2), **PATIENT)
+    assert values(tuned) == list(np.random.default_rng(0).random(4) + np.random.RandomState(1).rand(4))
 
 
 def test_changes_that_pay_only_together_are_found_without_idle_ones(bench, fake_times):
@@ -81,7 +99,7 @@ def test_changes_that_pay_only_together_are_found_without_idle_ones(bench, fake_
     with bench.search(build) as search:
         search.run()
     (win,) = search.wins
-    assert (win.rewrite, [edit.code for edit in win.proposal.edits]) == ("together", [".cache()", ".cache()"])
+    assert (win.rewrite, [edit.code for edit in win.fix.edits]) == ("together", [".cache()", ".cache()"])
 
 
 def test_variables_are_put_back(fake_times):
@@ -111,7 +129,7 @@ def test_tuned_training_data_gains_no_finding(fake_times):
     [
         (lambda ds: ds.map(lambda x, y: (x, y + 1)), "changes the data"),
         (lambda ds: ds.take(5), "number of elements"),
-        (lambda ds: ds.map(lambda x, y: (tf.zeros_like(x), y)), "no longer random"),
+        (lambda ds: ds.map(lambda x, y: (tf.zeros_like(x), y)), "repeats what was random"),
     ],
 )
 def test_sample_check_catches_a_wrong_rewrite(bench, wrong, reason):

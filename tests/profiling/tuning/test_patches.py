@@ -20,7 +20,7 @@ from dsource.profiling.tuning.reader import Reader, differing_components
 from dsource.profiling.tuning.settings import Settings
 from dsource.profiling.tuning.tfdata.plan import deliverable
 from dsource.profiling.tuning.tfdata.rewrites import REWRITES
-from dsource.profiling.tuning.tfdata.search import Search
+from dsource.profiling.tuning.tfdata.search import DatasetSearch
 from dsource.profiling.tuning.tfdata.verify import differs_in_structure
 from dsource.usercode import Line
 
@@ -109,12 +109,17 @@ def load(folder, content):
 
 
 @contextlib.contextmanager
-def searching(folder, text, name="build", **options):
+def searching(folder, text, name="build", training=None, **options):
     with keeping_loaders() as made, open_inputs(load(folder, text.encode())[name], timeout=600) as inputs:
         script = Script(texts={}, made=made, folder=folder, load_seconds=0, load_bytes=0, start=None)
         reader = Reader(inputs)
-        patcher = Patcher(script)
-        yield Search(reader, Settings(**{"epochs": 3, "memory_budget": 1e9} | options), None, patcher), patcher
+        patcher = Patcher(script, training)
+        yield (
+            DatasetSearch(
+                reader, Settings(**{"epochs": 3, "memory_budget": 1e9} | options), None, patcher.surroundings, patcher
+            ),
+            patcher,
+        )
 
 
 def proposals(search, rewrite, plan):
@@ -323,14 +328,14 @@ def test_the_windows_helper_serves_a_caller_without_targets(bench, folder):
 
 def test_no_cache_where_the_loop_over_epochs_builds_the_data(tmp_path):
     text = HEAD + "def make():\n    return source().map(scale).batch(4)\n"
-    loop = "    for epoch in range(3):\n"
+    loop, steps = "    for epoch in range(3):\n", "        for batch in ds:\n            return ds\n"
     for body, is_cached in (
-        (f"    ds = make()\n{loop}        return ds\n", True),
-        (f"{loop}        return make()\n", False),
+        (f"    ds = make()\n{loop}{steps}", True),
+        (f"{loop}        ds = make()\n{steps}", False),
     ):
         old = f"{text}def build():\n{body}"
         file = tmp_path / f"script{next(numbers) + 1}.py"
-        new, obstacles = patched(tmp_path, old, "cache", epochs_line=Line(str(file), old.count("\n") - 1))
+        new, obstacles = patched(tmp_path, old, "cache", training=Line(str(file), old.count("\n") - 1))
         assert (".cache()" in new) == is_cached
         assert is_cached or "built anew in each epoch" in obstacles[0]
 

@@ -1,5 +1,3 @@
-import itertools
-
 import keras
 import numpy as np
 import pytest
@@ -67,16 +65,22 @@ def test_filter_stays_behind_seed_variables_and_counters_beside_noise(bench):
 
 @pytest.mark.parametrize("step", [0, 1])
 def test_filter_passes_python_code_only_if_it_has_no_memory(bench, step):
-    numbers = itertools.count(step=step)
+    numbers = [0]
+
+    def next_number():
+        numbers[0] += 1
+        return numbers[0]
 
     def build():
-        numbered = Dataset.range(9).map(lambda i: (tf.numpy_function(lambda: next(numbers), [], tf.int64), i))
+        numbered = Dataset.range(9).map(
+            lambda i: (tf.numpy_function(next_number if step else lambda: 0, [], tf.int64), i)
+        )
         return numbered.filter(lambda number, i: i > 3)
 
     with bench.search(build) as search:
         ((_, variants),) = REWRITES["filter-first"](search.original, search.situation)
         (proposal,) = variants
-        assert bool(search.verifier.fault(search.original, proposal)) == bool(step)
+        assert bool(search.hazard(search.original, proposal)) == bool(step)
 
 
 def parsed():
@@ -263,10 +267,9 @@ def test_no_batching_of_varying_shapes_or_skipped_errors(bench, build):
     assert not bench.proposals("batch-first", build)
 
 
-def test_python_map_gets_many_calls_and_a_caveat(bench):
+def test_python_map_gets_many_calls(bench):
     proposals = bench.sound("parallel-map", lambda: Dataset.range(50).map(in_python))
     assert "num_parallel_calls=32, use_unbounded_threadpool=True" in [codes(proposal)[0] for proposal in proposals]
-    assert all("thread-safe" in proposal.caveat for proposal in proposals)
     assert not bench.proposals("parallel-map", lambda: Dataset.range(50).map(in_python), parallel_python=False)
 
 

@@ -166,7 +166,7 @@ def test_the_patch_runs_in_fresh_processes_and_is_applied_through_a_link(tmp_pat
     fake_times(caching_wins)
     monkeypatch.setattr(tuner, "_profile", lambda *arguments: None)
     # The processes really time it, but no gain is asked of them.
-    monkeypatch.setattr(conclusions, "_LEAST_PATCH_GAIN", 1e-9)
+    monkeypatch.setattr(Speed, "beats", lambda *_: True)
     monkeypatch.setattr(conclusions, "_LONGEST_PROOF", 0.1)
     monkeypatch.chdir(tmp_path)
     monkeypatch.delitem(sys.modules, "rows", raising=False)

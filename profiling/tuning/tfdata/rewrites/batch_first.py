@@ -53,9 +53,9 @@ def _variants(plan: PlanStage, last: PlanStage, situation: Situation) -> Iterato
     if batch and batch.kind == "batch" and plan.can_edit(batch):
         maps = _stackable_maps(plan, last, is_batched_next=True)
         if maps and situation.matters(maps) and _can_cross(maps, between, situation):
-            proposal = _least_edited(functools.partial(_after_the_batch, plan, maps, between, batch), situation)
+            proposal = _least_edited(plan, functools.partial(_after_the_batch, plan, maps, between, batch), situation)
             yield proposal
-            if not situation.needs_fallback(proposal):
+            if not situation.needs_fallback(plan, proposal):
                 return
     # An element that is never read may fail, as a footer does, and would then fail its whole chunk.
     if any(map(_ends_early, later)):
@@ -65,16 +65,16 @@ def _variants(plan: PlanStage, last: PlanStage, situation: Situation) -> Iterato
         largest = max(situation.sizes.element_memory(stage) or 1 for stage in (maps[0].inputs[0], *maps))
         chunk = min(_CHUNK, 2 ** int(math.log2(max(1, _CHUNK_BYTES / largest))))
         if chunk >= 8:
-            yield _least_edited(functools.partial(_in_chunks, plan, maps, chunk), situation)
+            yield _least_edited(plan, functools.partial(_in_chunks, plan, maps, chunk), situation)
 
 
-def _least_edited(propose: Callable[[bool], Proposal], situation: Situation) -> Proposal:
+def _least_edited(plan: PlanStage, propose: Callable[[bool], Proposal], situation: Situation) -> Proposal:
     """Return the proposal that edits inside the maps' functions, or failing that the one that wraps them."""
     proposal = propose(True)
     edits_inside = any(isinstance(operation, PrependSize | Rename) for operation in proposal.operations)
-    if edits_inside and situation.obstacle(proposal):
+    if edits_inside and situation.is_barred(plan, proposal):
         wrapping = propose(False)
-        if not situation.obstacle(wrapping):
+        if not situation.is_barred(plan, wrapping):
             return wrapping
     return proposal
 
@@ -136,6 +136,7 @@ def _in_chunks(plan: PlanStage, maps: list[PlanStage], chunk: int, may_edit_insi
         title=_title(maps),
         operations=(first, *changes, dataclasses.replace(last, suits_any_pipeline=False)),
         swaps={old: unbatched},  # without the asserted length, which a sample does not have
+        buffers=True,
     )
 
 

@@ -59,7 +59,7 @@ def _variants(plan: PlanStage, last: PlanStage, is_safe: IsSafe, situation: Situ
         if size is not None and size <= chosen / 2:
             proposal = _proposal(plan, point, size)
             yield proposal
-            if situation.needs_fallback(proposal):
+            if situation.needs_fallback(plan, proposal):
                 continue
             if size < _LARGE_BYTES or chosen < math.inf:
                 return
@@ -135,7 +135,7 @@ def purity_caveat(stage: PlanStage) -> str | None:
         return None
     return (
         f"dsource cannot see whether {' or '.join(dict.fromkeys(names))} gives the same result in every epoch. "
-        "A cache would freeze any randomness or change in it."
+        "A cache would freeze what comes from outside the script, such as a server's answers."
     )
 
 

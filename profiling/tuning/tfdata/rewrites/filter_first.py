@@ -92,7 +92,7 @@ def _proposal(
         title=f"Filter before {first.label}",
         operations=describe(filter, passed, sources),
         swaps={filter: new},
-        memoryless=in_python,
+        skipped=in_python,
         caveat=caveat,
     )
 

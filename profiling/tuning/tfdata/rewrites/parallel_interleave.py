@@ -91,7 +91,7 @@ def _variants(plan: PlanStage, stage: PlanStage, situation: Situation) -> Iterat
                 title=f"Read the inputs of {stage.label} in parallel",
                 operations=(*way.operations, *pool_edits),
                 swaps={stage: way.stage},
-                caveat=edits.thread_safety(_run_by(stage)),
+                parallel=tuple(_run_by(stage)),
                 needs_idle_cores=True,
             )
 

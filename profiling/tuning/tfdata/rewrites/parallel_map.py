@@ -82,6 +82,6 @@ def _variants(plan: PlanStage, maps: list[PlanStage], situation: Situation) -> I
             title=f"Run {', '.join(stage.label for stage in maps)} in parallel",
             operations=tuple(edits.pass_to(stage, chosen[stage]) for stage in maps),
             swaps={stage: stage.on(**chosen[stage]) for stage in maps},
-            caveat=edits.thread_safety(maps),
+            parallel=tuple(maps),
             needs_idle_cores=True,
         )

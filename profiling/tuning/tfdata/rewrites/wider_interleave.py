@@ -35,6 +35,7 @@ def _variants(plan: PlanStage, stage: PlanStage, situation: Situation) -> Iterat
         operations=(edits.pass_to(stage, changes), *pool_edits),
         swaps={stage: new},
         needs=frozenset({"reorder"}),
-        caveat=f"Each epoch has the same examples, in another order. {edits.thread_safety([stage]) or ''}".strip(),
+        caveat="Each epoch has the same examples, in another order.",
+        parallel=(stage,),
         needs_idle_cores=True,
     )
