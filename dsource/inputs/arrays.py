@@ -40,7 +40,10 @@ class Arrays(Indexed):
 
     def __init__(self, data: Element, *, shuffle: bool | str, fit_batch_size: int | None = None) -> None:
         self.fit_batch_size, self._fit_shuffle = fit_batch_size, shuffle
-        self._arrays, self._specs = (data, None) if fit_batch_size else _with_numbered_labels(data)
+        self._arrays = data
+        self._specs: Element = None  # Keras converts the arrays of `fit`, so only their batches show them.
+        if not fit_batch_size:
+            self._arrays, self._specs = _with_numbered_labels(data)
         self._gather = RowGatherer(self._arrays)
         super().__init__({"train": int(nest.flatten(self._arrays)[0].shape[0])}, shuffle=bool(shuffle), seed=None)
 

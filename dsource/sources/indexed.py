@@ -42,7 +42,7 @@ class IndexedSource(Indexed, DataSource):
         super().__init__(layout.splits, shuffle=shuffle, seed=seed)
         self.layout = layout
         self._label_form = Preparation(one_hot=one_hot)
-        self._stored_label = layout.label.spec if layout.label else None
+        self._stored_label: Element = layout.label.spec if layout.label else None
         self.example_spec = elements.pack(features, nest.map_structure(self._label_form.label_spec, self._stored_label))
         record_construction(self)  # That is the user's only line in this source's pipeline.
 
@@ -57,7 +57,7 @@ class IndexedSource(Indexed, DataSource):
         split = self._split(mode)
         return [f"{split}[{index}]" for index in range(self._lengths[split])]
 
-    def reopened(self, **options: object) -> Self:
+    def reopened(self, **options: Any) -> Self:
         """Return the same files, opened with some options changed."""
         args, given = self._arguments
         return type(self)(*args, **given | options)

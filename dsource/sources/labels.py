@@ -102,8 +102,8 @@ def label_columns(table: pa.Table) -> list[str]:
 
 def _unclear_label(cause: str, keys: Sequence[str]) -> DsourceError:
     return DsourceError(
-        f"{cause} There are: {names.listed(keys, 100)}. Choose one with --set label_key=NAME, or pass "
-        "--set label_key='' to read no label."
+        f"{cause} There are: {names.listed(keys, 100)}. Choose one with --set label_key=NAME, or columns of 0 and 1 "
+        "with --set label_key=A,B. For no label, pass --set label_key=''."
     )
 
 
@@ -245,7 +245,10 @@ def labeled_rows(
     for split, rows in splits.items():
         is_known = labels.is_known[rows]
         if split == "train" and not is_known.any():
-            raise DsourceError(f"No training example has a label ({labels.label.origin}). Pass --set label_key=''.")
+            raise DsourceError(
+                f"No training example has a label ({labels.label.origin}). To read none, pass --set label_key='' for "
+                "a table, or --set class_level=0 for folders."
+            )
         if split == "unlabeled" or not is_known.any():
             kept["unlabeled"] = np.concatenate([kept.get("unlabeled", rows[:0]), rows])
             continue
@@ -334,7 +337,9 @@ def stored_label(
         is_multi_hot = task == "multi_label"
         if is_multi_hot and spec.shape and spec.shape[-1]:
             class_names = class_names or numbered(spec.shape[-1])
-        spec = dataclasses.replace(spec, class_names=class_names or spec.class_names, multi_hot=is_multi_hot)
+        spec = dataclasses.replace(
+            spec, class_names=tuple(class_names or ()) or spec.class_names, multi_hot=is_multi_hot
+        )
         return Label(key, task or ("classes" if spec.class_names else None), spec, keys)
     low, high = min(one.min() for one in arrays), max(one.max() for one in arrays)
     width = (spec.shape[-1] or 0) if spec.shape else 0

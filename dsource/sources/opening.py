@@ -57,7 +57,7 @@ def from_path(
         from dsource.sources import stored  # Only now, since checking a manifest takes a library of its own.
 
         _check_options(listing, stored.source_class(listing), options)
-        return stored.source_class(listing)(listing, **options)  # type: ignore[arg-type, call-arg]
+        return stored.source_class(listing)(listing, **options)  # type: ignore[arg-type]
     if format is None:
         claims = {name: kind.claim(listing) for name, kind in FORMATS.items()}
         format = _choose(listing, {name: claim for name, claim in claims.items() if claim.files})
@@ -94,7 +94,7 @@ def _no_data_error(listing: Listing) -> DsourceError:
 
 
 def _check_options(listing: Listing, source: Callable[..., IndexedSource], options: dict[str, object]) -> None:
-    known = list(inspect.signature(getattr(source, "func", source).__init__).parameters)[2:]  # type: ignore[misc]
+    known = list(inspect.signature(getattr(source, "func", source).__init__).parameters)[2:]
     for key in options:
         if key not in known:
             raise DsourceError(f"{listing} has no argument {key!r}. It takes: {', '.join(known)}, format.")

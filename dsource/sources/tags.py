@@ -40,6 +40,10 @@ def from_flags(table: pa.Table) -> pa.ChunkedArray:
     return _lists(np.nonzero(is_set)[1], is_set.sum(axis=1), is_incomplete, table.column_names)
 
 
+def has_one_each(lists: pa.ChunkedArray) -> bool:
+    return bool(pc.all(pc.equal(pc.list_value_length(lists), 1)).as_py())
+
+
 def as_lists(
     column: pa.ChunkedArray, key: str, task: str | None, class_names: Sequence[str] | None
 ) -> pa.ChunkedArray | None:
@@ -48,8 +52,7 @@ def as_lists(
         return None
     if are_lists(column):
         lists = _from_rows_of_flags(column)
-        has_one_each = pc.all(pc.equal(pc.list_value_length(lists), 1)).as_py()
-        return None if has_one_each and task is None else lists
+        return None if has_one_each(lists) and task is None else lists
     if class_names and task is None and set(column.unique().drop_null().to_pylist()) <= set(map(str, class_names)):
         return None
     if pc.all(pc.match_substring_regex(column.unique(), _LIST)).as_py():

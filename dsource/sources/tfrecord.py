@@ -158,7 +158,7 @@ class TFRecordSource(IndexedSource):
 
 def _record_files(listing: Listing) -> list[str]:
     """Return the files that are named as records are, and those of a kind whose first files begin like records."""
-    kinds = collections.defaultdict(list)
+    kinds: dict[str, list[str]] = collections.defaultdict(list)
     for suffix, files in listing.by_suffix.items():
         kinds[suffix.strip("0123456789")] += files
     found = []

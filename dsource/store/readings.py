@@ -137,7 +137,7 @@ class PassReading(Reading):
         self._watch.refuse_if_random()
         super().__init__(inputs, inputs.declared_length() or inputs.counted_length())
         self.files, stages = list(files_named_in(root)), list(root.walk(inner=True))
-        self.are_decoded = any(_decodes_bytes(function) for stage in stages for function in stage.functions)
+        self.are_decoded = any(decodes_bytes(function) for stage in stages for function in stage.functions)
         for stage in filter(dropped_by, stages):
             if any(map(randomness.reshuffles, stage.walk())):
                 warnings.warn(
@@ -175,6 +175,6 @@ def reading_of(inputs: Inputs) -> Reading:
         return PassReading(inputs)
 
 
-def _decodes_bytes(function: object) -> bool:
+def decodes_bytes(function: object) -> bool:
     decoders = [node for node in getattr(function, "nodes", ()) if node.op in _DECODERS]
     return bool(decoders) and all("dtype" not in node.attr or node.attr["dtype"].type == _UINT8 for node in decoders)

@@ -172,12 +172,8 @@ class _LeafWriter:
         spec = Spec(state.shape, state.dtype)
         if declared is not None and len(declared.shape) == len(spec.shape):
             spec = dataclasses.replace(declared, shape=spec.shape, dtype=spec.dtype)
-        return Leaf(
-            file=self._path.name,
-            shapes=self._shapes.name if is_flat else None,
-            scaling=state.scaling,
-            **vars(spec) | {"dtype": state.dtype},
-        )
+        files = {"file": self._path.name, "shapes": self._shapes.name if is_flat else None}
+        return Leaf.model_validate(vars(spec) | files | {"dtype": state.dtype, "scaling": state.scaling})
 
     def _widen(self) -> None:
         """Write the bytes so far again as what they stood for, since a later example has values between them."""

@@ -44,7 +44,7 @@ class Mask:
             return None
         legend, known = {}, dict(enumerate(class_names or ()))
         for value in found.astype(float).tolist():
-            name = known.get(value, f"{value:.4g}")  # type: ignore[call-overload]
+            name = known.get(value, f"{value:.4g}")
             number = int(value) if value.is_integer() else round(255 * value)
             legend[value] = name, _CLEAR if name.lower() in _BACKGROUNDS else colour_of(number)
         return cls(array, legend)
@@ -83,7 +83,7 @@ class Boxes:
     @property
     def is_real(self) -> np.ndarray:
         """Which rows are no padding."""
-        is_real = (self.rows > 0).any(axis=1)
+        is_real = self.rows.max(axis=1) > 0
         return is_real if self.classes is None else is_real & (self.classes >= 0)
 
     def draw(self, axes: Axes, size: tuple[int, int]) -> None:

@@ -18,6 +18,7 @@ from dsource.vis.vocabularies import Vocabulary
 _MAX_TEXT = 400
 _NUMBERS_AS_TEXT = 6
 _MAX_BARS = 64
+_MAX_READINGS = 3
 _BOX_KEY = re.compile(r"(?i)(^|_)b?box(es)?$")
 _CLASS_KEY = re.compile(r"(?i)(^|_)(labels?|class(es)?|cls|category(_id)?)$")
 _MASK_KEY = re.compile(r"(?i)mask|seg|label|annot")
@@ -124,19 +125,24 @@ def with_words(panels: Sequence[Panel], find: Callable[[], Sequence[Vocabulary]]
     """Return the panels with words for token ids. Where vocabularies disagree, each reading is named after its own."""
     if not any(_token_ids(panel) for panel in panels):
         return list(panels)
-    vocabularies, worded = find(), []
-    for panel in panels:
-        parts, inputs = [], [ids.values for ids in _token_ids(panel) if not ids.is_label]
-        for name, part in panel.parts():
-            readings: dict[str, str] = {}
-            for vocabulary in vocabularies if any(part is ids for ids in _token_ids(panel)) else ():
-                assert isinstance(part, Ids)
+    vocabularies = find()
+    return [Group(tuple(_worded_parts(panel, vocabularies))) for panel in panels]
+
+
+def _worded_parts(panel: Panel, vocabularies: Sequence[Vocabulary]) -> Iterator[tuple[str, Panel]]:
+    tokens = _token_ids(panel)
+    inputs = [ids.values for ids in tokens if not ids.is_label]
+    for name, part in panel.parts():
+        titles: dict[str, str] = {}  # by the words, so that vocabularies which agree give one line
+        if isinstance(part, Ids) and any(part is ids for ids in tokens):
+            for vocabulary in vocabularies:
                 words = vocabulary.words(part.values)
                 if words and not (part.is_label and _could_be_tags(part.values, inputs, vocabulary)):
-                    readings.setdefault(words, f"{name} by {vocabulary.name}".strip())
-            parts += [(title, _text(words)) for words, title in list(readings.items())[:3]] or [(name, part)]
-        worded.append(Group(tuple(parts)))
-    return list(worded)
+                    titles.setdefault(words, f"{name} by {vocabulary.name}".strip())
+        if not titles:
+            yield name, part
+        for words in list(titles)[:_MAX_READINGS]:
+            yield titles[words], _text(words)
 
 
 def _token_ids(panel: Panel) -> list[Ids]:

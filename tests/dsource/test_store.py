@@ -13,9 +13,11 @@ from PIL import Image
 
 from dsource import DataSource, DsourceError, MissingModeError, Spec, elements
 from dsource.cli.main import main
+from dsource.inputs import open_inputs
 from dsource.models.privacy.sampling import examples_of_source
 from dsource.sources import ArraySource, from_path
 from dsource.sources.summary import ReadingWarning
+from dsource.store.forecast import forecast_of
 from dsource.store.preparing import prepare
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 9, 8, 3), np.uint8)
@@ -239,6 +241,17 @@ def test_private_training_needs_examples_that_are_known_to_be_one_record_each(ph
     for data in numbers().batch(2), Rows(), from_path("d.csv", encode=True):
         with pytest.raises(DsourceError, match="several records"):
             examples_of_source(from_path(prepare(data, "store")), None)
+
+
+def test_the_forecast_is_only_for_data_that_no_cache_could_hold(photos, monkeypatch):
+    with open_inputs(photos, "train", 4) as inputs:
+        assert forecast_of(inputs, seconds_per_batch=60) is None
+        monkeypatch.setattr("dsource.machine.memory_limit", lambda: (1000, "machine"))
+        forecast = forecast_of(inputs, seconds_per_batch=60)
+    assert forecast.size == 8 * (6 * 6 * 3 + 8)
+    assert "`dsource prepare 'my photos' --set image_size=6 --output store`" in forecast.advice(
+        "my photos", {"image_size": 6}
+    )
 
 
 def test_the_command_notes_a_scripts_files_and_code():

@@ -6,8 +6,8 @@ import numpy as np
 
 from dsource.errors import DsourceError
 from dsource.sources import names
-from dsource.sources.folders import annotations
-from dsource.sources.folders.annotations import UNIT_SIZE, Marked
+from dsource.sources.folders import box_files
+from dsource.sources.folders.box_files import UNIT_SIZE, Marked
 from dsource.sources.folders.label_tables import Examples, listed_splits
 from dsource.sources.images import opened, orientation_of, upright_size
 from dsource.sources.labels import Labels, numbered_classes
@@ -27,17 +27,15 @@ def find_examples(
     max_boxes: int | None,
     summary: Summary,
 ) -> Examples:
-    found = annotations.find(listing, pictures)
+    found = box_files.find(listing, pictures)
     if not found.files:
         raise DsourceError(f"{listing} has no boxes in the COCO, Pascal VOC or YOLO form. Leave task out.")
     summary.files.update(found.files)
     read = found.read(listing, found.files, pictures, summary)
     splits = listed_splits(listing, pictures, summary, preferred_folder="Main")
     if splits is None:
-        splits = {
-            file: read.pictures.get(file, _NO_BOXES).split or names.split_of_path(folder_of(file)) or "train"
-            for file in pictures
-        }
+        stated = {file: marked.split for file, marked in read.pictures.items()}
+        splits = {file: stated.get(file) or names.split_of_path(folder_of(file)) or "train" for file in pictures}
     files = list(splits)
     marks = [read.pictures.get(file, _NO_BOXES) for file in files]
 

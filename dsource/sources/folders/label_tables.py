@@ -282,9 +282,12 @@ class _TableJoiner:
         asked, table = self._labeling.key, sheet.table
         is_training = names.split_of_path(sheet.file) in (None, "train")
         candidates = [key for key in others if not roles.is_identifier(key, table[key])]
-        otherwise = [key for key in candidates if names.own_words(key)[:1] == ("category",) or names.is_tag_key(key)][
-            :1
-        ]
+        otherwise = [key for key in candidates if "category" in names.own_words(key)[:1] or names.is_tag_key(key)][:1]
+        # Beside class folders, columns of flags describe the pictures further, unless just one is set in each row.
+        columns = table.select(candidates)
+        are_classes = tags.are_flags(columns) and (
+            len(self._folder_classes) < 2 or tags.has_one_each(tags.from_flags(columns))
+        )
         if len(candidates) == 1 and (is_training or not self._rows):
             cells = set(as_text(table[candidates[0]]).to_pylist())
             only_adds_to_folders = len(self._folder_classes) > 1 and cells.isdisjoint(self._folder_classes)
@@ -294,8 +297,8 @@ class _TableJoiner:
                 others,
                 asked,
                 sheet.file,
-                cells=table.select(candidates),
-                stated=candidates if tags.are_flags(table.select(candidates)) and len(self._folder_classes) < 2 else (),
+                cells=columns,
+                stated=candidates if are_classes else (),
                 otherwise=otherwise,
                 is_needed=bool(candidates),
             )

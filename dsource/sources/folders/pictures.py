@@ -23,7 +23,7 @@ from dsource.keras_compat import is_tensorflow_wanted
 from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.sources import names, values
-from dsource.sources.folders import annotations, boxes, masks
+from dsource.sources.folders import box_files, boxes, masks
 from dsource.sources.folders.classes import has_class_folders
 from dsource.sources.folders.image_loader import ADVICE, DECODERS, ImageLoader
 from dsource.sources.folders.label_tables import Examples, FileIndex, claim_with_tables, file_column, find_examples
@@ -218,7 +218,7 @@ def _task_of(
         return labeling.task
     if masks.are_among(files):
         return "masks"
-    found = annotations.find(listing, files)
+    found = box_files.find(listing, files)
     if not found.files:
         return None
     if not has_class_folders(listing, files):
@@ -275,6 +275,6 @@ def claim(listing: Listing) -> Claim:
     files = picture_files(listing)
     if len(files) == len(listing.files):
         return Claim(files, LABELED)  # No other format has a claim to outweigh.
-    if files and (masks.are_among(files) or annotations.find(listing, files).files):
+    if files and (masks.are_among(files) or box_files.find(listing, files).files):
         return Claim([*files, *listing.ending_in(["txt", "csv", "json", "xml", "data"])], LABELED)
     return claim_with_tables(listing, files)

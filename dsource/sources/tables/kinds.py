@@ -125,7 +125,9 @@ class ColumnReader:
         decoding = self._decoding.fitted(list(blobs[self._sampled[:_SAMPLE_PICTURES]]), self._summary)
 
         def pixels(rows: np.ndarray) -> np.ndarray:
-            return decoding.decode_all(blobs[rows], lambda place: f"The picture in {self._origins.name(rows[place])}")
+            return decoding.decode_all(
+                list(blobs[rows]), lambda place: f"The picture in {self._origins.name(rows[place])}"
+            )
 
         return Pictures(key, pixels, decoding.spec, Preparation(rescale=self._preparation.rescale))
 

@@ -8,7 +8,9 @@ import io
 import itertools
 import json
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, BinaryIO
 from urllib.parse import unquote
 
 import numpy as np
@@ -29,8 +31,8 @@ from dsource.sources.tables.workbooks import WORKBOOK_SUFFIXES, sheet_as_csv
 PARQUET_SUFFIXES = ("parquet", "parq", "pq")
 _ARROW_SUFFIXES = ("arrow", "feather")
 _JSON_SUFFIXES = ("json", "jsonl", "ndjson")
-TABLE_SUFFIXES = ("csv", "tsv", "tab", "psv", "data", "train", "test", "jsonl", "ndjson")
-TABLE_SUFFIXES += PARQUET_SUFFIXES + _ARROW_SUFFIXES
+_TEXT_SUFFIXES = ("csv", "tsv", "tab", "psv", "data", "train", "test", "jsonl", "ndjson")
+TABLE_SUFFIXES = _TEXT_SUFFIXES + PARQUET_SUFFIXES + _ARROW_SUFFIXES
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
 _MOST_JSON_FILES = 1000
 _BATCH_BYTES = 2**24
@@ -59,7 +61,7 @@ def read_sheet(listing: Listing, file: str, dialect: Dialect, summary: Summary, 
         with blaming(path, "utf-8"):  # Their rows count from 0, as pandas and Hugging Face show them.
             sheet = _typed_sheet(file, _read_binary(path, suffix, head_only=head_only), first_row=0)
     else:
-        content = functools.partial(unpacked, path)
+        content: Callable[[], BinaryIO] = functools.partial(unpacked, path)
         if suffix in WORKBOOK_SUFFIXES:
             text = sheet_as_csv(path, dialect.sheet, summary, HEAD_ROWS if head_only else None)
             content = functools.partial(io.BytesIO, text)
@@ -90,6 +92,7 @@ def stored_class_names(table: pa.Table, key: str) -> list[str] | None:
 
 def _read_binary(path: Path, suffix: str, *, head_only: bool) -> pa.Table:
     """Return a Parquet or Arrow file. Its size is counted as it is unpacked, since it may grow a thousandfold."""
+    batches: Any
     if suffix in PARQUET_SUFFIXES:
         parquet = pyarrow.parquet.ParquetFile(pa.OSFile(bytes(path)))
         schema, batches = parquet.schema_arrow, list(itertools.islice(parquet.iter_batches(HEAD_ROWS), 1))

@@ -199,6 +199,7 @@ def _label_keys(
 
 def _read_labels(rows: Rows, reader: ColumnReader, labeling: Labeling, summary: Summary) -> Labels:
     keys = tuple(labeling.key or ())
+    stored_names: list[str] | None
     if len(keys) > 1:
         column, decimal, stored_names = tags.from_flags(rows.table.select(keys)), ".", list(keys)
     else:

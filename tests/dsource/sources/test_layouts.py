@@ -390,6 +390,7 @@ CASES = [
     case("shards with captions", "0000{0,1}/ 0000{0,1}/{0,1}.txt", says=["4 train.", "No label"], warns="shards"),
     case("bare shards", "00000/00000000{1,2}.jpg 00001/00001000{1,2}.jpg", refused="shards.*class_level=0"),
     case("numbered classes", "0000{0,1}/", says="2 classes (00000, 00001)", warns="could be shards"),
+    case("one-hot beside folders", "mon/0.png tue/1.png", {"t.csv": "file,cat,dog\n0.png,1,0\n1.png,0,1"}, says=PETS),
     case("labels by name", "img/", {"labels.json": '{"0.png": "cat", "1.png": "dog"}'}, says=PETS),
     case("settings beside a table", {"d.csv": TABLE, "config.json": '[{"a": 1}]'}, says="6 train."),
     case("json for each split", {"{train,test}.json": '{"v": 1, "label": "a"}\n' * 2}, says="2 train, 2 test"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from dsource.sources.summary import Summary
 from dsource.sources.tables.delimited import read_text
 
 _LOOKED_AT, _LOOKED_AT_BYTES = 50, 2**16
+_YOLO_LINE = re.compile(rb"\s*\d+(\.0)?([ \t]+-?[\d.]+(e-?\d+)?){4,}[ \t]*(\r?\n|$)")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 # YOLO's numbers are shares of the picture's sides.
 UNIT_SIZE = (1.0, 1.0)
@@ -57,10 +59,7 @@ def find(listing: Listing, pictures: Sequence[str]) -> Found:
         return Found("Pascal VOC", voc, _read_voc)
     stems = set(map(stem_of, pictures)) if listing.ending_in(["txt"]) else set()
     yolo = [file for file in listing.ending_in(["txt"]) if stem_of(file) in stems]
-    first_lines = [_ends(listing.root / file).partition(b"\n")[0].split() for file in yolo[:_LOOKED_AT]]
-    is_yolo = any(
-        len(words) >= 5 and all(word.strip(b"0123456789.e-") == b"" for word in words) for words in first_lines
-    )
+    is_yolo = any(_YOLO_LINE.match(_ends(listing.root / file)) for file in yolo[:_LOOKED_AT])
     return Found("YOLO", yolo if is_yolo else [], _read_yolo)
 
 
