@@ -195,11 +195,12 @@ def read_labels(column: pa.ChunkedArray, origin: str, labeling: Labeling, summar
             f"The label {origin!r} has {len(distinct):,} whole numbers from {distinct[0]:.0f} to {distinct[-1]:.0f}, "
             "which could be classes or a quantity. Pass --set task=classes or --set task=regression."
         )
-    by_row = np.append(numbers, np.nan)[np.asarray(pc.index_in(column, found).fill_null(-1))]
+    numbers, places = np.append(numbers, np.nan), np.asarray(pc.index_in(column, found).fill_null(-1))
     if task == "regression":
-        return Labels(Label(origin, task, _QUANTITY), np.isfinite(by_row), values.narrowed(by_row).__getitem__)
-    codes = np.where(np.isnan(by_row), -1, np.searchsorted(distinct, by_row))
-    return class_labels([f"{number:.15g}" for number in distinct], codes, origin, class_names, summary)
+        amounts = values.narrowed(numbers[places])
+        return Labels(Label(origin, task, _QUANTITY), np.isfinite(amounts), amounts.__getitem__)
+    codes = np.where(np.isnan(numbers), -1, np.searchsorted(distinct, numbers)).astype(np.int32)
+    return class_labels([f"{number:.15g}" for number in distinct], codes[places], origin, class_names, summary)
 
 
 def class_labels(

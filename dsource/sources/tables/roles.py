@@ -34,7 +34,7 @@ _STAND_INS = {
     "unlabeled",
     "test",
 }
-_LOOKED_AT, _LEAST_COUNTED = 100, 20
+_LOOKED_AT, _IDS_LOOKED_AT, _LEAST_COUNTED = 100, 200_000, 20
 
 
 def is_named_as_id(key: str) -> bool:
@@ -59,7 +59,8 @@ def is_identifier(key: str, column: pa.ChunkedArray) -> bool:
         return False
     # A few rows may be there twice, and the index of tables that were joined starts again.
     least_share = 0.5 if is_index or names.plain(key) == "id" else 0.95
-    return len(column.unique()) > least_share * len(column)
+    first = column.slice(0, _IDS_LOOKED_AT)
+    return len(first.unique()) > least_share * len(first)
 
 
 def has_fractions(texts: pa.Array | pa.ChunkedArray) -> bool:
