@@ -271,7 +271,7 @@ def _search(
     announce("Timing the fixes afresh")
     reader.deadline = end
     searched = search.latest.get(search.original)
-    results = results_of(search, fresh_seconds, searched and searched.ms)
+    results = results_of(search, fresh_seconds, searched.ms if searched else None)
     return results and with_move(results, search, fresh_seconds / 2)
 
 

@@ -75,4 +75,4 @@ def may_be_seeded(generator: Generator) -> bool:
 
 
 def _bits(generator: Generator) -> np.random.BitGenerator:
-    return getattr(generator, "_bit_generator", generator)
+    return generator._bit_generator if isinstance(generator, np.random.RandomState) else generator

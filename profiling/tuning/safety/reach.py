@@ -334,8 +334,8 @@ def _is_users(value: object) -> bool:
         file = value.__code__.co_filename
         return is_users_file(file) or is_generated(file)
     if isinstance(value, types.ModuleType):
-        file = attributes_of(value).get("__file__")
-        return isinstance(file, str) and is_users_file(file)
+        path = attributes_of(value).get("__file__")
+        return isinstance(path, str) and is_users_file(path)
     return isinstance(value, type) and _is_users_class(value)
 
 

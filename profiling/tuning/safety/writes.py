@@ -78,8 +78,8 @@ def _targets_of(node: cst.CSTNode) -> list[cst.CSTNode]:
 
 def _changed_by(call: cst.Call, is_statement: bool) -> Iterator[cst.CSTNode]:
     name = last_name(call.func) or ""
-    is_in_place = _CHANGES_ITS_OBJECT.fullmatch(name) or argument_of(call, "inplace", None)
-    is_in_place = is_in_place or (is_statement and _CHANGES_IT_IN_A_STATEMENT.fullmatch(name))
+    patterns = [_CHANGES_ITS_OBJECT, _CHANGES_IT_IN_A_STATEMENT] if is_statement else [_CHANGES_ITS_OBJECT]
+    is_in_place = any(pattern.fullmatch(name) for pattern in patterns) or argument_of(call, "inplace", None)
     if isinstance(call.func, cst.Attribute) and is_in_place:
         yield call.func.value
     if call.args and name in (*_CHANGES_ITS_ARGUMENT, "setattr"):
@@ -202,7 +202,7 @@ class Touching:
 
     def _globals(self, document: Document) -> set[str]:
         """Return the names in a file that its own functions read, and those that others take from it."""
-        names = set()
+        names: set[str] = set()
         for held in self._reach.held.values():
             is_module = isinstance(held.value, types.ModuleType) and _is_module_of(vars(held.value), document.file)
             names |= held.parts.keys() if is_module else set()

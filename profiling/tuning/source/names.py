@@ -1,10 +1,9 @@
 """The names in the user's code: which are bound or used where, and what the file calls a library's objects."""
 
 import re
-from collections.abc import Container
 
 import libcst as cst
-from libcst.metadata import ImportAssignment
+from libcst.metadata import ImportAssignment, Scope
 
 from dsource.profiling.tuning.source.document import Document, assignment, children, dotted, walk
 from dsource.profiling.tuning.source.operations import CannotWrite
@@ -128,7 +127,7 @@ def all_names(node: cst.CSTNode) -> set[str]:
     return {part.value for part in walk(node) if isinstance(part, cst.Name)}
 
 
-def unused_name(wanted: str, taken: Container[str]) -> str:
+def unused_name(wanted: str, taken: set[str] | Scope) -> str:
     for name in (wanted, *(f"{wanted}_{number}" for number in range(2, 100))):
         if name not in taken:
             return name

@@ -43,7 +43,7 @@ class Place:
         parent = self.parent
         return parent if isinstance(parent, cst.Call) and parent.func is self.node else None
 
-    def around(self, *kinds: type[cst.CSTNode]) -> "Place | None":
+    def around(self, *kinds: type) -> "Place | None":
         return next((self.at(outer) for outer in self.document.ancestors(self.node) if isinstance(outer, kinds)), None)
 
     def at(self, node: cst.CSTNode) -> "Place":
