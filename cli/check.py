@@ -42,6 +42,7 @@ def command(
     from dsource.profiling.audit.checker import Loop, Options, audit, known_codes
     from dsource.profiling.audit.evidence import Training
     from dsource.profiling.audit.watch import Watched
+    from dsource.sources import for_inspection
     from dsource.usercode import Line
 
     codes = known_codes(code for given in ignore for code in given.split(","))
@@ -52,9 +53,10 @@ def command(
         with watched.training():
             loaded = load_target(target, settings, script_args, loop_timeout=timeout)
         training = Training(loaded.model, loaded.fit_options, loaded.fit_call and Line(*loaded.fit_call), watched)
-        result = audit([Loop(loaded.source, training, batch_size or loaded.batch_size)], loaded.name, options)
+        source = for_inspection(loaded.source, at_own_size=loaded.model is None)
+        result = audit([Loop(source, training, batch_size or loaded.batch_size)], loaded.name, options)
     if html_path:
-        result = result.with_pictures(loaded.source, batch_size=batch_size or loaded.batch_size)
+        result = result.with_pictures(source, batch_size=batch_size or loaded.batch_size)
     deliver(result, json_path, html_path)
     if result.failed:
         raise click.exceptions.Exit(1)

@@ -1,6 +1,6 @@
 """dsource score"""
 
-import functools
+import dataclasses
 from pathlib import Path
 
 import click
@@ -17,7 +17,8 @@ from dsource.cli.options import (
 )
 from dsource.cli.output import claim_outputs, deliver_text, say
 from dsource.cli.running import guarded
-from dsource.cli.target import load_target
+from dsource.cli.target import Target, load_target
+from dsource.errors import DsourceError
 from dsource.models.methods import require_backend
 from dsource.models.networks import REFERENCE_NETWORKS
 from dsource.models.scoring.table import RANKINGS
@@ -30,6 +31,11 @@ from dsource.models.training.settings import RunData
 @click.option(
     "--model",
     help=f"A run's folder from `dsource train`, {MODEL_HELP}  [default: a script's own, or one chosen from the data]",
+)
+@click.option(
+    "--features",
+    help="What describes each example when there is no network: dinov2-small (downloads 88 MB once), a folder with "
+    "DINOv2's files, a .keras file or file.py:NAME.",
 )
 @click.option(
     "--checkpoints",
@@ -59,6 +65,7 @@ def command(
     script_args: tuple[str, ...],
     settings: dict[str, object],
     model: str | None,
+    features: str | None,
     checkpoints: Path | None,
     epochs: int | None,
     steps_per_epoch: int | None,
@@ -78,6 +85,7 @@ def command(
 
     \b
     dsource score photos/
+    dsource score photos/ --features dinov2-small
     dsource score demo --model mlp
     dsource train demo --output run && dsource score demo --model run
     """
@@ -90,9 +98,11 @@ def command(
     claim_outputs([picture or Path(output).with_suffix(".png"), json_path], inputs=[target])
     require_backend("dsource score")
     from dsource.models.scoring.launch import Options, run
+    from dsource.sources import for_inspection
 
     options = Options(
         model=model,
+        features=_resolved_features(features),
         checkpoints=checkpoints,
         epochs=epochs,
         steps_per_epoch=steps_per_epoch,
@@ -108,5 +118,25 @@ def command(
     data = RunData.given(target, settings, script_args)
     if options.saved:
         data = data.continuing(data_of_run(options.saved))
-    load = functools.partial(load_target, target, data.settings, data.script_args)
+
+    def load() -> Target:
+        loaded = load_target(target, data.settings, data.script_args)
+        if loaded.model is not None or options.asks_for_network:
+            return loaded
+        return dataclasses.replace(loaded, source=for_inspection(loaded.source))
+
     deliver_text(run(options, load_target=load, load_object=load_model_object, say=say), json_path)
+
+
+def _resolved_features(name: str | None) -> str | None:
+    """Return the name with a path made absolute, since a script may change the working folder."""
+    from dsource.models.scoring.pretrained import PRESETS
+
+    if name is None or name in PRESETS:
+        return name
+    if name.endswith(".keras") or Path(name).is_dir():
+        return str(Path(name).absolute())
+    if ":" not in name:
+        presets = ", ".join(PRESETS)
+        raise DsourceError(f"Unknown features {name!r}. Give {presets}, a folder, a .keras file or file.py:NAME.")
+    return name

@@ -2,6 +2,6 @@
 
 `launch` runs the command, `reading` passes over the examples, and `table` ranks and reports them. With a network,
 `checkpoints` finds or trains the weights and `scorer` measures each example. With none, `held_out` keeps the examples
-in memory, `features` describes them and `classifier` predicts each from the others. The data is only looked at, and a
-model is left as it was.
+in memory, `features` or a `pretrained` model describes them and `classifier` predicts each from the others. The data is
+only looked at, and a model is left as it was.
 """

@@ -1,7 +1,7 @@
 """A kernel classifier that predicts each example from the others, so that it cannot memorize a wrong label.
 
 It is ridge regression on one-hot labels, for which leaving out one example has a closed form. A small softmax layer
-then turns its outputs into probabilities.
+then turns its outputs into the probabilities of the true classes, and learns along with them how people mislabel each.
 """
 
 import dataclasses
@@ -24,24 +24,43 @@ _ROWS_AT_ONCE = 4096
 _FOLDS = 5
 _MAX_SOFTMAX_VALUES = 300_000
 _MAX_MIXED_CLASSES = 20
-# The softmax layer expects this share of random labels, so that wrong ones do not make it timid.
-_LABEL_NOISE = 0.05
+# The share of wrong labels that is expected before any are seen.
+_LABEL_NOISE = 0.1
+# What it costs to depart from the start: for the scale and the biases, the mixing of classes, the share of wrong
+# labels, a class's tendency to give or take them, and one pair's.
+_SCALE_COST, _MIXING_COST, _NOISE_COST, _CLASS_COST, _PAIR_COST = 1.0, 15.0, 10.0, 1.0, 2.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Predictions:
     description: str  # the name of the one that predicted best
     outputs: np.ndarray  # of the ridge regression, (examples, classes)
-    log_probabilities: np.ndarray
+    log_probabilities: np.ndarray  # of the true class, from the example alone
+    mislabelling: np.ndarray  # (true class, label): the probability of each label
+
+    def given(self, rows: np.ndarray, labels: np.ndarray, *, evenly: bool = False) -> np.ndarray:
+        """Return the log probabilities of the true classes, for examples that people gave these labels.
+
+        `evenly` takes all mistakes as equally likely, and so does not trust what was learned of single pairs.
+        """
+        chances = self.mislabelling
+        if evenly and len(chances) > 1:
+            right = np.median(np.diag(chances))
+            chances = np.where(np.eye(len(chances)), right, (1 - right) / (len(chances) - 1))
+        return log_softmax(self.log_probabilities[rows] + np.log(chances.T[labels]), axis=1)
 
 
-def predict_held_out(examples: Sequence[np.ndarray], labels: np.ndarray, classes: int, seed: int) -> Predictions:
+def predict_held_out(
+    examples: Sequence[np.ndarray], labels: np.ndarray, classes: int, seed: int, *, are_features: bool = False
+) -> Predictions:
     """Predict every example from the labels of others. `labels` may cover only the first examples."""
     rng = np.random.default_rng(seed)
     targets = np.eye(classes, dtype=np.float32)[labels]
     size = min(_SAMPLE_SIZE, max(_SAMPLE_VALUES // examples[0].size, 50))
     chosen = np.sort(rng.permutation(len(labels))[:size])
-    candidates = descriptions(np.stack([examples[index] for index in chosen]).astype(np.float32), rng)
+    candidates = descriptions(
+        np.stack([examples[index] for index in chosen]).astype(np.float32), rng, are_features=are_features
+    )
     description, sharpness = min(
         itertools.product(candidates, _SHARPNESSES),
         key=lambda choice: _trial_error(choice[0].sample_rows, targets[chosen], choice[1]),
@@ -51,12 +70,15 @@ def predict_held_out(examples: Sequence[np.ndarray], labels: np.ndarray, classes
         rows = describe_all(description.describe, examples)
     outputs = _ridge_outputs(rows, targets, sharpness, rng)
 
-    logits = np.empty(outputs.shape)
+    logits, mislabelling = np.empty(outputs.shape), np.zeros((classes, classes))
     folds = rng.permutation(len(outputs)) % _FOLDS
+    layer = _Softmax(classes)
     for fold in range(_FOLDS):
         others = rng.permutation(np.flatnonzero(folds[: len(labels)] != fold))[: _MAX_SOFTMAX_VALUES // classes]
-        logits[folds == fold] = _logits(outputs[folds == fold], _fit_softmax(outputs[others], targets[others]))
-    return Predictions(description.name, outputs, log_softmax(logits, axis=1))
+        weights = layer.fit(outputs[others], labels[others])
+        logits[folds == fold] = layer.logits(outputs[folds == fold], weights)
+        mislabelling += layer.mislabelling(weights) / _FOLDS
+    return Predictions(description.name, outputs, log_softmax(logits, axis=1), mislabelling)
 
 
 def _kernel(rows: np.ndarray, others: np.ndarray, sharpness: float) -> np.ndarray:
@@ -108,30 +130,51 @@ def _kernel_basis(
     return basis, np.maximum(variances, 0)
 
 
-def _logits(outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """`weights` are a scale, a bias for each class and, for few classes, a matrix that learns which look alike."""
-    classes = outputs.shape[1]
-    logits = 5 * weights[0] * outputs + weights[1 : classes + 1]
-    if classes <= _MAX_MIXED_CLASSES:
-        logits += 5 * outputs @ weights[classes + 1 :].reshape(classes, classes)
-    return logits
+class _Softmax:
+    """The probabilities of the true classes, and of each label for a true class. All weights start at zero.
 
+    Only with few classes does it learn anything of single pairs: which look alike, and which people confuse.
+    """
 
-def _fit_softmax(outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Return the weights for `_logits` that make the labels most likely."""
-    classes = outputs.shape[1]
-    start = np.zeros(1 + classes + classes**2 * (classes <= _MAX_MIXED_CLASSES))
-    start[0] = 1
+    def __init__(self, classes: int) -> None:
+        self._classes = classes
+        self._has_pairs = classes <= _MAX_MIXED_CLASSES
+        pairs = classes**2 * self._has_pairs
+        sizes = (1, classes, pairs, 1, classes, classes, pairs)
+        self._ends = np.cumsum(sizes)[:-1]
+        costs = (_SCALE_COST, _SCALE_COST, _MIXING_COST, _NOISE_COST, _CLASS_COST, _CLASS_COST, _PAIR_COST)
+        self._costs = np.repeat(costs, sizes)
 
-    def cost(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        chances = softmax(_logits(outputs, weights), axis=1)
-        if_right = (1 - _LABEL_NOISE) * (chances * targets).sum(axis=1, keepdims=True)
-        likelihood = if_right + _LABEL_NOISE / classes
-        slopes = (chances - targets) * if_right / likelihood
-        gradient = [[5 * (slopes * outputs).sum()], slopes.sum(axis=0)]
-        if classes <= _MAX_MIXED_CLASSES:
-            gradient.append(5 * (outputs.T @ slopes).ravel())
-        moved = weights - start
-        return moved @ moved - np.log(likelihood).sum(), 2 * moved + np.concatenate(gradient)
+    def logits(self, outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        scale, biases, mixing = np.split(weights, self._ends)[:3]
+        logits = 5 * (1 + scale) * outputs + biases
+        if self._has_pairs:
+            logits += 5 * outputs @ mixing.reshape(self._classes, -1)
+        return logits
 
-    return scipy.optimize.minimize(cost, start, jac=True, method="L-BFGS-B", options={"maxiter": 60}).x
+    def mislabelling(self, weights: np.ndarray) -> np.ndarray:
+        noise, giving, taking, pairs = np.split(weights, self._ends)[3:]
+        odds = np.log(_LABEL_NOISE / max(self._classes - 1, 1)) + noise + giving[:, None] + taking
+        if self._has_pairs:
+            odds += pairs.reshape(odds.shape)
+        np.fill_diagonal(odds, 0)
+        return softmax(odds, axis=1)
+
+    def cost(self, weights: np.ndarray, outputs: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return how unlikely the weights and the labels are, and its gradient."""
+        chances, mislabelling = softmax(self.logits(outputs, weights), axis=1), self.mislabelling(weights)
+        joint = chances * mislabelling.T[labels]
+        likelihood = joint.sum(axis=1, keepdims=True)
+        posterior = joint / likelihood
+        slopes = chances - posterior
+        counts = posterior.T @ np.eye(self._classes)[labels]
+        confusions = counts.sum(axis=1, keepdims=True) * mislabelling - counts
+        np.fill_diagonal(confusions, 0)
+        mixing, pairs = ((5 * outputs.T @ slopes).ravel(), confusions.ravel()) if self._has_pairs else ([], [])
+        by_class = [confusions.sum()], confusions.sum(axis=1), confusions.sum(axis=0)
+        gradient = np.concatenate([[5 * np.sum(slopes * outputs)], slopes.sum(axis=0), mixing, *by_class, pairs])
+        return self._costs @ weights**2 - np.log(likelihood).sum(), 2 * self._costs * weights + gradient
+
+    def fit(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        start, data = np.zeros(len(self._costs)), (outputs.astype(float), labels)
+        return scipy.optimize.minimize(self.cost, start, data, jac=True, method="L-BFGS-B", options={"maxiter": 60}).x

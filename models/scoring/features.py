@@ -1,6 +1,7 @@
 """Ways to describe an example as a short vector. None of them sees a label, so none can memorize one."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -13,8 +14,15 @@ from dsource.models.networks import unflattened
 
 # From a batch of examples to a row of numbers for each.
 Describe = Callable[[np.ndarray], np.ndarray]
+Measures = dict[str, np.ndarray]  # such rows, by what they measure
 
-_PATCH_SIDE, _FILTERS, _DIRECTIONS = 5, 64, 12
+_PATCH_SIDE, _FILTERS, _CLUSTERING_ROUNDS, _DIRECTIONS = 5, 64, 8, 12
+# How much each measure counts in the distance between two pictures.
+_MIXES = (
+    {"patches": 0.6, "edges": 0.4},
+    {"textures": 0.5, "colours": 0.5},
+    {"patches": 0.45, "edges": 0.25, "textures": 0.2, "colours": 0.1},
+)
 _SHAPE_SIDE, _TEXTURE_SIDE = 32, 64
 _COMPONENTS = 300
 # The strongest directions are mostly lighting and outline. Damping them brings out what tells similar classes apart.
@@ -49,8 +57,11 @@ def resized_by_area(pictures: np.ndarray, height: int, width: int) -> np.ndarray
     return np.ascontiguousarray(pictures)
 
 
-def descriptions(sample: np.ndarray, rng: np.random.Generator) -> list[Description]:
-    """Return the descriptions that may suit examples of the shape (values,) or (side, side, channels)."""
+def descriptions(sample: np.ndarray, rng: np.random.Generator, *, are_features: bool = False) -> list[Description]:
+    """Return the descriptions that may suit examples of the shape (values,) or (side, side, channels).
+
+    A model's features are never a flattened picture, whatever their number.
+    """
     flat = sample.reshape(len(sample), -1)
     mean, spread = flat.mean(axis=0), flat.std(axis=0)
     spread[spread == 0] = 1
@@ -65,64 +76,102 @@ def descriptions(sample: np.ndarray, rng: np.random.Generator) -> list[Descripti
         return [_compact("pixels", values, sample), *_picture_descriptions(sample, sample.shape[1:], rng)]
     found = [_compact("standardized values", standardized, sample), _compact("values", values, sample)]
     square = unflattened(sample.shape[1])
-    if square:
+    if square and not are_features:
         found += _picture_descriptions(sample, square, rng)
     return found
 
 
 def _picture_descriptions(sample: np.ndarray, shape: tuple[int, ...], rng: np.random.Generator) -> list[Description]:
-    low, span = sample.min(), np.ptp(sample) or 1
-    pixels = sample.reshape(-1, shape[2])
-    is_grey = bool((pixels == pixels[:, :1]).all())
+    """Return each mix of measures twice: as they are, and blind to mirroring, which suits objects but not letters."""
+    measure = _PictureMeasures(sample, shape, rng)
+    batches = [sample[start : start + _BATCH_SIZE] for start in range(0, len(sample), _BATCH_SIZE)]
+    plain, mirrored = (_concatenated([measure(batch, mirrored=flag) for batch in batches]) for flag in (False, True))
 
-    def pictures(batch: np.ndarray, side: int) -> np.ndarray:
-        batch = (batch.reshape(-1, *shape) - low) / span
-        if is_grey:
+    def either_way(batch: np.ndarray) -> Measures:
+        return _mean(measure(batch), measure(batch, mirrored=True))
+
+    found = []
+    for suffix, function, measures in (("", measure, plain), (", mirrored or not", either_way, _mean(plain, mirrored))):
+        projections = {name: _projection(rows, damp=name != "colours") for name, rows in measures.items()}
+        projected = {name: projections[name](rows) for name, rows in measures.items()}
+        for mix in _MIXES:
+            describe = functools.partial(_describe_mix, function, projections, mix)
+            found.append(Description(" + ".join(mix) + suffix, describe, _mixed(projected, mix)))
+    return found
+
+
+class _PictureMeasures:
+    """Measures a batch's small patches, edges, textures and colours, each in a grid of its own."""
+
+    def __init__(self, sample: np.ndarray, shape: tuple[int, ...], rng: np.random.Generator) -> None:
+        self._shape, self._low, self._span = shape, sample.min(), np.ptp(sample) or 1
+        pixels = sample.reshape(-1, shape[2])
+        self._is_grey = bool((pixels == pixels[:, :1]).all())
+        sides = {min(shape[0], side) for side in (_SHAPE_SIDE, _TEXTURE_SIDE)}
+        self._filters = {side: _patch_filters(self._pictures(sample, side), rng) for side in sorted(sides)}
+
+    def __call__(self, batch: np.ndarray, *, mirrored: bool = False) -> Measures:
+        if mirrored:
+            batch = batch.reshape(-1, *self._shape)[:, :, ::-1]
+        pictures = {side: self._pictures(batch, side) for side in self._filters}
+        responses = {side: _responses(pictures[side], filters) for side, filters in self._filters.items()}
+        small, large = min(pictures), max(pictures)
+        return {
+            "patches": _pooled(responses[small], 5),
+            "edges": _pooled(_edge_directions(pictures[small]), 8),
+            "textures": _pooled(responses[large], 2),
+            "colours": _colours(pictures[small]),
+        }
+
+    def _pictures(self, batch: np.ndarray, side: int) -> np.ndarray:
+        batch = (batch.reshape(-1, *self._shape) - self._low) / self._span
+        if self._is_grey:
             batch = batch[..., :1]
-        if shape[0] > side:
+        if self._shape[0] > side:
             batch = resized_by_area(batch, side, side)
         return batch
 
-    shape_filters = _patch_filters(pictures(sample, _SHAPE_SIDE), rng)
-    texture_filters = _patch_filters(pictures(sample, _TEXTURE_SIDE), rng)
 
-    def patches(batch: np.ndarray) -> np.ndarray:
-        return _pooled(_responses(pictures(batch, _SHAPE_SIDE), shape_filters), 6)
-
-    def edges(batch: np.ndarray) -> np.ndarray:
-        return _pooled(_edge_directions(pictures(batch, _SHAPE_SIDE)), 8)
-
-    def textures(batch: np.ndarray) -> np.ndarray:
-        return _pooled(_responses(pictures(batch, _TEXTURE_SIDE), texture_filters), 2)
-
-    def colours(batch: np.ndarray) -> np.ndarray:
-        levels = np.clip(pictures(batch, _SHAPE_SIDE)[..., :3] * 5, 0, 4).astype(np.int32)
-        bins = levels @ 5 ** np.arange(levels.shape[3])
-        return _pooled(np.eye(5 ** levels.shape[3], dtype=np.float32)[bins], 2)
-
-    fine = _compact("patches", patches, sample, damp=True), _compact("edges", edges, sample, damp=True)
-    coarse = _compact("textures", textures, sample, damp=True), _compact("colours", colours, sample)
-    return [_joined(*fine), _joined(*coarse), _joined(*fine, *coarse)]
+def _concatenated(batches: list[Measures]) -> Measures:
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
-def _joined(*parts: Description) -> Description:
-    def describe(batch: np.ndarray) -> np.ndarray:
-        return np.hstack([part.describe(batch) for part in parts]) / math.sqrt(len(parts))
-
-    rows = np.hstack([part.sample_rows for part in parts]) / math.sqrt(len(parts))
-    return Description(" + ".join(part.name for part in parts), describe, rows)
+def _mean(one: Measures, other: Measures) -> Measures:
+    return {name: (one[name] + other[name]) / 2 for name in one}
 
 
-def _compact(name: str, describe: Describe, sample: np.ndarray, *, damp: bool = False) -> Description:
-    """Return `describe` cut to its principal components in the sample, and scaled to a typical length of 1."""
-    full = describe_all(describe, list(sample))
+def _mixed(projected: Measures, mix: dict[str, float]) -> np.ndarray:
+    return np.hstack([projected[name] * math.sqrt(share) for name, share in mix.items()])
+
+
+def _describe_mix(
+    measure: Callable[[np.ndarray], Measures],
+    projections: dict[str, Describe],
+    mix: dict[str, float],
+    batch: np.ndarray,
+) -> np.ndarray:
+    measures = measure(batch)
+    return _mixed({name: projections[name](measures[name]) for name in mix}, mix)
+
+
+def _compact(name: str, describe: Describe, sample: np.ndarray) -> Description:
+    full = describe(sample)
+    project = _projection(full)
+    return Description(name, lambda batch: project(describe(batch)), project(full))
+
+
+def _projection(full: np.ndarray, *, damp: bool = False) -> Describe:
+    """Return what cuts rows to their principal components in this sample, and scales them to a typical length of 1."""
     mean = full.mean(axis=0)
     scale = np.ptp(full, axis=0).max() or 1
     rows = (full - mean) / scale
-    variances, vectors = np.linalg.eigh(rows @ rows.T)
+    is_wide = rows.shape[1] > len(rows)
+    variances, vectors = np.linalg.eigh(rows @ rows.T if is_wide else rows.T @ rows)
     count = min(_COMPONENTS, *rows.shape)
     variances = np.maximum(variances[::-1][:count], 1e-6 * variances[-1] + 1e-12)
-    axes = rows.T @ vectors[:, ::-1][:, :count] / np.sqrt(variances)
+    axes = vectors[:, ::-1][:, :count].copy()
+    if is_wide:
+        axes = rows.T @ axes / np.sqrt(variances)
     if damp:
         axes /= np.sqrt(variances + variances[: math.ceil(len(rows) / _EXAMPLES_PER_DAMPED_COMPONENT)][-1])
     axes /= scale * (np.linalg.norm(rows @ axes, axis=1).mean() or 1)
@@ -133,11 +182,11 @@ def _compact(name: str, describe: Describe, sample: np.ndarray, *, damp: bool = 
             components /= np.linalg.norm(components, axis=1, keepdims=True) + 1e-6
         return components
 
-    return Description(name, lambda batch: project(describe(batch)), project(full))
+    return project
 
 
 def _patch_filters(pictures: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return convolution filters that are whitened patches of the pictures (Coates, Lee and Ng, 2011)."""
+    """Return convolution filters that are the typical whitened patches of the pictures (Coates and Ng, 2012)."""
     windows = sliding_window_view(pictures, (_PATCH_SIDE, _PATCH_SIDE), axis=(1, 2))
     places = tuple(rng.integers(size, size=10_000) for size in windows.shape[:3])
     patches = np.moveaxis(windows[places], 1, 3).reshape(10_000, -1).astype(np.float64)
@@ -145,9 +194,17 @@ def _patch_filters(pictures: np.ndarray, rng: np.random.Generator) -> np.ndarray
     patches /= np.sqrt(patches.var(axis=1, keepdims=True) + 1e-3)
     variances, axes = np.linalg.eigh(np.cov(patches.T))
     whiten = axes / np.sqrt(variances + 0.1 * variances.mean() + 1e-9) @ axes.T
-    lengths = np.linalg.norm(patches @ whiten, axis=1) + 1e-9
+    white = patches @ whiten
+    lengths = np.linalg.norm(white, axis=1) + 1e-9
     chosen = rng.choice(len(patches), _FILTERS, p=lengths / lengths.sum())  # A blank patch makes no filter.
-    filters = whiten @ whiten @ patches[chosen].T / lengths[chosen]
+    centres = white[chosen] / lengths[chosen, None]
+    for _ in range(_CLUSTERING_ROUNDS):
+        likeness = white @ centres.T
+        is_nearest = np.abs(likeness) == np.abs(likeness).max(axis=1, keepdims=True)
+        centres += (likeness * is_nearest).T @ white
+        centres /= np.linalg.norm(centres, axis=1, keepdims=True) + 1e-9
+    filters = whiten @ centres.T
+    filters -= filters.mean(axis=0)
     filters /= (patches @ filters).std() or 1
     return filters.reshape(_PATCH_SIDE, _PATCH_SIDE, -1, _FILTERS).astype(np.float32)
 
@@ -171,6 +228,17 @@ def _edge_directions(pictures: np.ndarray) -> np.ndarray:
     strength = np.hypot(down, across) + 1e-9
     along = across * np.cos(angles) + down * np.sin(angles)
     return np.maximum(along - 0.8 * strength, 0) / np.sqrt(strength)
+
+
+def _colours(pictures: np.ndarray) -> np.ndarray:
+    """Return the root of each colour's share in each quarter of the picture."""
+    count, side = pictures.shape[:2]
+    levels = np.clip(pictures[..., :3] * 5, 0, 4).astype(np.int32)
+    colours = 5 ** levels.shape[3]
+    halves = np.arange(side) * 2 // side
+    cells = 4 * np.arange(count)[:, None, None] + 2 * halves[:, None] + halves
+    bins = cells * colours + levels @ 5 ** np.arange(levels.shape[3])
+    return np.sqrt(np.bincount(bins.ravel(), minlength=count * 4 * colours).reshape(count, -1), dtype=np.float32)
 
 
 def _pooled(maps: np.ndarray, cells: int) -> np.ndarray:

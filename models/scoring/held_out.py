@@ -12,6 +12,7 @@ from dsource.models import networks
 from dsource.models.data_sample import DataSample
 from dsource.models.scoring.classifier import predict_held_out
 from dsource.models.scoring.features import resized_by_area
+from dsource.models.scoring.pretrained import Extractor
 from dsource.models.scoring.table import Scores
 from dsource.models.task import infer_task
 from dsource.nest import Element
@@ -22,8 +23,9 @@ _MAX_OUTPUTS = 20_000_000  # examples times classes
 _SIDES = ((5000, 64), (64_000, 32), (MAX_EXAMPLES, 16))  # up to so many pictures are kept at so many pixels a side
 _MAX_CHANNELS = 4
 _NO_CLASSES = "the labels are not one class for each example"
-# A class is suggested when its probability is above the one, and that of the label is below the other.
-_LIKELY, _UNLIKELY = 0.5, 0.02
+# A class is suggested when it is this likely to be the true one, given both the example and its label. It is high
+# because people's mistakes are less regular than the estimate assumes.
+_LEAST_PRECISION = 0.9
 
 
 class UnsuitableError(Exception):
@@ -33,10 +35,12 @@ class UnsuitableError(Exception):
 class HeldExamples:
     """One pass over labelled data, in memory. The more pictures there are, the smaller each is kept."""
 
-    def __init__(self, sample: DataSample) -> None:
+    def __init__(self, sample: DataSample, extractor: Extractor | None = None) -> None:
         x, y = sample.first_batch
         self._label_spec = sample.label_specs
         if not isinstance(y, np.ndarray) or y.ndim > 2:
+            raise UnsuitableError(_NO_CLASSES)
+        if getattr(self._label_spec, "multi_hot", False):
             raise UnsuitableError(_NO_CLASSES)
         self._class_numbers(sample.labels)  # Other labels are refused before the data is read.
         specs = nest.flatten(sample.feature_specs)
@@ -49,8 +53,12 @@ class HeldExamples:
             self._native_side = max(*shape[1:3], 8)
             if None in specs[pictures[0]].shape:
                 self._native_side = _SIDES[0][1]
-        elif not self._places or any(None in specs[place].shape for place in self._places):
+        elif extractor and extractor.takes_pictures:
+            raise UnsuitableError("an example does not hold exactly one picture")
+        elif not extractor and (not self._places or any(None in specs[place].shape for place in self._places)):
             raise UnsuitableError("the features are not dense numbers of one shape")
+        self.extractor = extractor
+        self.extracted: list[np.ndarray] = []  # a row for each example
         self._batches: list[Element] = []
         self.count = 0
 
@@ -79,6 +87,10 @@ class HeldExamples:
                     size = sum(map(_bytes_in, self._batches))
                 self._batches.append(self._shrunk(batch))
                 size += _bytes_in(self._batches[-1])
+                if self.extractor:
+                    with working():
+                        self.extracted += list(self._extract(self.extractor, batch))
+                    size += length * self.extracted[-1].nbytes
                 if size > MAX_BYTES:
                     raise UnsuitableError("the examples take more than 1 GiB")
                 bar.update(length)
@@ -118,6 +130,12 @@ class HeldExamples:
                 return rows.ravel().astype(np.int64)
         raise UnsuitableError(_NO_CLASSES)
 
+    def _extract(self, extractor: Extractor, batch: Element) -> np.ndarray:
+        features = elements.unpack(batch)[0]
+        if extractor.takes_pictures:
+            features = _channels_last(nest.flatten(features)[self._places[0]])
+        return extractor(features)
+
     def _shrunk(self, batch: Element) -> Element:
         """Return the batch with its pictures no larger than `side`, and laid out as the source draws them."""
         if self.side is None:
@@ -140,7 +158,8 @@ def score(held: HeldExamples, first: int, seed: int) -> tuple[Scores, str]:
 
     The classifier learns from the examples before `first`, or from all if that is 0.
     """
-    features, all_labels = list(held.features()), held.labels()
+    features, all_labels = held.extracted or list(held.features()), held.labels()
+    pictures = list(held.features()) if held.extracted and held.side else features
     if len({values.shape for values in features}) > 1:
         raise UnsuitableError("the features vary in shape")
     classes, labels = np.unique(all_labels, return_inverse=True)
@@ -154,7 +173,7 @@ def score(held: HeldExamples, first: int, seed: int) -> tuple[Scores, str]:
     for index, values in enumerate(features):
         key: object = index
         if held.side and index < (first or held.count):
-            key = hashlib.blake2b(values.tobytes(), digest_size=16).digest(), labels[index]
+            key = hashlib.blake2b(pictures[index].tobytes(), digest_size=16).digest(), labels[index]
         if np.isfinite(values).all():
             place_of[index] = places.setdefault(key, len(kept))
             if place_of[index] == len(kept):
@@ -162,21 +181,26 @@ def score(held: HeldExamples, first: int, seed: int) -> tuple[Scores, str]:
     taught = [index for index in kept if index < (first or held.count)]
     if not taught:
         raise DsourceError("Every example has NaN or infinite features. `dsource check` finds where they come from.")
-    found = predict_held_out([features[index] for index in kept], labels[taught], len(classes), seed)
+    distinct = [features[index] for index in kept]
+    found = predict_held_out(distinct, labels[taught], len(classes), seed, are_features=bool(held.extracted))
 
     rows, labels = place_of[first:], labels[first:]
     chances = np.exp(found.log_probabilities[rows])
-    loss = 0 - found.log_probabilities[rows, labels]
+    loss = 0 - found.given(rows, labels)[np.arange(len(rows)), labels]
     # The gradient of a softmax layer is its error times its inputs, and a 1 for the bias.
     squared_error = np.square(chances - np.eye(len(classes))[labels]).sum(axis=1)
     self_influence = squared_error * (np.square(found.outputs[rows]).sum(axis=1) + 1)
     loss[rows < 0] = self_influence[rows < 0] = np.nan
     scores = Scores(loss, self_influence, classes[np.stack([labels, chances.argmax(axis=1)], axis=1)])
     agreement = scores.agreement()
-    is_suggested = (np.exp(-loss) < _UNLIKELY) & (chances.max(axis=1) > _LIKELY)
+    predicted = chances.argmax(axis=1)
+    precision = np.exp(found.given(rows, labels, evenly=True))[np.arange(len(rows)), predicted]
+    is_suggested = (rows >= 0) & (predicted != labels) & (precision > _LEAST_PRECISION)
     is_suggested &= bool(agreement and agreement.is_enough)
     model = f"a kernel classifier on {found.description}"
-    if held.side:
+    if held.extractor:
+        model = f"a kernel classifier on the features of {held.extractor.name}"
+    elif held.side:
         model += f", from pictures of {held.side}×{held.side}"
     return dataclasses.replace(scores, is_suggested=is_suggested), model
 

@@ -16,7 +16,7 @@ from dsource.inputs.sources import declared_spec
 from dsource.models import prepare
 from dsource.models.data_sample import DataSample, read_sample
 from dsource.models.networks import REFERENCE_NETWORKS
-from dsource.models.scoring import checkpoints, held_out, reading, scorer
+from dsource.models.scoring import checkpoints, held_out, pretrained, reading, scorer
 from dsource.models.scoring.table import Result, Row, Scores
 from dsource.models.training import run_data
 from dsource.models.training.checkpoints import data_of_run, list_checkpoints
@@ -36,6 +36,7 @@ T = TypeVar("T")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     model: str | None
+    features: str | None
     checkpoints: Path | None
     epochs: int | None
     steps_per_epoch: int | None
@@ -69,17 +70,22 @@ def run(options: Options, *, load_target: Callable[[], Target], load_object: Loa
     picture_path = Path(options.picture or Path(options.output).with_suffix(".png"))
     if picture_path == Path(options.output):
         raise DsourceError(f"The scores and the picture would both go to {picture_path}. End --output in .csv.")
+    if options.features and options.asks_for_network:
+        raise DsourceError(
+            "--features is for scoring with no network. Leave out --model, --checkpoints, --epochs and --by."
+        )
     gallery = Gallery(options.count, picture_path)
     if options.seed is not None:
         keras.utils.set_random_seed(options.seed)
+    extractor = _extractor(options.features, load_object)  # First, since later writes, as of a download, are held back.
     target = load_target()
     batch_size = options.batch_size or target.batch_size or DEFAULT_BATCH_SIZE
     source = _checked_for_network(target.source, batch_size, options)
     with open_inputs(source, options.mode, batch_size, timeout=options.timeout) as inputs:
         if options.saved or inputs.mode is Mode.TRAIN:
-            return _score(options, target, inputs, inputs, gallery, load_object, say)
+            return _score(options, target, inputs, inputs, gallery, extractor, load_object, say)
         with open_inputs(source, Mode.TRAIN, batch_size) as training:
-            return _score(options, target, inputs, training, gallery, load_object, say)
+            return _score(options, target, inputs, training, gallery, extractor, load_object, say)
 
 
 def _checked_for_network(source: Source, batch_size: int, options: Options) -> Source:
@@ -104,17 +110,27 @@ class _Measured:
 
 
 def _score(
-    options: Options, target: Target, inputs: Inputs, training: Inputs, gallery: Gallery, load: LoadObject, say: Say
+    options: Options,
+    target: Target,
+    inputs: Inputs,
+    training: Inputs,
+    gallery: Gallery,
+    extractor: pretrained.Extractor | None,
+    load: LoadObject,
+    say: Say,
 ) -> Result:
     """Score `inputs`, with a model that fits `training` and, unless it has weights to score at, is trained on it."""
     # Random access does not go through the pipeline, so a stall there is not looked for in its stages.
     length, names = supervised(lambda: reading.indexed_examples(inputs), timeout=options.timeout)
     sample = read_sample(training, seconds=SAMPLE_SECONDS)
     measured = None
-    if target.model is None and not options.asks_for_network:
+    if options.features or (target.model is None and not options.asks_for_network):
         try:
-            measured = _held_out_scores(options, target, inputs, training, sample, length)
+            held = held_out.HeldExamples(sample, extractor)
+            measured = _held_out_scores(options, target, inputs, training, held, length)
         except held_out.UnsuitableError as reason:
+            if options.features:
+                raise DsourceError(f"--features cannot be used, since {reason}. Leave it out.") from None
             say(f"Scoring with mlp and not by held-out predictions, since {reason}.")
     if measured is None:
         network = _network(options, target, sample, load)
@@ -159,10 +175,19 @@ def _score(
     )
 
 
+def _extractor(name: str | None, load: LoadObject) -> pretrained.Extractor | None:
+    if name is None:
+        return None
+    if name in pretrained.PRESETS:
+        return pretrained.of_dinov2(pretrained.downloaded(name), name)
+    if Path(name).is_dir():
+        return pretrained.of_dinov2(Path(name), Path(name).name)
+    return pretrained.of_keras_model(prepare.own_model(name, load), Path(name).name)
+
+
 def _held_out_scores(
-    options: Options, target: Target, inputs: Inputs, training: Inputs, sample: DataSample, length: int | None
+    options: Options, target: Target, inputs: Inputs, training: Inputs, held: held_out.HeldExamples, length: int | None
 ) -> _Measured:
-    held = held_out.HeldExamples(sample)
     if training is not inputs:
         training_length, _ = supervised(lambda: reading.indexed_examples(training), timeout=options.timeout)
         _read_once(options, target, training, training_length, lambda batches: held.read(batches, training_length))

@@ -163,8 +163,8 @@ class Result:
             lines.append(f"They come from {self.held_out_model}.")
         if not self.learned_enough:
             lines.append(
-                "Warning: the model learned too little for this ranking to mean anything. Give more examples or a "
-                "better --model, and run `dsource check` to see whether the labels belong to their examples."
+                "Warning: the model learned too little for this ranking to mean anything. Give more examples or "
+                "better --features, and run `dsource check` to see whether the labels belong to their examples."
             )
         elif self.suggestions:
             lines.append(f"Another label is suggested for {self.suggestions:,} in all, in the CSV file's last column.")
@@ -214,6 +214,9 @@ def _cell(row: Row, column: str) -> str | float:
         return ""
     if value is None:
         return "nan"
-    if isinstance(value, str) and (_FORMULA.match(value) or _NUMBER_OR_DATE.fullmatch(value)):
-        return f"'{value}"
-    return value
+    if not isinstance(value, str):
+        return value
+    text = printable(value, keep="\t\n")  # The file is often read with `cat` or `head`.
+    if _FORMULA.match(text) or _NUMBER_OR_DATE.fullmatch(text):
+        return f"'{text}"
+    return text

@@ -150,3 +150,35 @@ def test_a_few_blank_examples_are_scored_with_a_warning(user, shape):
     user.data = np.zeros(shape, "uint8"), np.arange(shape[0]) % 2
     result, rows, _ = score("user:data")
     assert (len(rows), result["not_finite"], result["learned_enough"]) == (shape[0], 0, False)
+
+
+def test_a_keras_model_gives_the_features(user):
+    import keras
+
+    truth, rng = np.arange(60) % 3, np.random.default_rng(0)
+    hidden = np.c_[points(truth), rng.normal(size=(60, 200))]  # The model knows which columns matter.
+    user.data = hidden.astype("float32"), misfiled(truth)
+    model = keras.Sequential([keras.Input((203,)), keras.layers.Dense(3, use_bias=False)])
+    model.set_weights([np.eye(203, 3)])
+    model.save("picker.keras")
+    result, rows, _ = score("user:data --features picker.keras")
+    assert (first(rows), result["held_out_model"]) == (WRONG, "a kernel classifier on the features of picker.keras")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--features resnet", "Give dinov2-small, a folder"),
+        ("--features . ", "must hold the config.json"),
+        ("--features dinov2-small --epochs 2", "Leave out --model"),
+        ("--features user:narrow", "cannot take the data's features"),
+    ],
+)
+def test_features_that_cannot_be_used_are_refused(user, arguments, message):
+    import keras
+
+    pytest.importorskip("safetensors")
+    user.data = points(np.arange(30) % 3), np.arange(30) % 3
+    user.narrow = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
+    result = CliRunner().invoke(main, ["score", "user:data", *arguments.split()])
+    assert (result.exit_code, message in result.stderr) == (2, True), result.stderr

@@ -22,15 +22,22 @@ def test_the_closed_form_equals_a_fit_without_the_example(monkeypatch, landmarks
 
 
 @pytest.mark.parametrize("classes", [3, 25])
-def test_the_softmax_layer_makes_the_labels_most_likely(classes):
+def test_the_softmax_layer_follows_the_gradient_of_its_cost(classes):
     rng = np.random.default_rng(0)
-    targets = np.eye(classes)[rng.integers(classes, size=200)]
-    outputs = 0.3 * targets + rng.normal(0, 0.15, targets.shape)
-    weights = classifier._fit_softmax(outputs, targets)
+    labels = rng.integers(classes, size=200)
+    outputs = 0.3 * np.eye(classes)[labels] + rng.normal(0, 0.15, (200, classes))
+    layer = classifier._Softmax(classes)
+    fitted = layer.fit(outputs, labels)
+    weights = fitted + rng.normal(0, 0.3, len(fitted))
+    numeric = approx_fprime(weights, lambda each: layer.cost(each, outputs, labels)[0], 1e-7)
+    np.testing.assert_allclose(layer.cost(weights, outputs, labels)[1], numeric, atol=1e-3)
+    assert np.abs(layer.cost(fitted, outputs, labels)[1]).max() < 0.1
 
-    def cost(weights):
-        chances = np.exp(classifier._logits(outputs, weights))
-        right = (chances * targets).sum(axis=1) / chances.sum(axis=1)
-        return (weights[0] - 1) ** 2 + (weights[1:] ** 2).sum() - np.log(0.95 * right + 0.05 / classes).sum()
 
-    assert np.abs(approx_fprime(weights, cost)).max() < 0.05
+def test_a_mistake_that_people_often_make_is_learned():
+    rng = np.random.default_rng(0)
+    truth = np.arange(900) % 3
+    labels = np.where((truth == 0) & (rng.random(900) < 0.25), 1, truth)
+    found = classifier.predict_held_out(list(3 * np.eye(3)[truth] + rng.normal(0, 0.5, (900, 3))), labels, 3, seed=0)
+    assert found.mislabelling[0, 1] > 5 * found.mislabelling[1, 0]
+    assert np.mean(found.given(np.arange(900), labels).argmax(axis=1) == truth) > 0.98

@@ -27,6 +27,7 @@ def test_rows_are_ranked_with_broken_scores_first_and_ties_in_order(tmp_path):
         ("cats/1.png", "cats/1.png"),
         ("12.png", "12.png"),
         ('a,"b"\nc', 'a,"b"\nc'),
+        ("\x1b]0;title\x07\rgnp.exe", "\\x1b]0;title\\x07\\rgnp.exe"),
         ("кошка.png", "кошка.png"),
         ("caf\udce9.png", "caf\\xe9.png"),
         *((name, f"'{name}") for name in ("=1+1", "+x", "-x", "@x", " =x", "\tx", "007", "1e5", "3/4", "TRUE")),
