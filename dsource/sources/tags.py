@@ -14,6 +14,7 @@ from dsource.sources import names, values
 FLAGS = ["0", "1", "0.0", "1.0", "false", "true"]
 _SEPARATORS = ("|", ";", ",", " ")
 _LIST = r"^(\[.*\]|\{.*\})$"  # as Python, JSON and PostgreSQL write one
+_ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^,\s]+""")
 _LOOKED_AT = 5000
 
 
@@ -56,8 +57,8 @@ def as_lists(
     if class_names and task is None and set(column.unique().drop_null().to_pylist()) <= set(map(str, class_names)):
         return None
     if pc.all(pc.match_substring_regex(column.unique(), _LIST)).as_py():
-        items = pc.replace_substring_regex(column, r"""(^[\[{]|,)\s*["']?|["']?\s*(,\s*["']?|[\]}]$)""", "\x1f")
-        return pc.split_pattern(items, "\x1f")
+        written = _from_written_lists(column, is_sure=task == "multi_label")
+        return None if written is None else as_lists(written, key, task, class_names)
     separator = separator_in(column, key, is_sure=task == "multi_label")
     return None if separator is None else pc.split_pattern(column, separator)
 
@@ -89,13 +90,27 @@ def _are_tags(cells: list[list[str]], mark: str, key: str) -> bool:
     recurs = counts.total() >= 1.2 * len(counts)
     if names.is_tag_key(key) or mark == "|":
         return counts.total() > len(counts) or mark != " "
-    varies_in_length = len(set(map(len, cells))) > 1
     if mark != " ":
-        is_plural = key.lower().partition(" in ")[0].endswith("s")
-        return recurs and (varies_in_length or mark == ";" or is_plural) and (bool(alone) or len(cells) > len(counts))
+        firsts, later = {parts[0] for parts in cells if parts}, {part for parts in cells for part in parts[1:]}
+        # In `Salem, OR` and `Portland, OR`, each place has names of its own.
+        return recurs and (not firsts.isdisjoint(later) or any(counts[part] > 1 for part in alone))
     joins_classes = sum(len(parts) for parts in cells if len(alone.intersection(parts)) > 1) > 2  # not just `tiger cat`
     are_numbers = all(re.fullmatch(r"\d+", part) for part in counts) and not all(map(_is_grouped_number, cells))
     return are_numbers or alone == set(counts) or (joins_classes and len(cells) > len(counts))
+
+
+def _from_written_lists(column: pa.ChunkedArray, *, is_sure: bool) -> pa.ChunkedArray | None:
+    """Return cells such as `['a', 'b']` as lists, unless they are ranges such as `[10, 20]`."""
+    found = column.unique().drop_null()
+    cells = [[item.strip("'\" ") for item in _ITEM.findall(cell[1:-1])] for cell in found.to_pylist()]
+    lists = pa.array(cells, pa.list_(pa.string()))
+    items = {item for cell in cells for item in cell}
+    are_number_pairs = all(len(cell) == 2 for cell in cells) and not any(item[:1].isalpha() for item in items)
+    if are_number_pairs and items != {"0", "1"} and not is_sure:
+        return None
+    if items == {"0", "1"}:
+        lists = lists.cast(pa.list_(pa.int64()))
+    return pa.chunked_array([lists]).take(pc.index_in(column, found))
 
 
 def _is_grouped_number(parts: list[str]) -> bool:

@@ -24,9 +24,11 @@ _TO_BARE_NUMBER = (
     *[("(\\d)[ '\u2019](\\d{3})\\b", r"\1\2")] * 2,  # Twice, since matches cannot overlap.
 )
 # Any word after a number is its unit. Before one it must be a currency, since `room 12` and `B7` are names.
-_CURRENCY = (
-    r"[A-Z]{0,3}\p{Sc}|USD|EUR|GBP|JPY|CNY|RMB|INR|CHF|CAD|AUD|SEK|NOK|DKK|PLN|BRL|MXN|ZAR|AED|Rs\.?|kr\.?|Rp|RM"
+_CURRENCY_CODES = (
+    "AED ARS AUD BDT BGN BRL CAD CHF CLP CNY COP CZK DKK EGP EUR GBP HKD HUF IDR ILS INR JPY KES KRW MXN MYR NGN NOK "
+    "NZD PKR PLN RMB RON RUB SAR SEK SGD THB TRY TWD UAH USD VND ZAR"
 )
+_CURRENCY = rf"[A-Z]{{0,3}}\p{{Sc}}|{_CURRENCY_CODES.replace(' ', '|')}|Rs\.?|kr\.?|Rp|RM"
 _LETTERS = r"a-zA-Z\x{a1}-\x{ffff}"  # Unicode's own class of letters takes Arrow far longer to compile.
 _UNIT_WORD = rf"[{_LETTERS}$%][{_LETTERS}$%/.]{{0,11}}"
 _WITH_UNIT = (
@@ -42,8 +44,9 @@ _NUMBER = {
     for mark, grouped in _GROUPED.items()
 }
 _DAY_FIRST, _MONTH_FIRST = ("%d/%m/%Y", "%d/%m/%y"), ("%m/%d/%Y", "%m/%d/%y")
-_CLEAR_DATES = ("%Y/%m/%d", "%d/%b/%Y", "%d/%B/%Y", "%d/%b/%y", "%b/%d/%Y", "%B/%d/%Y")
+_CLEAR_DATES = ("%Y/%m/%d", "%d/%b/%Y", "%d/%B/%Y", "%d/%b/%y", "%b/%d/%Y", "%B/%d/%Y", "%G/W%V/%u")
 _YEAR, _MONTH = r"(1[89]\d\d|20\d\d|2100)", r"(0[1-9]|1[0-2])"
+_WEEKDAY = r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? +"
 # These are written out as whole dates first. Each is taken only if it fits all of a column's sample.
 _SHORT_DATES = (
     (rf"^{_YEAR}{_MONTH}(0[1-9]|[12]\d|3[01])(?:\.0)?$", r"\1-\2-\3"),
@@ -53,6 +56,11 @@ _SHORT_DATES = (
     (rf"^(0?[1-9]|1[0-2])[-/]{_YEAR}$", r"\2/\1/01"),
     (rf"^([a-zA-Z]{{3,9}})[-/., ]+{_YEAR}$", r"01/\1/\2"),
     (rf"^{_YEAR}[-/ ]([a-zA-Z]{{3,9}})$", r"01/\2/\1"),
+    (rf"^{_YEAR}-?(W[0-5]\d)$", r"\1/\2/1"),
+    (rf"^([0-3]\d)([0-3]\d){_YEAR}$", r"\1/\2/\3"),
+    (rf"^(\d\d?)([a-zA-Z]{{3}}){_YEAR}$", r"\1/\2/\3"),
+    (rf"^{_WEEKDAY}([a-zA-Z]{{3}} +\d\d?) ([\d:]{{8}}(?: [-+]\d{{4}}| UTC)?) {_YEAR}$", r"\1 \3 \2"),  # C's ctime
+    (rf"^{_WEEKDAY}(.*\d.*)$", r"\1"),
     (r"^([a-zA-Z]{3})-(\d\d)$", r"01/\1/\2"),  # Excel's way with months
     (r"(?i)^((?:[01]?\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d+)?)?(?: ?[AP]M)?)$", r"1970-01-01 \1"),
 )
@@ -60,7 +68,7 @@ _QUARTERS = [(rf"^{_YEAR}[- ]?Q{n + 1}$|^Q{n + 1}[- ]?{_YEAR}$", rf"\1\2-{3 * n 
 _MOMENT = (
     r"(?i)^(?P<date>\w{1,9}[-/. ]+\w{1,9}[-/., ]+\d{1,4})"
     r"(?:[T, ]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?\s*(?P<half>[AP]M)?"
-    r"\s*(?:Z|UTC|(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?)?$"
+    r"\s*(?:Z|UTC|GMT|(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?)?$"
 )
 _DAY = 86_400
 
@@ -183,7 +191,7 @@ def to_numbers(texts: pa.Array, decimal: str, unit: str = "") -> np.ndarray:
 
 
 def short_date_forms(texts: pa.Array) -> Sequence[tuple[str, str]]:
-    """Return what makes whole dates of these texts, if all are months, quarters, times or dates with no dashes."""
+    """Return what makes whole dates of these texts, if all are of one form, such as months or times of day."""
     texts = texts.filter(~is_among(texts, NO_VALUE)).unique()
     for rewrites in [*([form] for form in _SHORT_DATES), _QUARTERS]:
         if pc.all(pc.match_substring_regex(texts, "|".join(pattern for pattern, _ in rewrites))).as_py():

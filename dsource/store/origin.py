@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dsource import elements, nest
+from dsource.nest import Element
 from dsource.pipeline.stage import Stage
 from dsource.store.format import MANIFEST, Origin
 from dsource.usercode import is_users_file
@@ -57,16 +58,25 @@ def _note_open(event: str, arguments: tuple[object, ...]) -> None:
 
 
 def files_named_in(root: Stage) -> set[str]:
-    """Return the files whose names a tf.data pipeline starts from. TensorFlow opens them unseen by Python."""
+    """Return the files in the lists that a pipeline holds. TensorFlow, OpenCV and workers open them unseen."""
     found: set[str] = set()
     for stage in root.walk(inner=True):
-        held = list(vars(stage.dataset).values()) if elements.is_tf_dataset(stage.dataset) else []
-        for tensor in nest.flatten([value for value in held if not isinstance(value, dict)]):
-            if elements.is_a(tensor, "tensorflow", "_EagerTensorBase") and tensor.dtype == "string":
-                names = [os.fsdecode(name) for name in elements.to_array(tensor).flat if b"\0" not in name]
+        for value in getattr(stage.dataset, "__dict__", {}).values():
+            for names in _lists_in(value):
                 if any(map(os.path.isfile, names[:10])):
                     found.update(map(os.path.abspath, names))
     return found
+
+
+def _lists_in(value: Element) -> Iterator[list[str]]:
+    """Yield the texts in tensors, or in a list of paths or of pairs such as a path and its label."""
+    if not isinstance(value, list | tuple):
+        value = [value]
+    for tensor in value[:10]:
+        if elements.is_a(tensor, "tensorflow", "_EagerTensorBase") and tensor.dtype == "string":
+            yield [os.fsdecode(name) for name in elements.to_array(tensor).flat if b"\0" not in name]
+    if len(value) > 2 and any(isinstance(part, str | os.PathLike) for part in nest.flatten(value[0])):
+        yield [os.fspath(part) for part in nest.flatten(value) if isinstance(part, str | os.PathLike)]
 
 
 def users_files(opened: Iterable[str]) -> list[str]:

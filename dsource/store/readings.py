@@ -16,7 +16,6 @@ from dsource.inputs.arrays import Arrays
 from dsource.inputs.indexed import Indexed, for_mode
 from dsource.inputs.sources import declared_spec
 from dsource.nest import Element
-from dsource.pipeline import randomness
 from dsource.store.format import Facts
 from dsource.store.origin import files_named_in
 from dsource.store.repeatable import Watch, as_batches, digest_of, dropped_by
@@ -138,8 +137,14 @@ class PassReading(Reading):
         super().__init__(inputs, inputs.declared_length() or inputs.counted_length())
         self.files, stages = list(files_named_in(root)), list(root.walk(inner=True))
         self.are_decoded = any(decodes_bytes(function) for stage in stages for function in stage.functions)
+        if not self.files and any(getattr(stage, "processes", 0) for stage in stages):
+            warnings.warn(
+                "Worker processes read the files unseen, so the store cannot tell when it is stale. Prepare it with "
+                "no workers for that.",
+                stacklevel=1,
+            )
         for stage in filter(dropped_by, stages):
-            if any(map(randomness.reshuffles, stage.walk())):
+            if any(earlier.traits.is_random for earlier in stage.walk()):
                 warnings.warn(
                     f"{stage.located()} drops up to {dropped_by(stage)} shuffled examples, which the store will lack "
                     "in every epoch. Leave drop_remainder out to keep them.",

@@ -18,6 +18,7 @@ from dsource.store.calls import UsersCode
 from dsource.usercode import Line, definition_of
 
 _COMPARED_FIRST, _COMPARED_LAST = 8, 256
+_LEAST_SIDE = 16
 _BITS = 2**28
 _LEAST_REPEATS, _LEAST_BYTES = 2000, 16
 
@@ -54,7 +55,7 @@ class Watch:
     def refuse_if_random(self) -> None:
         root = self._inputs.root
         for stage in self._stages:
-            if stage.effects.draws or stage.kind in ("random", "sampler"):
+            if stage.effects.draws or stage.kind == "random":
                 raise _random_error(f"{stage.label} draws random numbers", _line_of(stage))
         for shuffle in filter(randomness.reshuffles, randomness.shuffles(root)):
             for cut in root.downstream(shuffle):
@@ -118,7 +119,7 @@ class Watch:
 
 def as_batches(inputs: Inputs) -> Iterator[Element]:
     """Yield one pass as NumPy batches. A single example becomes a batch of one, as does each row of a ragged batch."""
-    is_batched = inputs.is_batched
+    is_batched = inputs.is_batched and not _yields_single_examples(inputs)
     for element in map(elements.to_numpy, pulsing(inputs.batches)):
         is_dense = all(isinstance(leaf, np.ndarray) for leaf in nest.flatten(element))
         if is_batched and is_dense and elements.batch_length(element) is not None:
@@ -127,6 +128,18 @@ def as_batches(inputs: Inputs) -> Iterator[Element]:
             continue
         for example in elements.examples_in(element) if is_batched else [element]:
             yield nest.map_structure(lambda leaf: leaf[None] if isinstance(leaf, np.ndarray) else leaf, example)
+
+
+def _yields_single_examples(inputs: Inputs) -> bool:
+    """Return whether a generator gives sequences of ids or colour pictures, whose first dimension is no batch."""
+    if not inputs.is_bare or inputs.root.kind not in ("generator", "iterable", "chained_generator"):
+        return False
+    samples = [nest.flatten(element) for element in inputs.peek(4)]
+    leaves, first = samples[0], samples[0][0]
+    if all(len(leaf.shape) == 1 for leaf in leaves):  # Of batches, only the last is shorter than the others.
+        return first.dtype.kind in "iu" and len({sample[0].shape for sample in samples[:-1]}) > 1
+    is_colour = len(first.shape) == 3 and first.shape[2] == 3 and min(first.shape[:2]) >= _LEAST_SIDE
+    return is_colour and all(leaf.shape[:2] == first.shape[:2] for leaf in leaves)
 
 
 def dropped_by(stage: Stage) -> int:

@@ -104,6 +104,14 @@ def test_a_generator_gains_indices_and_keeps_its_examples_sizes():
     assert all(len(x["ids"]) == y + 1 for x, y in store.get_inputs("train"))
 
 
+@pytest.mark.parametrize(
+    ("examples", "length"),
+    [([np.arange(n) for n in (3, 5, 4)], 3), ([(np.ones((16, 16, 3)), np.ones((16, 16)))] * 2, 2), ([NUMBERS] * 2, 20)],
+)
+def test_a_generator_may_yield_batches_or_single_examples(examples, length):
+    assert from_path(prepare(lambda: iter(examples), "store")).get_epoch_length("train") == length
+
+
 def test_only_decoded_pictures_are_rounded_to_bytes(photos):
     files = tf.data.Dataset.list_files("photos/train/*/*.png", shuffle=False)
     decoded = files.map(lambda file: tf.image.resize(tf.io.decode_png(tf.io.read_file(file), 3), (5, 5)) / 255).batch(3)

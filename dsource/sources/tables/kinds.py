@@ -162,11 +162,11 @@ class ColumnReader:
 
     def _are_short_dates(self, key: str, known: pa.Array) -> bool:
         """202401 could be a quantity, but hardly three that differ, nor one in a column `month`."""
-        if not len(known) or not 4 <= len(known[0].as_py()) <= 20:
+        if not len(known) or not 4 <= len(known[0].as_py()) <= 40:
             return False
         forms = values.short_date_forms(known)
         is_telling = len(known.unique()) >= 3 or _DATE_WORDS.intersection(names.own_words(key))
-        return bool(forms and is_telling and values.date_formats(values.rewritten(known, forms), day_first=True))
+        return bool(forms and is_telling and values.date_formats(values.rewritten(known, forms), day_first=None))
 
     def _repeats(self, column: pa.ChunkedArray, sample: pa.Array) -> bool:
         """Return whether a column has few enough values to be a category."""

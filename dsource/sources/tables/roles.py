@@ -38,7 +38,7 @@ _LOOKED_AT, _IDS_LOOKED_AT, _LEAST_COUNTED = 100, 200_000, 20
 
 
 def is_named_as_id(key: str) -> bool:
-    is_so_named = names.own_words(key)[-1:] == ("id",) or _ID_NAME.fullmatch(names.plain(key))
+    is_so_named = "id" in names.own_words(key)[:1] + names.own_words(key)[-1:] or _ID_NAME.fullmatch(names.plain(key))
     return bool(is_so_named) and not names.label_keys([key])
 
 

@@ -43,6 +43,10 @@ def everything(source):
         ([f"{n // 6}:{n % 6}0" for n in N], N / 144),
         *[([month.strftime(form) for month in MONTHS], MONTH_DAYS) for form in ("%Y%m%d", "%Y-%m", "%Y%m", "%m/%Y")],
         *[([month.strftime(form) for month in MONTHS], MONTH_DAYS) for form in ("%B %Y", "%b-%y", "%Y%m%d000000")],
+        *[([month.strftime(form) for month in MONTHS], MONTH_DAYS) for form in ("%d%b%Y", "%a %b %d %H:%M:%S %Y")],
+        ([month.strftime("%a, %d %b %Y 00:00:00 GMT") for month in MONTHS], MONTH_DAYS),
+        ([f"1970-W{week:02}" for week in range(2, 50)], 4 + 7 * np.arange(48)),
+        ([f"{day}011970" for day in range(10, 31)], np.arange(9, 30)),
         ([f"{month.year}-Q{month.month // 3 + 1}" for month in MONTHS[::3]], MONTH_DAYS[::3]),
         *[([form.format(n / 4) for n in N], N / 4) for form in ("{} kg", "{}km/h", "USD {}", "{} €", "R$ {}", "{} m²")],
         ([f"{n},5 °C" for n in N], N + 0.5),
@@ -134,6 +138,7 @@ def test_tags_in_lists_in_columns_and_in_rows(tmp_path):
         ["tomato healthy", "tomato blight", "potato healthy", "potato blight", "corn healthy", "corn blight"],
         ["tiger", "cat", "tiger cat", "dog", "hot dog"],
         ["tench, Tinca tinca", "goldfish, Carassius auratus", "cock"],
+        ["[0, 10]", "[10, 20]"],
         ["Salem, OR", "Portland, OR", "Portland, ME"],
     ],
 )
