@@ -2,7 +2,7 @@
 
 `main` finds the command, which has a file of its own. `running` surrounds it with one handler for errors. It reads its
 `options`, turns its TARGET into a source with `target`, and hands its result to `output`. All of the user's code runs
-through `scripts`, which keeps it from training and saving, and `exits` ends the process whatever that code has left.
+through `scripts`, under the `guard`, which keeps it from changing files and ends whatever it has left running.
 `magic` runs the same commands on a cell, inside a notebook's kernel.
 """
 

@@ -10,11 +10,12 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from dsource.cells import readable_name
+from dsource.cli.guard.protection import KernelCell, is_guarding
 from dsource.cli.main import main
 from dsource.cli.scripts.cell_lines import follow_cell_lines
-from dsource.cli.scripts.guard import KernelCell, is_guarding
 from dsource.patches import Patches
 from dsource.pipeline.tfdata.hooks import watch_call_sites
+from dsource.profiling.rehearsal.instrument import HookAdder
 
 COMMANDS = ("profile", "check", "tune")
 RESULT_NAME = "dsource_result"
@@ -25,11 +26,11 @@ def load(shell: InteractiveShell) -> None:
     """Add the magic, and from now on note the line on which each dataset is built."""
 
     def dsource(line: str, cell: str) -> object:
-        """Run the cell up to `Model.fit`, and report on that call's data. Nothing after it runs.
+        """Rehearse the cell's training, report on it, and undo it. Nothing after the training runs.
 
         Write `%%dsource profile`, `check` or `tune`, with the command's flags. The result stays in `dsource_result`.
         """
-        if is_guarding():  # The whole notebook is a command's target, and this is the `fit` to stop at.
+        if is_guarding():  # The whole notebook is a command's target, and this cell is a part of it.
             shell.run_cell(cell)
             return None
         return _run_command(shell, line, cell)
@@ -68,8 +69,10 @@ def _run_command(shell: InteractiveShell, line: str, text: str) -> object:
         tree = shell.transform_ast(shell.compile.ast_parse(source, file))
         exec(shell.compile(tree, file, "exec"), shell.user_global_ns, shell.user_ns)
 
-    cell = KernelCell(run)
+    cell = KernelCell(run, source, shell.user_ns)
     with contextlib.closing(Patches()) as restore:
+        restore.callback(setattr, shell, "ast_transformers", shell.ast_transformers)
+        shell.ast_transformers = [*shell.ast_transformers, HookAdder(file)]
         # `%%capture` replaces these, and may never get to put them back.
         for owner, name in ((shell, "display_pub"), (sys, "displayhook"), (sys, "excepthook")):
             restore.set(owner, name, getattr(owner, name))

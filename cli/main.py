@@ -11,11 +11,15 @@ from typing import NoReturn
 import click
 
 from dsource import __version__
-from dsource.cli.exits import COULD_NOT_RUN, end_process, take_over_process
+from dsource.cli.guard import linux
+from dsource.cli.guard.exits import COULD_NOT_RUN, end_process, take_over_process
+from dsource.cli.guard.keeper import become_worker
+from dsource.cli.guard.protection import wanted_level, work_under
+from dsource.errors import DsourceError
 from dsource.explain import explain, printable
 
 COMMANDS = {
-    "profile": "Is the model waiting for data, and which line is to blame?",
+    "profile": "Where does the training's time go, and which line is to blame?",
     "tune": "Try fixes for a slow pipeline, and patch your code with those that win.",
     "check": "Find data that is silently wrong.",
     "show": "Draw examples as the model will see them.",
@@ -52,6 +56,7 @@ def main() -> None:
 
 def run() -> NoReturn:
     """Run the command line as the whole process, and end that."""
+    _start_keeper()
     take_over_process()
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     threading.excepthook = _report_failed_thread
@@ -66,6 +71,17 @@ def run() -> NoReturn:
         traceback.print_exc()
         status = COULD_NOT_RUN
     end_process(status)
+
+
+def _start_keeper() -> None:
+    """Go on in a worker process, where the system allows that."""
+    try:
+        level = wanted_level()
+        if linux.IS_LINUX:
+            work_under(become_worker(wants_own_mounts=level in (None, "overlay")))
+    except DsourceError as error:
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        sys.exit(COULD_NOT_RUN)
 
 
 def _report_failed_thread(failure: threading.ExceptHookArgs) -> None:

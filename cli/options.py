@@ -1,12 +1,14 @@
 """Arguments and options that several commands share."""
 
 import ast
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 import click
 
+from dsource.cli.scripts.loading import MODULE_PREFIX
 from dsource.errors import DsourceError
 from dsource.units import to_seconds
 
@@ -15,8 +17,8 @@ TARGET is one of:
   demo                          digits that dsource draws itself
   tfds:NAME[/CONFIG][:VERSION]  a tensorflow-datasets data set
   PATH                          a table, arrays, records, or a folder of pictures, texts or sounds
-  train.py [-- ARGS]            a script, run up to its first Model.fit
-  train.ipynb [-- ARGS]         a notebook, run likewise; train.ipynb:NAME works too
+  train.py [-- ARGS]            a script that trains; -m MODULE runs a module likewise
+  train.ipynb [-- ARGS]         a notebook that trains; train.ipynb:NAME works too
   file.py:NAME [-- ARGS]        a DataSource, Dataset or PyDataset, or a function that returns one
   module:NAME [-- ARGS]         the same, in a module
 """
@@ -63,7 +65,21 @@ def _parse_settings(ctx: click.Context, param: click.Parameter, pairs: tuple[str
 
 def target_arguments(command: Callable[..., None]) -> Callable[..., None]:
     """Add the parameters `target`, `script_args` and `settings`, which `load_target` takes."""
+
+    @functools.wraps(command)
+    def with_target(module: str | None, target: str | None, script_args: tuple[str, ...], **options: object) -> None:
+        if module:
+            first = () if target is None else (target,)
+            target, script_args = MODULE_PREFIX + module, (*first, *script_args)
+        if target is None:
+            raise click.UsageError("Missing argument 'TARGET'. Give one, or -m MODULE.")
+        command(target=target, script_args=script_args, **options)
+
+    decorated: Callable[..., None] = with_target
     for add in (
+        click.option(
+            "-m", "module", metavar="MODULE", help="In place of a TARGET, a module to run as `python -m` does."
+        ),
         click.option(
             "--set",
             "settings",
@@ -73,10 +89,10 @@ def target_arguments(command: Callable[..., None]) -> Callable[..., None]:
             help="An argument for the source or function: a Python literal, or else text. Repeatable.",
         ),
         click.argument("script_args", nargs=-1, metavar="[-- ARGS]"),
-        click.argument("target"),
+        click.argument("target", required=False, metavar="TARGET"),
     ):
-        command = add(command)
-    return command
+        decorated = add(decorated)
+    return decorated
 
 
 mode_option = click.option(

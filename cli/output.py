@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol, TextIO
 
 import click
 
-from dsource.cli.scripts.guard import current_guard
+from dsource.cli.guard.protection import current_guard
 from dsource.errors import DsourceError
 from dsource.explain import printable
 from dsource.files import write_text
@@ -55,7 +55,8 @@ def claim_outputs(outputs: Sequence[str | Path | None], inputs: Sequence[str | P
             raise DsourceError(f"Two outputs would both go to {path}. Give each a name of its own.")
         if path.is_file() and (path.suffix in _CODE_AND_MODELS or any(map(path.samefile, existing))):
             raise DsourceError(f"Writing to {path} would replace an input, code or a model. Give another name.")
-    current_guard().outputs.extend(paths)
+    for path in paths:
+        current_guard().allow_file(path)
 
 
 def deliver(result: "Report", json_path: str | None, html_path: str | None = None, *, aside: bool = False) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import glob
 import logging
 import os
 import signal
@@ -13,19 +12,19 @@ from pathlib import Path
 
 import click
 
-from dsource.cli import exits
+from dsource.cli.guard import exits
+from dsource.cli.guard.protection import Guard, KernelCell, guarding
 from dsource.cli.output import redirected, say, standard_output_reserved
-from dsource.cli.scripts.guard import Guard, KernelCell, guarding
 from dsource.explain import explain, printable
 from dsource.gpu_memory import keep_tensorflow_off_gpus
-
-_LISTED_FILES = 3
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
     """Add `--verbose` to a command, guard the code that it runs, and turn its errors into a message and status 2."""
 
-    @click.option("-v", "--verbose", is_flag=True, help="Show TensorFlow's own messages, and tracebacks.")
+    @click.option(
+        "-v", "--verbose", is_flag=True, help="Show a script's output, TensorFlow's own messages, and tracebacks."
+    )
     @functools.wraps(command)
     def wrapper(verbose: bool, **options: object) -> None:
         with contextlib.ExitStack() as own_stack:
@@ -38,18 +37,18 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
                 stack.enter_context(_without_chatter_for_now() if cell else _without_chatter())
             keep_tensorflow_off_gpus()
             guard = stack.enter_context(guarding(cell))
-            finish = functools.partial(_finish, guard)
-            exits.before_exit.append(finish)
-            stack.callback(exits.before_exit.remove, finish)
-            stack.callback(finish)
-            with _errors_explained(verbose):
+            guard.shows_output = verbose
+            exits.at_last.append(guard.settle)
+            stack.callback(exits.at_last.remove, guard.settle)
+            with _errors_explained(guard, verbose):
                 command(**options)
+                _name_refused_attempts(guard)
 
     return wrapper
 
 
 @contextlib.contextmanager
-def _errors_explained(verbose: bool) -> Iterator[None]:
+def _errors_explained(guard: Guard, verbose: bool) -> Iterator[None]:
     try:
         yield
     except (click.ClickException, click.exceptions.Exit):
@@ -63,21 +62,17 @@ def _errors_explained(verbose: bool) -> Iterator[None]:
     except Exception as error:
         if verbose:
             traceback.print_exc()
-        say("Error: " + printable(explain(error), keep="\n"))
+        message, cause = explain(error), guard.cause_of(error)
+        if cause not in message:
+            message += f"\n{cause}"
+        say("Error: " + printable(message, keep="\n"))
         sys.exit(exits.COULD_NOT_RUN)
 
 
-def _finish(guard: Guard) -> None:
-    """Say which writes were held back, and remove the drafts of outputs that Ctrl-C cut short."""
-    files = [file.removeprefix(f"{guard.folder}{os.sep}") for file in guard.finish()]
-    if files:
-        listed = ", ".join(files[:_LISTED_FILES])
-        if len(files) > _LISTED_FILES:
-            listed += f" and {len(files) - _LISTED_FILES:,} more"
-        say(printable(f"Note: dsource kept your code from changing {listed}."))
-    for output in guard.outputs:
-        for draft in output.parent.glob(f".{'[0-9a-f]' * 8}.{glob.escape(output.name)}"):
-            draft.unlink(missing_ok=True)
+def _name_refused_attempts(guard: Guard) -> None:
+    """Say what was kept off the network, unless the report does."""
+    for attempt in dict.fromkeys(guard.network.refused[guard.network.reported :]):
+        say(printable(f"Note: {attempt}."))
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from dsource.cli.exits import COULD_NOT_RUN, end_process
-from dsource.cli.scripts.guard import current_guard, is_guarding
+from dsource.cli.guard.exits import COULD_NOT_RUN, end_process
+from dsource.cli.guard.protection import current_guard, is_guarding
 from dsource.errors import DsourceError
 
 if TYPE_CHECKING:

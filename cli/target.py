@@ -5,34 +5,47 @@ import functools
 import glob
 import inspect
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dsource.cli.guard.protection import current_guard
 from dsource.cli.output import say
-from dsource.cli.scripts.guard import current_guard
 from dsource.cli.scripts.loading import (
+    cannot_follow,
     exits_refused,
-    is_notebook,
     load_object,
-    run_kernel_cell,
-    run_script,
+    run_to_fit,
+    script_named,
     stopping_at_fit,
 )
 from dsource.cli.scripts.stops import Stop
 from dsource.errors import DsourceError
+from dsource.explain import printable
 from dsource.patches import Function
 from dsource.usercode import library_of
 
 if TYPE_CHECKING:
     import keras
 
-    from dsource.cli.scripts.loops import OwnLoop
     from dsource.inputs import Source
+    from dsource.profiling.rehearsal.fits import Fit
+    from dsource.profiling.rehearsal.outcome import Outcome
+    from dsource.profiling.rehearsal.pacing import Plan
+
+_NO_LOADER = "makes its batches in its own loop, and so has no loader that dsource could read"
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What a TARGET stands for. The fields after `source` describe a script's call to `fit`, or its own loop."""
+    """What a TARGET stands for. The fields after `source` describe one training of a script, by default its costliest.
+
+    Attributes:
+        fit_options: The arguments of Keras' `fit` other than the data, or for any other trainer its `epochs`.
+        fit_call: The line of the trainer's call, or of the loop.
+        number: Which of the script's loops that take steps it is, counted from 0.
+        others: The script's other trainings that have a loader.
+    """
 
     name: str
     source: "Source"
@@ -40,37 +53,99 @@ class Target:
     batch_size: int | None = None
     fit_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     fit_call: tuple[str, int] | None = None
-    loop: "OwnLoop | None" = None
+    step_seconds: float | None = None
+    number: int = 0
+    others: tuple["Target", ...] = ()
 
 
 def load_target(
-    target: str, settings: dict[str, object], script_args: tuple[str, ...], *, loop_timeout: float | None = None
+    target: str,
+    settings: dict[str, object],
+    script_args: tuple[str, ...],
+    *,
+    loop_timeout: float | None = None,
+    on_loader: Callable[[object], None] | None = None,
+    stop_at_step_of: int | None = None,
 ) -> Target:
     """Return what a TARGET stands for. The stages that its code builds meanwhile remember their lines.
 
-    With `loop_timeout`, a script may train in a loop of its own, and wait that long for a batch.
+    A script is run up to its first `fit`. With `loop_timeout`, the longest wait for a batch, it is rehearsed for a few
+    steps of each training instead. `on_loader` is then told of each loader before it is first read, and the script is
+    stopped at the first step of the training with the `number` `stop_at_step_of`.
     """
     from dsource.pipeline.tfdata.hooks import watch_call_sites
 
+    script = find_script(target, settings, script_args)
+    if script and loop_timeout:
+        from dsource.profiling.rehearsal.pacing import Plan
+
+        plan = Plan(timeout=loop_timeout, only_data=True, stops_at_step_of=stop_at_step_of)
+        outcome = rehearse_script(target, script, plan, on_loader)
+        _say_if_cut_off(outcome)
+        return target_of(target, outcome)
     with watch_call_sites():
-        return _load(target, settings, script_args, loop_timeout)
+        if script:
+            return _from_fit(target, run_to_fit(target, script))
+        return _load_data(target, settings, script_args)
 
 
-def _load(target: str, settings: dict[str, object], script_args: tuple[str, ...], loop_timeout: float | None) -> Target:
-    cell = current_guard().cell
-    if cell:
-        if settings or script_args:
-            raise DsourceError("Under %%dsource the cell is the target. Give only flags, and no --set.")
-        return _from_fit(target, run_kernel_cell(cell))
-    path = Path(target).expanduser()
-    if (path.suffix == ".py" or is_notebook(path)) and path.is_file():
-        if settings:
-            raise DsourceError(f"--set does not apply to a script. Put its arguments after `--`: {target} -- --flag 1")
-        return _from_script(target, path, script_args, loop_timeout)
-    make_source = _ready_made_source(target, path)
+def find_script(target: str, settings: dict[str, object], script_args: tuple[str, ...]) -> Callable[[], None] | None:
+    """Return a function that runs the target, if it is a script, a module, a notebook or a cell."""
+    if current_guard().cell and (settings or script_args):
+        raise DsourceError("Under %%dsource the cell is the target. Give only flags, and no --set.")
+    script = script_named(target, script_args)
+    if script and settings:
+        raise DsourceError(f"--set does not apply to a script. Put its arguments after `--`: {target} -- --flag 1")
+    return script
+
+
+def rehearse_script(
+    target: str, script: Callable[[], None], plan: "Plan", on_loader: Callable[[object], None] | None = None
+) -> "Outcome":
+    from dsource.cli.scripts.rehearsing import rehearse
+    from dsource.pipeline.tfdata.hooks import watch_call_sites
+
+    with watch_call_sites():
+        return rehearse(target, script, plan, on_loader)
+
+
+def target_of(target: str, outcome: "Outcome") -> Target:
+    """Return the costliest training that has a loader, with the others."""
+    fits = sorted(outcome.fits, key=lambda fit: fit is not outcome.costliest)
+    found = [loaded for fit in fits if (loaded := _from_rehearsed(target, outcome, fit))]
+    if not found:
+        raise cannot_follow(target, Stop([line for line in [outcome.costliest.line] if line], problem=_NO_LOADER))
+    return dataclasses.replace(found[0], others=tuple(found[1:]))
+
+
+def _from_rehearsed(target: str, outcome: "Outcome", fit: "Fit") -> Target | None:
+    data = outcome.data_of(fit)
+    if data is None:
+        return None
+    model = fit.keras_fit.model if fit.keras_fit else None
+    step_seconds = (outcome.step_seconds(fit) or None) if outcome.is_timed(fit) else None
+    return Target(
+        target, data.source, model, data.batch_size, data.options, fit.line, step_seconds, outcome.number_of(fit)
+    )
+
+
+def _say_if_cut_off(outcome: "Outcome") -> None:
+    from dsource.profiling.rehearsal.account import describe_ending
+
+    ending = outcome.rehearsal.ending
+    if ending and ending.reason in ("failed", "network", "slow"):
+        say(printable(f"Note: {describe_ending(ending, has_meddled=outcome.rehearsal.has_meddled)}"))
+
+
+def _load_data(target: str, settings: dict[str, object], script_args: tuple[str, ...]) -> Target:
+    make_source = _ready_made_source(target, Path(target).expanduser())
     if make_source is None:
         with exits_refused(target):
-            return Target(target, _from_object(target, load_object(target, script_args), settings))
+            data = load_object(target, script_args)
+            loaded = Target(target, _from_object(target, data, settings))
+        if not (callable(data) or hasattr(data, "get_inputs")):  # Those prepare their data when they are first called.
+            current_guard().end_start_up()
+        return loaded
     if script_args:
         raise DsourceError(
             f"Got the extra arguments {' '.join(script_args)!r}, which only a script takes. For {target}, pass "
@@ -85,19 +160,6 @@ def _load(target: str, settings: dict[str, object], script_args: tuple[str, ...]
     assert isinstance(source, IndexedSource)
     say(source.describe())
     return Target(target, source)
-
-
-def _from_script(target: str, path: Path, script_args: tuple[str, ...], loop_timeout: float | None) -> Target:
-    if loop_timeout is None:
-        return _from_fit(target, run_script(path, script_args))
-    from dsource.cli.scripts.loops import LoopFinder
-
-    finder = LoopFinder(current_guard().patches, loop_timeout)
-    stop = run_script(path, script_args, finder)
-    loop = finder.loop
-    if loop is None:
-        return _from_fit(target, stop)
-    return Target(target, loop.source(), fit_options={"epochs": loop.epochs}, fit_call=loop.line, loop=loop)
 
 
 def _from_fit(target: str, fit: Stop) -> Target:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import click
 
+from dsource.cli.guard.protection import current_guard
 from dsource.cli.model_option import MODEL_HELP, load_model_object, resolve_model_name
 from dsource.cli.options import TARGET_HELP, json_option, target_arguments
 from dsource.cli.output import claim_outputs, deliver_text, say
 from dsource.cli.running import guarded
-from dsource.cli.scripts.guard import current_guard
 from dsource.cli.scripts.loading import load_object
 from dsource.cli.service_option import service_options, serving
 from dsource.cli.target import load_target
@@ -119,8 +119,10 @@ def command(
         raise DsourceError(NOT_PRIVATE)
     json_file = Path(json_path or "").absolute()  # A script may change the working folder.
     claim_outputs([output, json_path], inputs=[target])
-    # This is real training, so a pipeline's own files are written. A script that is stopped still saves nothing.
+    # This is real training, so a pipeline's own files are written. A script still changes none.
     current_guard().only_looks = False
+    if output:
+        current_guard().allow_folder(Path(output).resolve())
     if folder and folder.last:
         say(f"Resuming after epoch {folder.last.epoch}.")
     elif resume:

@@ -4,16 +4,15 @@ import dataclasses
 import functools
 import os
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from dsource.cli import options
+from dsource.cli.guard.protection import current_guard
 from dsource.cli.model_option import DEMO_MODEL, MODEL_HELP, resolve_model_name
 from dsource.cli.output import claim_outputs, deliver, print_diff
 from dsource.cli.running import guarded
-from dsource.cli.scripts.guard import current_guard
 from dsource.cli.scripts.rewriting import pin_sources
 from dsource.errors import DsourceError
 
@@ -102,8 +101,7 @@ def command(
     guard = current_guard()
     try:
         if patch and apply:
-            guard.outputs.extend(Path(change.file) for change in patch.changes)
-            patch.apply()
+            guard.outside(patch.apply)
             result = dataclasses.replace(result, applied=True)
     finally:  # A patch that is refused is still shown.
         if patch and diff and json_path != "-":

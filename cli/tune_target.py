@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 
 from dsource import Mode
-from dsource.cli import exits
+from dsource.cli.guard import exits
+from dsource.cli.guard.protection import current_guard, guarding
 from dsource.cli.model_option import load_model
-from dsource.cli.scripts.guard import guarding
 from dsource.cli.scripts.rewriting import pin_sources
 from dsource.cli.target import load_target
 from dsource.explain import explain
@@ -66,8 +66,8 @@ class Order:
 def load(order: Order) -> tuple[Source, Request]:
     loaded = load_target(order.target, order.set_values, order.script_args, loop_timeout=order.timeout)
     step_time = order.step_time
-    if loaded.loop and not (order.model or step_time):
-        step_time = loaded.loop.step_seconds()
+    if loaded.model is None and not (order.model or step_time):
+        step_time = loaded.step_seconds
 
     def make_model(inputs: Inputs) -> "keras.Model":
         if order.model:
@@ -115,7 +115,8 @@ def fresh_process(
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
             cwd=folder,
-            env={"PYTHONHASHSEED": "0", **variables, **_GPU_VARIABLES},  # Sets come in one order in both.
+            # With one seed for hashes, sets come in one order in both.
+            env={"PYTHONHASHSEED": "0", **variables, **_GPU_VARIABLES, **current_guard().variables()},
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -143,8 +144,7 @@ def serve() -> NoReturn:
     try:
         order, texts = connection.recv()
         keep_tensorflow_off_gpus()
-        guard = guards.enter_context(guarding())
-        guard.may_prepare = False
+        guard = guards.enter_context(guarding(joins=True))
         pin_sources(guard.patches, texts)
         _pin_configurations(texts)
         seeding = _seed_everything()

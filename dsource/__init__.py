@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from dsource.source import DataSource
     from dsource.spec import Spec
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["DataSource", "DsourceError", "MissingModeError", "Mode", "Spec", "dummy_inputs"]
 __getattr__ = lazy_exports(__name__, {"DataSource": "source", "Mode": "modes", "Spec": "spec", "dummy_inputs": "dummy"})
 

@@ -42,6 +42,8 @@ def to_array(leaf: Element) -> Element:
         return leaf
     if is_a(leaf, "torch", "Tensor"):
         leaf = leaf.detach().cpu()
+        if leaf.is_floating_point() and str(leaf.dtype) not in ("torch.float16", "torch.float32", "torch.float64"):
+            leaf = leaf.float()  # NumPy has no bfloat16 or float8, and float32 holds each of their values.
     if callable(getattr(leaf, "numpy", None)):
         leaf = leaf.numpy()
     if isinstance(leaf, bytes | str):

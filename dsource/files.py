@@ -1,17 +1,29 @@
 """Writing files so that a reader, or a crash, never sees half of one."""
 
 import contextlib
+import errno
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from dsource.errors import DsourceError
 
+# By their real paths, the files that must be written another way, since the command's guard would hold them back.
+detours: dict[Path, Callable[[], contextlib.AbstractContextManager[Path]]] = {}
+
+
+def atomic_path(path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[Path]:
+    """Give a draft path with the same suffix, which replaces `path` if the block succeeds."""
+    detour = detours.get(Path(path).resolve())
+    if detour:
+        return detour()
+    return replacing(path)
+
 
 @contextlib.contextmanager
-def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a draft path with the same suffix, which replaces `path` if the block succeeds."""
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Do what `atomic_path` does, with the draft beside the file."""
     final = Path(path).resolve()
     if final.exists() and not final.is_file():
         raise DsourceError(f"Cannot write {path}: it is not a regular file. Give the name of a file.")
@@ -21,6 +33,10 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     try:
         yield draft
         draft.replace(final)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise DsourceError(f"Cannot write {path}: {error.strerror}. Make room there, or give another place.") from None
     finally:
         draft.unlink(missing_ok=True)
 

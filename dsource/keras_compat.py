@@ -639,6 +639,35 @@ class RunningFit:
         self._epoch_iterator._enumerate_iterator = lambda: wrap(steps()())  # type: ignore[misc]
 
 
+SHOULD_VALIDATE = "keras:Model._should_eval"
+SHOULD_SAVE_ON_BATCH = "keras:callbacks.ModelCheckpoint._should_save_on_batch"
+SAVE_CHECKPOINT = "keras:callbacks.ModelCheckpoint._save_model"
+
+
+@_private_parts()
+def intercept_all_epochs(
+    set_attribute: Callable[[object, str, object], None],
+    wrap: Callable[[EpochSteps, int | None, Callable[[], None]], EpochSteps],
+) -> None:
+    """Pass every pass of `fit`, `evaluate` and `predict` through `wrap(steps, their number, end_epoch)`."""
+    from keras.src.trainers.epoch_iterator import EpochIterator
+
+    original = EpochIterator._enumerate_iterator
+
+    def enumerate_steps(iterator: Any) -> EpochSteps:
+        batches = iterator.num_batches
+        count = -(-batches // iterator.steps_per_execution) if batches and batches > 0 else None
+        return wrap(original(iterator), count, iterator.data_adapter.on_epoch_end)
+
+    set_attribute(EpochIterator, "_enumerate_iterator", enumerate_steps)
+
+
+def take_back_jax_state(model: keras.Model) -> None:
+    """Give a model its values again, if its `fit` on JAX was left half way."""
+    if getattr(model, "_jax_state", None):
+        (getattr(model, "jax_state_sync", None) or model.state_sync)()
+
+
 def running_fit() -> RunningFit | None:
     """Return the nearest `fit` on the stack, if it is Keras' own, which keeps these parts in local variables."""
     import keras

@@ -41,6 +41,14 @@ def format_ms(milliseconds: float) -> str:
     return "<1 µs"
 
 
+def format_duration(seconds: float) -> str:
+    """Return a long time roughly, as suits a forecast."""
+    for unit, size, below in (("s", 1, 100), ("min", 60, 100), ("h", 3600, 48)):
+        if seconds / size < below - 0.5:
+            return f"{seconds / size:.2g} {unit}"
+    return f"{seconds / 86400:,.1f} days"
+
+
 def format_bytes(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if size < 999.5:

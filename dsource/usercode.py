@@ -4,6 +4,8 @@ import contextlib
 import functools
 import gc
 import inspect
+import itertools
+import os
 import re
 import sys
 import sysconfig
@@ -36,6 +38,11 @@ _FRAMEWORKS = {
     *("ipykernel_launcher", "colab_kernel_launcher", "google", "traitlets", "tornado", "ipykernel", "IPython"),
     *("decorator", "nest_asyncio", "nest_asyncio2"),
 }
+_DATA_LIBRARIES = re.compile(
+    r"/(torch/utils/data|torchdata|tensorflow/python/data|keras/src/trainers/data_adapters|grain|webdataset|datasets|"
+    r"torchvision/(transforms|datasets)|kornia/augmentation|albumentations|keras/src/legacy/preprocessing)/|"
+    r"/(tensorflow/python/(ops/script_ops|distribute/input_lib)|accelerate/data_loader|keras/src/trainers/epoch_iterator)"
+)
 _FRAME_IN_MESSAGE = re.compile(r'File "([^"]+)", line (\d+)')
 
 
@@ -74,6 +81,28 @@ def is_framework(file: str) -> bool:
     return library_of(file) in {"python", *_FRAMEWORKS}
 
 
+def is_data_library(file: str) -> bool:
+    """Return whether a file is part of a library's machinery for loading or augmenting data."""
+    return library_of(file) not in (None, "dsource") and bool(_DATA_LIBRARIES.search(file.replace(os.sep, "/")))
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield the frame and its callers."""
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield those of the frame and its callers that run the user's code."""
+    return (each for each in frames_from(frame) if is_users_file(each.f_code.co_filename))
+
+
+def user_lines(frame: FrameType | None) -> tuple[Line, ...]:
+    """Return the user's lines on a stack, from the outside in."""
+    return tuple(Line(each.f_code.co_filename, each.f_lineno) for each in user_frames(frame))[::-1]
+
+
 def failing_line(error: BaseException) -> Line | None:
     """Return the innermost line of the user's code behind an error."""
     lines = [Line(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
@@ -105,15 +134,13 @@ def collector_paused() -> Iterator[None]:
 @collector_paused()
 def user_line(frame: FrameType | None) -> Line | None:
     """Return the innermost line of a stack in the user's files, or else in a package that is no framework."""
-    in_package = None
-    while frame:
-        line = Line(frame.f_code.co_filename, frame.f_lineno)
-        if library_of(line.file) is None:
-            return line
-        if not in_package and not is_framework(line.file) and library_of(line.file) != "dsource":
-            in_package = line
-        frame = frame.f_back
-    return in_package
+    in_packages = (each for each in frames_from(frame) if not _is_framework_or_own(each.f_code.co_filename))
+    found = next(itertools.chain(user_frames(frame), in_packages), None)
+    return found and Line(found.f_code.co_filename, found.f_lineno)
+
+
+def _is_framework_or_own(file: str) -> bool:
+    return is_framework(file) or library_of(file) == "dsource"
 
 
 def definition_of(*candidates: object) -> Line | None:

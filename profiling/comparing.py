@@ -13,6 +13,7 @@ from dsource.profiling.reports.profile import ProfileRecord, StageReport
 from dsource.profiling.results import Comparison
 
 _SAME_STEP = 1.2
+_SAME_LENGTH = 1.05
 
 StagePair = tuple[StageReport | None, StageReport | None]  # before and after
 
@@ -29,9 +30,13 @@ def compare(before: ProfileRecord, after: ProfileRecord, *, max_slowdown: float 
     if reason:
         notes.append(f"{reason}, so the input alone is compared.")
     old_ms, new_ms = (old.real_ms, new.real_ms) if basis == "real" else (old.input_ms, new.input_ms)
+    if old.training_seconds and new.training_seconds and _same_examples(before, after):
+        basis, old_ms, new_ms = "run", old.training_seconds, new.training_seconds
+    elif old.account and new.account:
+        notes.append("The runs differ in length, or one's is unknown, so single steps are compared.")
     if not old_ms or not new_ms or min(old_ms, new_ms) < 0:
         raise DsourceError(f"A profile has no positive {basis} time to compare. Run `dsource profile` again.")
-    if basis == "real" and not per_example and _differ(old.dummy_ms, new.dummy_ms):
+    if basis != "input" and not per_example and _differ(old.dummy_ms, new.dummy_ms):
         notes.append("The step on dummy data changed too: the model is not the same, or the machine was busier.")
     if "inconclusive" in (before.verdict, after.verdict):
         notes.append("A run was inconclusive, so a small change may be noise.")
@@ -116,12 +121,14 @@ def _mismatches(before: ProfileRecord, after: ProfileRecord) -> Iterator[str]:
 
 def _basis(
     before: ProfileRecord, after: ProfileRecord, per_example: bool
-) -> tuple[Literal["real", "input"], str | None]:
+) -> tuple[Literal["real", "input", "run"], str | None]:
     """Choose the time to compare, and say why if it is not the real step, which needs the same consumer in both."""
     if before.step_ms.real is None and after.step_ms.real is None:
         return "input", None
     if before.step_ms.real is None or after.step_ms.real is None:
         return "input", "Only one run has a model or step time"
+    if before.account and after.account:  # An edit moves the line by which a loop is named.
+        return "real", None
     if before.consumer != after.consumer:
         return "input", f"The runs fed different consumers ({before.consumer}; {after.consumer})"
     if before.machine.backend != after.machine.backend:
@@ -129,6 +136,12 @@ def _basis(
     if per_example and before.machine.backend is None:
         return "input", "A fixed step time does not follow the batch size"
     return "real", None
+
+
+def _same_examples(before: ProfileRecord, after: ProfileRecord) -> bool:
+    """Return whether both runs train on about as many examples. Fewer epochs are no gain in speed."""
+    old, new = ((profile.batch_size or 1) * sum(fit.steps or 0 for fit in profile.fits) for profile in (before, after))
+    return bool(old and new) and max(old / new, new / old) < _SAME_LENGTH
 
 
 def _differ(old: float | None, new: float | None) -> bool:
@@ -149,6 +162,8 @@ def _summarize(profile: ProfileRecord, examples: int) -> Run:
         dummy_ms=_divide(profile.step_ms.dummy, examples),
         input_ms=profile.step_ms.input / examples,
         waste=profile.waste,
+        run_seconds=profile.run_seconds,
+        account=profile.account,
     )
 
 

@@ -105,6 +105,15 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def train_in_this_process():
+    """A command that a test calls has no keeper, and so only the weakest guard. Those that it starts get the best."""
+    from dsource.cli.guard.protection import Guard
+
+    with mock.patch.object(Guard, "allows_training", True), mock.patch("dsource.cli.guard.protection._WEAKER", {}):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def no_global_seed():
     """A global seed changes how tf.data shuffles, so one test's must not reach the next."""

@@ -1,12 +1,14 @@
-"""Running the user's scripts, files, modules and functions as Python itself would, until they start to train."""
+"""Running the user's scripts, files, modules and functions as Python itself would."""
 
 import contextlib
+import contextvars
 import functools
 import importlib
 import importlib.util
 import inspect
 import multiprocessing
 import os
+import runpy
 import sys
 import threading
 import time
@@ -14,54 +16,76 @@ from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
 
-from dsource.cli.scripts.guard import KernelCell, current_guard
+from dsource.cli.guard.protection import Guard, current_guard
+from dsource.cli.scripts import children
 from dsource.cli.scripts.rewriting import compile_script, read_source
-from dsource.cli.scripts.stops import Stop
+from dsource.cli.scripts.running import Run
+from dsource.cli.scripts.stops import Stop, watch_for_training
 from dsource.errors import DsourceError
-from dsource.patches import Function
+from dsource.patches import Function, Patches
 
-if TYPE_CHECKING:
-    from dsource.cli.scripts.loops import LoopFinder
-
+# The target that `-m MODULE` stands for starts so.
+MODULE_PREFIX = "-m "
 # How long a thread may take to reach `fit` after the script's last line. One that only lingers never will.
 _THREAD_SECONDS = 15
+_running = contextvars.ContextVar("running", default=False)
 
 
 def is_notebook(path: str | Path) -> bool:
     return Path(path).suffix.lower() == ".ipynb"
 
 
-def run_script(path: Path, script_args: tuple[str, ...], finder: "LoopFinder | None" = None) -> Stop:
-    """Run a file as `python path ARGS` would, or a notebook as Jupyter would, and return where it starts to train."""
-    guard = current_guard()
-    guard.argv = [str(path), *script_args]
+def script_named(target: str, script_args: tuple[str, ...]) -> Callable[[], None] | None:
+    """Return a function that runs the target as Python or Jupyter would, or None if it is no script."""
+    guard, path = current_guard(), Path(target).expanduser()
+    if guard.cell:
+        return guard.cell.run
+    if target.startswith(MODULE_PREFIX):
+        guard.argv = ["-m", *script_args]
+        return functools.partial(_run_module, target.removeprefix(MODULE_PREFIX), guard.argv)
+    if (path.suffix == ".py" or is_notebook(path)) and path.is_file():
+        guard.argv = [str(path), *script_args]
+        return functools.partial(_run_as_main, path.resolve(), guard.argv)
+    return None
+
+
+def run_to_fit(target: str, script: Callable[[], None]) -> Stop:
+    """Run a script up to its first call of `fit`."""
+    start_guard(current_guard())
     ending = "ended"
     try:
-        stop = guard.run(functools.partial(_run_as_main, path.resolve(), guard.argv), finder)
+        stop = _until_training(script)
     except SystemExit as error:
         stop, ending = None, f"called sys.exit({error.code!r})"
     if not isinstance(stop, Stop):
-        raise DsourceError(
-            f"{path} {ending} without calling Model.fit. If it needs arguments, put them after `--`. Otherwise name "
-            f"its data as {path}:NAME or package.module:NAME (a DataSource, a Dataset, a PyDataset or a function "
-            "that returns one), or give a data file or folder, tfds:NAME or demo."
-        )
+        raise never_trained(target, f"{ending} without calling Model.fit")
     if stop.problem:
-        fix = stop.fix or f"Name its data instead, as {path}:NAME."
-        raise DsourceError(f"{path} {stop.problem}{stop.quote()}\n{fix}")
+        raise cannot_follow(target, stop)
     return stop
 
 
-def run_kernel_cell(cell: KernelCell) -> Stop:
-    """Run the cell under `%%dsource`, and return its first call of `fit`."""
-    stop = current_guard().run(cell.run)
-    if not isinstance(stop, Stop):
-        raise DsourceError("The cell ended without calling Model.fit. Put %%dsource on the cell that calls it.")
-    if stop.problem:
-        raise DsourceError(f"The cell {stop.problem}{stop.quote()}\nGive its data to dsource.profiling instead.")
-    return stop
+def never_trained(target: str, what_it_did: str) -> DsourceError:
+    if current_guard().cell:
+        return DsourceError(f"The cell {what_it_did}. Put %%dsource on the cell that trains.")
+    return DsourceError(
+        f"{target} {what_it_did}. If it needs arguments, put them after `--`. Otherwise name its data as "
+        f"{_as_holder(target)}:NAME or package.module:NAME (a DataSource, a Dataset, a PyDataset or a function that "
+        "returns one), or give a data file or folder, tfds:NAME or demo."
+    )
+
+
+def cannot_follow(target: str, stop: Stop) -> DsourceError:
+    if current_guard().cell:
+        return DsourceError(f"The cell {stop.problem}{stop.quote()}\nGive its data to dsource.profiling instead.")
+    return DsourceError(f"{target} {stop.problem}{stop.quote()}\nName its data instead, as {_as_holder(target)}:NAME.")
+
+
+def start_guard(guard: Guard) -> None:
+    """Protect the user's files from here on, also from the Pythons that their code starts."""
+    if not guard.level:
+        guard.protect()
+        children.follow_children(guard.patches, guard.scratch)
 
 
 def load_object(reference: str, script_args: tuple[str, ...] | None = None) -> object:
@@ -88,7 +112,7 @@ def load_object(reference: str, script_args: tuple[str, ...] | None = None) -> o
         start_import()
 
     with exits_refused(place):
-        stop = guard.run(run)
+        stop = _until_training(run)
     if script_args is None:
         sys.argv = guard.argv or argv
         os.chdir(folder)
@@ -117,7 +141,8 @@ def stopping_at_fit(function: Function, reference: str, use_fit: Callable[[Stop]
     def call(*args: object, **kwargs: object) -> object:
         key = repr((args, kwargs))
         if key not in stops and guard.patches.is_open:
-            outcome = guard.run(functools.partial(function, *args, **kwargs))
+            outcome = _until_training(functools.partial(function, *args, **kwargs))
+            guard.end_start_up()
             if not isinstance(outcome, Stop):
                 stops[key] = None
                 return outcome
@@ -146,22 +171,74 @@ def exits_refused(who: str) -> Iterator[None]:
         ) from stop
 
 
+def _until_training(function: Callable[[], object]) -> object:
+    """Return what `function` returns or, if it starts to train, the `Stop` at which it now stays."""
+    guard = current_guard()
+    if _running.get():
+        return function()
+    if guard.only_looks:
+        start_guard(guard)
+    stops: list[Stop] = []
+    pid, others = os.getpid(), set(threading.enumerate()) - {threading.current_thread()}
+
+    def on_stop(stop: Stop) -> None:
+        if os.getpid() != pid:
+            children.report_training(guard.scratch, pid, stop)
+        if threading.current_thread() not in others:
+            stops.append(stop)
+            run.suspend()
+
+    def call() -> object:
+        _running.set(True)
+        return function()
+
+    run = Run.of(call, guard)
+    run.on_wake_up = functools.partial(children.look_for_training, guard.scratch, run, stops)
+    with contextlib.closing(Patches()) as traps:
+        watch_for_training(traps, on_stop)
+        result = run.until_done_or_suspended()
+    if not stops:
+        return result
+    guard.begin_training()
+    guard.read_data_from_now_on()
+    return stops[0]
+
+
+def _as_holder(target: str) -> str:
+    return target.removeprefix(MODULE_PREFIX)
+
+
+def _run_module(name: str, argv: list[str]) -> None:
+    with _as_main(Path.cwd(), argv):
+        with _missing_module_explained(name):
+            if importlib.util.find_spec(name) is None:
+                raise ModuleNotFoundError(name=name)
+        runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+
+
 def _run_as_main(path: Path, argv: list[str]) -> None:
+    with _as_main(path.parent, argv) as module:
+        if is_notebook(path):
+            from dsource.cli.scripts.notebooks import run_cells
+
+            # A second name, under which `file.ipynb:NAME` finds it once another file has become `__main__`.
+            sys.modules[_notebook_module(path)] = module
+            current_guard().patches.callback(sys.modules.pop, _notebook_module(path), None)
+            run_cells(path, module, current_guard().patches)
+        else:
+            module.__file__ = str(path)
+            exec(compile_script(read_source(str(path)), str(path)), vars(module))
+
+
+@contextlib.contextmanager
+def _as_main(folder: Path, argv: list[str]) -> Iterator[ModuleType]:
+    """Give a new `__main__`, and afterwards wait for its threads and processes, which may be about to train."""
     module = ModuleType("__main__")
-    _allow_imports_from(path.parent)
+    _allow_imports_from(folder)
     # These stay, since the script's functions are called, and pickled for workers, afterwards.
     sys.argv, sys.modules["__main__"] = argv, module
     earlier = set(threading.enumerate())
-    if is_notebook(path):
-        from dsource.cli.scripts.notebooks import run_cells
-
-        # A second name, under which `file.ipynb:NAME` finds it once another file has become `__main__`.
-        sys.modules[_notebook_module(path)] = module
-        current_guard().patches.callback(sys.modules.pop, _notebook_module(path), None)
-        run_cells(path, module, current_guard().patches)
-    else:
-        module.__file__ = str(path)
-        exec(compile_script(read_source(str(path)), str(path)), vars(module))
+    yield module
     deadline = time.monotonic() + _THREAD_SECONDS
     workers: list[threading.Thread | BaseProcess] = [*threading.enumerate(), *multiprocessing.active_children()]
     for worker in workers:
@@ -219,14 +296,20 @@ def _module_importer(name: str, folder: Path) -> Callable[[], None]:
 
     def import_module() -> None:
         _allow_imports_from(folder)
-        try:
+        with _missing_module_explained(name):
             importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            if error.name is None or not f"{name}.".startswith(f"{error.name}."):
-                raise
-            raise DsourceError(f"There is no module {name}. Check its name, or give a file as file.py:name.") from None
 
     return import_module
+
+
+@contextlib.contextmanager
+def _missing_module_explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name is None or not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise DsourceError(f"There is no module {name}. Check its name, or give the path of its file.") from None
 
 
 def _allow_imports_from(folder: Path) -> None:

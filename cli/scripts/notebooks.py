@@ -13,16 +13,17 @@ from types import ModuleType
 from typing import NamedTuple
 
 from IPython.core.compilerop import CachingCompiler
+from IPython.core.inputtransformer2 import TransformerManager
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from dsource.cells import name_in_notebook, place
-from dsource.cli.scripts import hooks
 from dsource.cli.scripts.cell_lines import follow_cell_lines
-from dsource.cli.scripts.rewriting import HookAdder
 from dsource.errors import DsourceError
 from dsource.explain import explain
 from dsource.patches import Patches
+from dsource.profiling.rehearsal import hooks
+from dsource.profiling.rehearsal.instrument import HookAdder
 
 MAX_BYTES = 256 * 2**20
 _IN_COLAB = "Only Colab has that. Tag the cell skip-execution, or use %%dsource in Colab itself."
@@ -32,6 +33,14 @@ class Cell(NamedTuple):
     file: str
     source: str
     may_fail: bool
+
+
+cells_to_come: list[Cell] = []
+
+
+def later_code() -> str:
+    """Return the Python of the running notebook's later cells."""
+    return "\n".join(TransformerManager().transform_cell(cell.source) for cell in cells_to_come)
 
 
 def read_cells(path: Path) -> list[Cell]:
@@ -63,8 +72,10 @@ def run_cells(path: Path, module: ModuleType, patches: Patches) -> None:
     cells = read_cells(path)
     os.chdir(path.parent)
     shell = _start_shell(module, patches)
-    for cell in cells:
+    for index, cell in enumerate(cells):
         shell.compile.cell, shell.failure = cell, None
+        shell.ast_transformers = [HookAdder(cell.file)] if hooks.listeners else []
+        cells_to_come[:] = cells[index + 1 :]
         shell.run_cell(cell.source, store_history=True)
         error = shell.failure
         if error is None or cell.may_fail:
@@ -81,6 +92,7 @@ def run_cells(path: Path, module: ModuleType, patches: Patches) -> None:
 
 def _start_shell(module: ModuleType, patches: Patches) -> "_Shell":
     follow_cell_lines(patches)
+    patches.callback(cells_to_come.clear)
     # `plt.show()` must not wait for a window to be closed.
     patches.set_variable("MPLBACKEND", "agg")
     warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive|To exit: use")
@@ -91,8 +103,6 @@ def _start_shell(module: ModuleType, patches: Patches) -> "_Shell":
     folder = patches.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
     shell = _Shell(config=config, ipython_dir=folder, user_module=module, compiler_class=_Compiler)
     atexit.unregister(shell.atexit_operations)
-    if hooks.listeners:
-        shell.ast_transformers.append(HookAdder())
     # For `IPython.get_ipython()`.
     patches.set(InteractiveShell, "_instance", shell)
     return shell

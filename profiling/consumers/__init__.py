@@ -1,7 +1,7 @@
-"""What takes the batches: a Keras model on one of its backends, the user's own loop, or a wait.
+"""What takes the batches: a Keras model on one of its backends, or a wait.
 
 `base` is the interface. `keras_model` holds what `on_tensorflow`, `on_jax` and `on_torch` share, and `devices` says
-where a model runs. `loop` hands batches to a loop on another thread. Importing this package imports no framework.
+where a model runs. `rewinding` undoes its steps. Importing this package imports no framework.
 """
 
 from __future__ import annotations

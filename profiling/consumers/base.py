@@ -3,27 +3,25 @@
 import abc
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from dsource.errors import DsourceError
 from dsource.explain import explain
 from dsource.nest import Element
 from dsource.profiling.reports.profile import StepParts
 from dsource.units import format_ms
-
-
-class StepError(DsourceError):
-    """A step failed, and its consumer has said why."""
+from dsource.usercode import Line
 
 
 def misfit(error: Exception) -> DsourceError:
     """Return a short error for one that a step raised, as opposed to the pipeline."""
-    if isinstance(error, StepError):
-        return StepError(*error.args)
     return DsourceError(f"The model does not fit the data. {explain(error)}")
 
 
-class Consumer(abc.ABC):
+class StepTaker:
+    """What a report says of whatever took the steps."""
+
     name: str
     backend: str | None = None
     device: str | None = None  # such as `gpu:0`
@@ -31,16 +29,26 @@ class Consumer(abc.ABC):
     prefetch_advice = ""  # how to hide that copy
     notes: tuple[str, ...] = ()  # for the report
 
+    @staticmethod
+    def loop_at(line: Line | None) -> "StepTaker":
+        """Return one for a loop that is not dsource's."""
+        taker = StepTaker()
+        taker.name = f"the loop at {Path(line.file).name}:{line.number}" if line else "the script's loop"
+        return taker
+
+    def peak_bytes(self) -> int | None:
+        return None
+
+
+class Consumer(StepTaker, abc.ABC):
+    """Takes steps when dsource asks it to."""
+
     @abc.abstractmethod
     def step(self, batch: Element) -> None:
         """Start one step. It may still be running on return, but the one before it is done."""
 
-    def synchronize(self) -> None:  # noqa: B027
+    def synchronize(self) -> None:
         """Wait until the device has finished all that was started."""
-
-    def step_clock(self, clock: Callable[[], float]) -> Callable[[], float]:
-        """Return a clock that stands still during what is no part of training, such as a loop's validation."""
-        return clock
 
     def on_host(self, batch: Element) -> Element:
         """Return a NumPy batch in the form in which a pipeline would deliver it."""
@@ -72,9 +80,6 @@ class Consumer(abc.ABC):
     def borrowing(self) -> contextlib.AbstractContextManager[object]:
         """Return a block that undoes the steps in it. Steps are taken only there, and on one thread."""
         return contextlib.nullcontext()
-
-    def peak_bytes(self) -> int | None:
-        return None
 
     def split_step(self, batch: Element, step_ms: float) -> StepParts | None:
         """Return how `step_ms` divides into the forward pass, the backward pass and the update, if it can tell."""

@@ -11,6 +11,8 @@ INPUT_BOUND_FROM = 0.10
 _T95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 8: 2.31, 10: 2.23, 15: 2.13, 30: 2.04}
 # Real steps cannot outrun the input. If they seem to by more than noise, a buffer was still feeding them.
 _OUTRUNS = 1.15
+# Nor can they be much quicker than dummy ones. Then the two did different work, or the machine's load changed.
+_CONTRADICTS = 1.3
 # A step this slow is timed as few times as will do.
 SLOW_STEP = 1.0
 # Two single slow steps differ by less than this part of one.
@@ -78,6 +80,10 @@ class Estimate:
     waiting: float
     contention: float
 
+    @property
+    def is_contradictory(self) -> bool:
+        return self.dummy > self.real * _CONTRADICTS
+
     def is_sure(self, rounds: int) -> bool:
         """Return whether further rounds would change nothing that matters."""
         if self.verdict == "inconclusive":
@@ -125,6 +131,8 @@ def estimate(samples: Samples) -> Estimate:
         verdict = "input-bound"
     elif max(high, stall + unseen) < INPUT_BOUND_FROM:
         verdict = "compute-bound"
+    if dummy > real * _CONTRADICTS:
+        verdict = "inconclusive"
     lost = max(0.0, real - unfed)
     waiting = min(lost, max(0.0, waiting - (mean_step(lanes["dummy"], only_waits=True) or 0.0)))
     interval = (max(0.0, low), min(1.0, max(0.0, high)))

@@ -8,7 +8,7 @@ from dsource import elements, nest
 from dsource.machine import usable_cores
 from dsource.nest import Element
 from dsource.profiling.audit.structural import structural_findings
-from dsource.profiling.consumers import Consumer
+from dsource.profiling.consumers.base import StepTaker
 from dsource.profiling.measure.analysis import Block, Samples, estimate
 from dsource.profiling.measure.feed import Survey
 from dsource.profiling.measure.timing import Timings
@@ -43,31 +43,39 @@ def input_profile(target: str, mode: str, probe: Probe, first: Survey, samples: 
 
 
 def with_steps(
-    profile: Profile, probe: Probe, batch: Element, consumer: Consumer, timings: Timings, devices: int
+    profile: Profile, probe: Probe, batch: Element, consumer: StepTaker, timings: Timings, devices: int
 ) -> Profile:
-    """Return the profile with the step's times and the verdict."""
-    found = estimate(timings.samples)
-    dummy_ms, input_ms = found.dummy * 1000, profile.step_ms.input
-    copy = None
+    """Return the profile with the step's times, the verdict, and what holds the step up."""
+    profile, found = with_verdict(profile, consumer, timings, devices), estimate(timings.samples)
     if found.host is not None and timings.copy_seconds:
         size, added = dense_bytes(batch), max(0.0, found.host - found.dummy) * 1000
         copy = Copy(ms=added, bytes=size, gigabytes_per_second=size / timings.copy_seconds / 1e9)
-    verdict = found.verdict
-    if probe.may_be_filling and verdict == "input-bound":
-        verdict = "inconclusive"
+        profile = dataclasses.replace(profile, copy=copy)
+    if probe.may_be_filling and profile.verdict == "input-bound":
+        profile = dataclasses.replace(profile, verdict="inconclusive")
+    if found.is_contradictory:
+        probe.notes.append(
+            "Steps on real batches were much quicker than on dummy ones, also when timed again. Their time may depend "
+            "on the values, so there is no verdict on the input."
+        )
+    return dataclasses.replace(profile, choke=_choke(profile, probe, consumer, batch))
+
+
+def with_verdict(profile: Profile, consumer: StepTaker, timings: Timings, devices: int) -> Profile:
+    found = estimate(timings.samples)
+    dummy_ms, input_ms = found.dummy * 1000, profile.step_ms.input
     host_ms = found.host and found.host * 1000
     steps_per_ms = devices / dummy_ms
-    profile = dataclasses.replace(
+    return dataclasses.replace(
         profile,
         consumer=consumer.name,
-        verdict=verdict,
+        verdict=found.verdict,
         stall_fraction=found.stall,
         stall_interval=found.interval,
         max_speedup=max(1.0, found.real / found.dummy),
         step_ms=StepTimes(real=found.real * 1000, dummy=dummy_ms, input=input_ms, host=host_ms),
         waiting_ms=found.waiting * 1000,
         contention_ms=found.contention * 1000,
-        copy=copy,
         step_parts=timings.step_parts,
         machine=dataclasses.replace(
             profile.machine,
@@ -84,11 +92,11 @@ def with_steps(
             cores=(profile.machine.input_cpu_ms or 0.0) * steps_per_ms,
             workers=max(1, math.ceil(input_ms * steps_per_ms)),
         ),
+        samples_ms={name: _thinned(blocks) for name, blocks in timings.samples.lanes.items()},
     )
-    return dataclasses.replace(profile, choke=_choke(profile, probe, consumer, batch))
 
 
-def _choke(profile: Profile, probe: Probe, consumer: Consumer, batch: Element) -> Choke | None:
+def _choke(profile: Profile, probe: Probe, consumer: StepTaker, batch: Element) -> Choke | None:
     """Return what holds the step up, which need not be the slowest stage."""
     if profile.verdict == "compute-bound":
         return None

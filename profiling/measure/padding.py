@@ -35,16 +35,18 @@ class Padded:
 
     def trimmed(self, round_up: Callable[[int], int] = int) -> Element:
         """Return the batch cut to its longest example. Masks, labels and weights of the same length are cut too."""
+        return nest.map_structure(lambda leaf: self.trim(leaf, round_up) if _is_numeric(leaf) else leaf, self.batch)
 
-        def trim(leaf: Element) -> Element:
-            for padded in self.axes:
-                if _is_numeric(leaf) and leaf.shape[padded.axis : padded.axis + 1] == (padded.size,):
-                    kept = min(padded.size, round_up(padded.longest))
-                    start = (padded.size - kept) * padded.is_in_front
-                    leaf = leaf.take(range(start, start + kept), padded.axis)
-            return leaf
-
-        return nest.map_structure(trim, self.batch)
+    def trim(self, array: Element, round_up: Callable[[int], int] = int) -> Element:
+        """Return one array of the batch, in any library's type, without the padding."""
+        for padded in self.axes:
+            if tuple(array.shape[padded.axis : padded.axis + 1]) == (padded.size,):
+                kept = min(padded.size, round_up(padded.longest))
+                start = (padded.size - kept) * padded.is_in_front
+                array = array[(slice(None),) * padded.axis + (slice(start, start + kept),)]
+        if isinstance(array, np.ndarray):
+            return array.copy()
+        return array.contiguous() if hasattr(array, "contiguous") else array
 
 
 def find_padding(batches: Sequence[Element]) -> Padded | None:

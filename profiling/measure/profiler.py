@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from dsource.errors import DsourceError
 from dsource.explain import summary
@@ -14,6 +14,7 @@ from dsource.inputs import Inputs, open_inputs
 from dsource.modes import Mode
 from dsource.pipeline.construction import watch_constructors
 from dsource.profiling.consumers import Consumer, WaitingConsumer, model_consumer
+from dsource.profiling.consumers.base import StepTaker
 from dsource.profiling.consumers.devices import choose_device
 from dsource.profiling.measure.assemble import input_profile, timing_notes, with_steps
 from dsource.profiling.measure.feed import Feed, Survey, survey
@@ -37,6 +38,15 @@ _CACHE, _SURVEY, _STEPS, _INPUT, _STAGES = 0.2, 0.08, 0.72, 0.3, 0.15
 _FIRST_EPOCH = 1.45  # the longest wait for a cache that has no stand-in
 
 
+class TimedLoop(Protocol):
+    """A script's loop whose steps have been timed already."""
+
+    taker: StepTaker
+
+    def with_input(self, probe: Probe, alone: Timings) -> Timings:
+        """Return its times, joined to those of the input alone."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """The arguments of `profile` that `open_inputs` does not take, with times in seconds."""
@@ -48,7 +58,7 @@ class Settings:
     devices: int = 1
     trace: str | None = None
     progress: bool = False
-    loop: Consumer | None = None  # a script's own, which takes the steps
+    loop: TimedLoop | None = None
     training: Training = dataclasses.field(default_factory=Training)
 
 
@@ -94,7 +104,7 @@ def run_profile(
     """Profile data that is open. `make_model` is called once the data is known to flow, since it may read some."""
     _check(settings, has_model=make_model is not None)
     probe = probe or probe_for(inputs)
-    updates = 2 + (ROUNDS if make_model or settings.step_time or settings.loop else 1)
+    updates = 2 + (ROUNDS if make_model or settings.step_time else 1)
     training = settings.training
     if training.steps_per_epoch:
         # A cache that fills only in the second half of the training is mostly cold.
@@ -114,18 +124,18 @@ def run_profile(
             probe.notes += consumer.notes
         elif settings.step_time:
             consumer = WaitingConsumer(settings.step_time)
-        elif settings.loop:
-            consumer = settings.loop
-            probe.notes += consumer.notes
         timings = _time(Timer(probe, feed, first, settings.trace), consumer, settings.duration, progress)
         progress.start("Timing the stages")
-        report = report_on(inputs, probe, first, timings, consumer, settings)
+        taker: StepTaker | None = consumer
+        if settings.loop:
+            taker, timings = settings.loop.taker, settings.loop.with_input(probe, timings)
+        report = report_on(inputs, probe, first, timings, taker, settings)
         probe.run(feed.wait_until_closed)
         return report
 
 
 def report_on(
-    inputs: Inputs, probe: Probe, first: Survey, timings: Timings, consumer: Consumer | None, settings: Settings
+    inputs: Inputs, probe: Probe, first: Survey, timings: Timings, consumer: StepTaker | None, settings: Settings
 ) -> Profile:
     """Time the stages, and return the profile that they and the timed steps make."""
     waste: tuple[Waste, ...] = ()
@@ -213,7 +223,7 @@ def _waste(probe: Probe, timings: Timings, choke: Choke | None, training: Traini
         if share < LISTED_FROM or kind not in remedies or (probe.may_be_filling and kind in ("input", "epoch-start")):
             continue
         fallback = training.line
-        if kind != "preprocessing":
+        if kind not in ("preprocessing", "slow-mode"):
             fallback = probe.inputs.defined_at or fallback
         wastes.append(waste_at(kind, share, remedies[kind], fallback))
     return tuple(sorted(wastes, key=lambda waste: -waste.share))

@@ -1,4 +1,4 @@
-"""What a step saves without padding, or without a Keras model's front layers, timed in turn with the step as it is.
+"""What a step saves without padding, front layers or debugging switches, timed in turn with the step as it is.
 
 The steps belong inside the consumer's `borrowing`, which undoes all that they change.
 """
@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import functools
 import statistics
-import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, cast
@@ -21,7 +20,8 @@ from dsource.pipeline.construction import constructed_at
 from dsource.profiling.consumers.base import Consumer
 from dsource.profiling.consumers.devices import on_device
 from dsource.profiling.measure.compiling import few_lengths
-from dsource.profiling.measure.padding import find_padding
+from dsource.profiling.measure.padding import Padded, find_padding
+from dsource.profiling.measure.slow_modes import switches_of, switches_on
 from dsource.profiling.measure.waste import Saving, sure_saving
 from dsource.profiling.probes.base import Probe, Remedy
 from dsource.usercode import definition_of
@@ -36,11 +36,15 @@ _BLOCK_SECONDS = 0.04
 
 
 def step_savings(consumer: Consumer, probe: Probe, batches: Sequence[Element], seconds: float) -> list[Saving]:
-    """Return the changes that make the step quicker. Call it last, since a loop that refuses a batch has ended."""
+    """Return the changes that make the step quicker."""
     experiments = {"padding": lambda: padding_saving(consumer, probe, batches, seconds)}
     if consumer.backend:
         model_consumer = cast("KerasConsumer", consumer)
-        experiments = {"front layers": lambda: preprocessing_saving(model_consumer, batches[0], seconds)} | experiments
+        experiments = {
+            "front layers": lambda: preprocessing_saving(model_consumer, batches[0], seconds),
+            "debugging switches": lambda: slow_mode_saving(model_consumer, batches[0], seconds),
+            **experiments,
+        }
     savings = []
     for name, experiment in experiments.items():
         try:
@@ -55,15 +59,10 @@ def padding_saving(consumer: Consumer, probe: Probe, batches: Sequence[Element],
     padded = find_padding([elements.to_numpy(batch) for batch in batches])
     if padded is None:
         return None
-    remedy, trimmed, model = probe.blame_shapes(()), padded.trimmed(), getattr(consumer, "model", None)
-    # Each batch's own length would be compiled for. A loop in these libraries usually traces its step.
-    if getattr(model, "jit_compile", "jax" in sys.modules or "tensorflow" in sys.modules):
-        full, covering = max(axis.size for axis in padded.axes), few_lengths(padded.longest)[-1]
-        lengths = sorted({min(covering, full), full})
-        if covering > full / 2:
-            lengths = [*few_lengths(full)[:-1], full]
-        remedy = Remedy(remedy.line, probe.blame_shapes(lengths).fix)
-        trimmed = padded.trimmed(lambda longest: min(length for length in lengths if length >= longest))
+    model = getattr(consumer, "model", None)
+    lengths = lengths_to_compile(padded) if getattr(model, "jit_compile", False) else []
+    remedy = padding_remedy(probe, lengths)
+    trimmed = padded.trimmed(lambda longest: min((length for length in lengths if length >= longest), default=longest))
     if model is not None and _open_input_sizes(model, {axis.axis for axis in padded.axes}):
         remedy = dataclasses.replace(remedy, fix=f"{remedy.fix} In keras.Input, give None for that length.")
     whole, trimmed = (consumer.place(consumer.on_host(batch)) for batch in (padded.batch, trimmed))
@@ -77,6 +76,39 @@ def padding_saving(consumer: Consumer, probe: Probe, batches: Sequence[Element],
     if not fraction:
         return None
     return Saving("padding", fraction, remedy)
+
+
+def lengths_to_compile(padded: Padded) -> list[int]:
+    """Return the few lengths to pad to, for a step that would compile again for each batch's own length."""
+    full, covering = max(axis.size for axis in padded.axes), few_lengths(padded.longest)[-1]
+    if covering > full / 2:
+        return [*few_lengths(full)[:-1], full]
+    return sorted({min(covering, full), full})
+
+
+def padding_remedy(probe: Probe, lengths: Sequence[int]) -> Remedy:
+    return Remedy(probe.blame_shapes(()).line, probe.blame_shapes(lengths).fix)
+
+
+def slow_mode_saving(consumer: KerasConsumer, batch: Element, seconds: float) -> Saving | None:
+    """Time the step compiled, and with the switches for debugging off."""
+    switches = [switch for switch in (*switches_on(), *switches_of(consumer.model)) if switch.turn]
+    if not switches:
+        return None
+    batch = consumer.place(consumer.on_host(elements.to_numpy(batch)))
+    second = type(consumer)(consumer.model, consumer.mode, consumer.device)  # It traces a step of its own.
+
+    def time_without(block_seconds: float) -> float:
+        with contextlib.ExitStack() as turned:
+            for switch in switches:
+                turned.enter_context(switch.off())
+            return _time_steps(second, batch, block_seconds)
+
+    time_without(0)
+    fraction = _saved_fraction(functools.partial(_time_steps, consumer, batch), time_without, seconds)
+    if not fraction:
+        return None
+    return Saving("slow-mode", fraction, Remedy(None, switches[0].fix))
 
 
 def preprocessing_saving(consumer: KerasConsumer, batch: Element, seconds: float) -> Saving | None:

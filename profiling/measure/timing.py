@@ -76,7 +76,7 @@ class Timer:
         batches = consumer.feed(feed.batches)
         if batches is not feed.batches:
             feed.close()
-        feed.batches, feed.fetch, feed.clock = batches, consumer.fetch, consumer.step_clock(feed.clock)
+        feed.batches, feed.fetch = batches, consumer.fetch
         start = feed.clock()
         try:
             rounds = Rounds(feed, consumer, self.first.batches, consumer.instant_feed(self.probe.instant_batches()))

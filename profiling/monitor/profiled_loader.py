@@ -18,14 +18,14 @@ from dsource.inputs import open_inputs
 from dsource.nest import Element
 from dsource.pipeline.python.batches import Batches, RegeneratedBatches
 from dsource.pipeline.tfdata.hooks import watch_call_sites
-from dsource.profiling.consumers.loop import LoopConsumer
+from dsource.profiling.consumers.base import StepTaker
 from dsource.profiling.measure.analysis import Samples, estimate
 from dsource.profiling.measure.feed import Survey
 from dsource.profiling.measure.profiler import DEFAULT_DURATION, Settings, report_on
 from dsource.profiling.measure.timing import ROUNDS, Timings
 from dsource.profiling.measure.waste import LEAST_PAUSE, Training
-from dsource.profiling.monitor.read_ahead import HeldBatches, LoopRounds
 from dsource.profiling.probes import probe_for
+from dsource.profiling.rehearsal.read_ahead import HeldBatches, LoopRounds
 from dsource.profiling.results import Profile
 from dsource.reading import DEFAULT_TIMEOUT
 from dsource.units import to_seconds
@@ -187,7 +187,7 @@ class ProfiledLoader:
             if len(self._epoch_starts) > 1 and pause > LEAST_PAUSE:
                 timings.pause = pause
             settings = Settings(name=self._name, duration=self._duration, training=Training(line=self._line))
-            return report_on(inputs, probe, first, timings, LoopConsumer(self._line, example), settings)
+            return report_on(inputs, probe, first, timings, StepTaker.loop_at(self._line), settings)
 
 
 class _ReadAhead(Batches):

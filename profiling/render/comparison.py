@@ -4,16 +4,21 @@ from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 
+from dsource.profiling.render.account import by_part
 from dsource.profiling.render.profile import describe_waste
 from dsource.profiling.render.text import call_name, location, plain
 from dsource.profiling.reports.comparison import ComparisonRecord, Run, StageChange
-from dsource.units import format_ms
+from dsource.units import format_duration, format_ms
 
 _NOTABLE_SHARE = 0.05
+_LEAST_SHOWN = 0.01
 
 
 def headline(comparison: ComparisonRecord) -> str:
     subject = "Training steps take" if comparison.basis == "real" else "The input alone takes"
+    per = f" per {comparison.per}"
+    if comparison.basis == "run":
+        subject, per = "The training takes", ""
     slowdown = comparison.slowdown_with_compiling
     if comparison.basis == "real" and (comparison.before.compiling_share or comparison.after.compiling_share):
         subject = "With recompiling, training steps take"
@@ -26,7 +31,7 @@ def headline(comparison: ComparisonRecord) -> str:
         amount = f"{slowdown:.0%} longer"
     else:
         amount = f"{-slowdown:.0%} less time"
-    text = f"{subject} {amount} per {comparison.per}"
+    text = f"{subject} {amount}{per}"
     if 0 < ratio <= 0.5:
         text += f" ({1 / ratio:,.1f}× as fast)"
     if comparison.max_slowdown is not None:
@@ -56,6 +61,25 @@ def step_rows(comparison: ComparisonRecord) -> list[tuple[str, float | None, flo
         ("Input alone", old.input_ms, new.input_ms),
     ]
     return [row for row in rows if row[1:] != (None, None)]
+
+
+def account_rows(comparison: ComparisonRecord) -> list[tuple[str, str, str, str]]:
+    """Return the whole run and each of its parts: its name, its time before and after, and the change."""
+    old, new = comparison.before, comparison.after
+    if old.run_seconds is None or new.run_seconds is None:
+        before, after = by_part(old.account), by_part(new.account)
+        parts = before | after if before and after else {}
+        return [(part, f"{before.get(part, 0):.0%}", f"{after.get(part, 0):.0%}", "") for part in parts]
+    times = {"Whole run": [old.run_seconds, new.run_seconds]}
+    for index, (run, seconds) in enumerate(((old, old.run_seconds), (new, new.run_seconds))):
+        for part, share in by_part(run.account).items():
+            times.setdefault(part, [0.0, 0.0])[index] = share * seconds
+    least = _LEAST_SHOWN * max(old.run_seconds, new.run_seconds)
+    return [
+        (name, format_duration(first), format_duration(second), f"{second / first - 1:+,.0%}" if first else "added")
+        for name, (first, second) in times.items()
+        if max(first, second) >= least
+    ]
 
 
 def change_text(before: float | None, after: float | None, status: str = "kept") -> str:
@@ -108,7 +132,16 @@ def render_comparison(comparison: ComparisonRecord) -> RenderableType:
     lines += [plain(line, "bold red") for line in waste_lines(comparison)]
     if not comparison.comparable:
         lines.append(plain("These runs are not comparable: more than the code differs.", "bold yellow"))
-    return Group(*lines, table, *map(plain, comparison.notes))
+    return Group(*lines, *_account_table(comparison), table, *map(plain, comparison.notes))
+
+
+def _account_table(comparison: ComparisonRecord) -> list[Table]:
+    table = Table("Account", box=box.SIMPLE_HEAD, pad_edge=False)
+    for name in ("Before", "After", "Change"):
+        table.add_column(name, justify="right", no_wrap=True)
+    for row in account_rows(comparison):
+        table.add_row(*row)
+    return [table] if table.rows else []
 
 
 def _time(milliseconds: float | None) -> str:

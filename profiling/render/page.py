@@ -6,7 +6,7 @@ import jinja2
 from markupsafe import Markup
 
 from dsource.explain import printable
-from dsource.profiling.render import audit, charts, comparison, profile, tuning
+from dsource.profiling.render import account, audit, charts, comparison, profile, tuning
 from dsource.profiling.render.text import counted, location
 from dsource.profiling.reports.record import Record
 from dsource.units import format_ms
@@ -42,6 +42,7 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         CAUSES=profile.CAUSES,
         WASTES=profile.WASTES,
+        accounting=account,
         arrange=charts.arrange,
         comparing=comparison,
         describe_reading=audit.describe_reading,

@@ -7,6 +7,7 @@ from rich import filesize
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.table import Table
 
+from dsource.profiling.render.account import render_account
 from dsource.profiling.render.text import Row, call_name, counted, labelled_rows, location, plain, styled_headline
 from dsource.profiling.reports.profile import Choke, Machine, ProfileRecord, StageReport, Waste
 from dsource.units import format_ms
@@ -24,6 +25,10 @@ WASTES = {
     "recompile": ("Recompiling", "compiling the step again for new shapes"),
     "padding": ("Padding", "computing on padding"),
     "preprocessing": ("Preprocessing", "weightless layers at the model's front"),
+    "validation": ("Much validation", "evaluating"),
+    "callback": ("Slow callback", "a callback or a checkpoint"),
+    "loop": ("Slow line in the loop", "a line that is neither input nor the model's step"),
+    "slow-mode": ("Slow mode", "a step that runs uncompiled, or under a switch for debugging"),
 }
 _COLOURS = {"input-bound": "red", "compute-bound": "green", "inconclusive": "yellow", "input-only": "cyan"}
 _MIN_ROWS = 4
@@ -53,8 +58,8 @@ def headline(profile: ProfileRecord) -> str:
 
 
 def describe_waste(waste: Waste) -> str:
-    # Rounded down at the top, since some of an epoch is always spent on its steps.
-    return f"{min(waste.share, 0.99):.0%} of each epoch is lost to {WASTES[waste.kind][1]}"
+    # Rounded down at the top, since some of the time is always spent on its steps.
+    return f"{min(waste.share, 0.99):.0%} of the training is lost to {WASTES[waste.kind][1]}"
 
 
 def _leads_with_waste(profile: ProfileRecord) -> bool:
@@ -70,6 +75,8 @@ def _interval(profile: ProfileRecord) -> str:
 def render_profile(profile: ProfileRecord) -> RenderableType:
     colour = "red" if profile.waste else _COLOURS[profile.verdict]
     answer = Group(styled_headline(headline(profile), colour), labelled_rows(_rows(profile)))
+    if profile.account:
+        answer = Group(render_account(profile), answer)
     return _Screen(answer, profile)
 
 
@@ -86,7 +93,8 @@ class _Screen:
             # The table's heading and the next prompt take a line each.
             rows = max(_MIN_ROWS, console.height - len(console.render_lines(self.answer, options)) - 2)
         yield self.answer
-        yield _stage_table(self.profile, rows)
+        if self.profile.stages:
+            yield _stage_table(self.profile, rows)
 
 
 def _rows(profile: ProfileRecord) -> Iterator[Row]:
@@ -156,8 +164,10 @@ def _measurements(profile: ProfileRecord) -> Iterator[tuple[str, str]]:
         epoch += f", {profile.epoch_length:,} examples"
     if profile.filling_ms:
         epoch += f", {format_ms(profile.filling_ms)} per batch while the cache fills"
-    yield "Epoch", epoch
-    yield "Host", ", ".join(_describe_machine(profile.machine))
+    if profile.stages:
+        yield "Epoch", epoch
+    if host := ", ".join(_describe_machine(profile.machine)):
+        yield "Host", host
     if scaling and (profile.choke or scaling.devices > 1):
         devices, workers = counted(scaling.devices, "device"), counted(scaling.workers, "worker")
         yield "Scale", f"feeding {devices} takes {scaling.cores:.1f} cores, or {workers} like this pipeline"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dsource.profiling.reports.profile import Verdict, Waste
+from dsource.profiling.reports.profile import AccountRow, Verdict, Waste
 from dsource.profiling.reports.record import Record
 
 
@@ -19,6 +19,15 @@ class Run:
     dummy_ms: float | None = None
     input_ms: float
     waste: tuple[Waste, ...] = ()
+    run_seconds: float | None = None
+    account: tuple[AccountRow, ...] = ()
+
+    @property
+    def training_seconds(self) -> float | None:
+        """The forecast length of the run without its start-up, whose time depends on what the disk has cached."""
+        if self.run_seconds is None:
+            return None
+        return self.run_seconds * sum(row.share for row in self.account if row.part != "start-up")
 
     @property
     def compiling_share(self) -> float:
@@ -45,7 +54,7 @@ class ComparisonRecord(Record):
     before: Run
     after: Run
     per: Literal["batch", "example"]
-    basis: Literal["real", "input"]  # the time that `slowdown` compares
+    basis: Literal["real", "input", "run"]  # the time that `slowdown` compares; "run" leaves out the start-up
     slowdown: float  # after / before − 1, so negative if faster
     max_slowdown: float | None = None
     comparable: bool = True  # False if more than the code differs; `notes` says what

@@ -7,7 +7,10 @@ from dsource.profiling.reports.record import Finding, Record
 
 Verdict = Literal["input-bound", "compute-bound", "inconclusive", "input-only"]
 Cause = Literal["cpu", "gil", "io", "overhead"]
-WasteKind = Literal["input", "epoch-start", "recompile", "padding", "preprocessing"]
+WasteKind = Literal[
+    "input", "epoch-start", "recompile", "padding", "preprocessing", "validation", "callback", "loop", "slow-mode"
+]
+AccountPart = Literal["start-up", "compile", "input", "step", "validation", "callback", "loop", "other"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,11 +74,37 @@ class Waste:
     """Time that training could do without, and the user's line that spends it."""
 
     kind: WasteKind
-    share: float  # of a whole epoch's wall time, which removing it would save
+    share: float  # of all the training without the start-up, which removing it would save
     file: str | None = None
     line: int | None = None
     source: str | None = None  # the text of that line
     fix: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccountRow:
+    """Where a part of the whole run's time goes."""
+
+    part: AccountPart
+    share: float
+    seconds: float | None  # None if the length of the run is unknown
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None  # the text of that line
+    name: str | None = None  # of a callback
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitShare:
+    """One of a script's trainings: a call of a trainer, or a loop."""
+
+    share: float  # of the whole run
+    seconds: float | None
+    steps: int | None  # in the whole run
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+    is_profiled: bool = False  # the rest of the report describes this one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +151,9 @@ class ProfileRecord(Record):
     target: str
     mode: str
     consumer: str | None = None  # the model's name, or the wait that stood in for one
+    run_seconds: float | None = None  # the forecast length of the whole script
+    account: tuple[AccountRow, ...] = ()  # of a script, largest first; the shares add up to 1
+    fits: tuple[FitShare, ...] = ()  # in the order that they run
     verdict: Verdict
     stall_fraction: float | None
     stall_interval: tuple[float, float] | None = None  # 95%

@@ -1,6 +1,6 @@
 import pytest
 
-from dsource.cli.scripts.guard import guarding
+from dsource.cli.guard.protection import guarding
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import tensorflow_datasets as tfds
 from tensorflow_datasets.core.utils import gcs_utils
 
 from dsource import DsourceError
-from dsource.cli.scripts.guard import guarding
+from dsource.cli.guard.protection import guarding
 from dsource.cli.target import load_target
 from dsource.sources import TfdsSource
 

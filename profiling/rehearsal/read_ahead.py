@@ -15,10 +15,10 @@ import numpy as np
 
 from dsource import nest
 from dsource.nest import Element
-from dsource.profiling.consumers.loop import QueuedWork, with_new_containers
 from dsource.profiling.measure.analysis import Block
-from dsource.profiling.probes.base import dense_bytes
 from dsource.profiling.probes.cpu import CpuMeter
+from dsource.profiling.rehearsal.batches import size_of, with_new_containers
+from dsource.profiling.rehearsal.queued_work import QueuedWork
 
 MOST_HELD_BYTES = 256 * 2**20
 _WARM_UP_STEPS = 3
@@ -77,7 +77,7 @@ class LoopRounds:
 
     @property
     def most_held(self) -> int:
-        return max(2, MOST_HELD_BYTES // max(dense_bytes(self.example), 1))
+        return max(2, MOST_HELD_BYTES // max(size_of(self.example), 1))
 
     def warm_up(self, batches: HeldBatches) -> Iterator[Element]:
         """Serve the pass's first batch, and as many more as the step still needs to reach its speed."""

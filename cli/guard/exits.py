@@ -3,33 +3,33 @@
 A normal exit would run a script's exit handlers and finalizers, and wait forever for its threads or a stuck iterator.
 """
 
-import atexit
 import contextlib
 import functools
 import os
-import shutil
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from multiprocessing import resource_tracker
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 import psutil
 
-from dsource.cli import linux
+from dsource.cli.guard import linux
 
 COULD_NOT_RUN = 2
 ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+OUTSIDE_THREAD = "dsource-outside"  # writes the real files for the guard
 _CLEAN_UP_SECONDS = 15
 _FROZEN_EVENTS = {"open", "os.mkdir", "os.rename", "os.fork", "os.system", "os.posix_spawn", "subprocess.Popen"}
 
-# What to do first, such as saying what was held back.
-before_exit: list[Callable[[], None]] = []
+# What to do once nothing of the user's runs any more.
+at_last: list[Callable[[], None]] = []
+# Where the user reads errors, while `sys.stderr` leads elsewhere.
+standard_errors: list[TextIO] = []
 _ending = threading.Lock()
 # A shell may have started children before it became this process, as for `> >(tee log)`.
 _inherited_children: list[psutil.Process] = []
@@ -43,6 +43,8 @@ def take_over_process() -> None:
     numbers = [number for number in ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     for number in numbers:
         signal.signal(number, _on_signal)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING_SIGNALS)
     # Python runs a handler only between native calls, so a thread listens as well.
     reader, writer = socket.socketpair()
     writer.setblocking(False)
@@ -69,28 +71,17 @@ def take_over_process() -> None:
         )
 
 
-@functools.cache
-def scratch_folder() -> Path:
-    """Return the temporary folder that is removed when the process ends."""
-    folder = Path(tempfile.mkdtemp(prefix="dsource-")).resolve()
-    # For a process that is not dsource's own, and so ends normally.
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
-
-
 def end_process(status: int, message: str = "") -> NoReturn:
-    """Print the message, end every descendant, remove the temporary files and exit. Any thread may call it."""
+    """Print the message, end every descendant and exit. Any thread may call it."""
     _ending.acquire()
     try:
         threading.Timer(_CLEAN_UP_SECONDS, os._exit, [status]).start()
-        for step in before_exit:
-            _attempt(step)
         if message:
-            _attempt(lambda: print(message, file=sys.stderr))
-        for step in (_flush, _silence_other_threads, _kill_descendants, _release_shared_memory):
+            _attempt(lambda: print(message, file=standard_errors[-1] if standard_errors else sys.stderr))
+        for step in (_flush, _silence_other_threads, _kill_own_descendants, _release_shared_memory):
             _attempt(step)
-        if scratch_folder.cache_info().currsize:
-            shutil.rmtree(scratch_folder(), ignore_errors=True)
+        for step in at_last:
+            _attempt(step)
     finally:
         os._exit(status)
 
@@ -127,7 +118,9 @@ def _silence_other_threads() -> None:
     this_thread = threading.get_ident()
 
     def freeze(event: str, arguments: object) -> None:
-        if event in _FROZEN_EVENTS and threading.get_ident() != this_thread:
+        if event not in _FROZEN_EVENTS or threading.get_ident() == this_thread:
+            return
+        if not threading.current_thread().name.startswith(OUTSIDE_THREAD):
             threading.Event().wait()
 
     sys.addaudithook(freeze)
@@ -135,11 +128,14 @@ def _silence_other_threads() -> None:
         os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
-def _kill_descendants() -> None:
+def _kill_own_descendants() -> None:
+    kill_descendants([_tracker_pid(), *(child.pid for child in _inherited_children)])
+
+
+def kill_descendants(spared: Collection[int | None]) -> None:
     """Kill them until none is left, since one may be starting another."""
     while True:
-        found = psutil.Process().children(recursive=True)
-        descendants = [child for child in found if child not in _inherited_children and child.pid != _tracker_pid()]
+        descendants = [child for child in psutil.Process().children(recursive=True) if child.pid not in spared]
         if not descendants:
             return
         # All are paused first, so that none sees another end and saves in response.

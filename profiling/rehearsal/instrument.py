@@ -1,0 +1,238 @@
+"""Compiling the user's files with calls to `hooks`. Nothing is written, and no line moves.
+
+A `range` or a list cannot be patched, and a running loop does not show how long it is, so the code itself must tell:
+
+    with hooks.InsideLoop(site):
+        for step, batch in hooks.iterate(site, enumerate(batches)):
+            ...
+            if hooks.every(site, step, 500, 0):  # step % 500 == 0
+                with hooks.InsideBlock(site):
+                    ...
+            if hooks.compare(site, loop_site, step, "ge", 9000, 0):  # step >= 9000
+                break
+"""
+
+import ast
+import contextlib
+import re
+from collections.abc import Iterator
+from types import CodeType
+from typing import TypeVar
+
+from dsource.profiling.rehearsal import hooks
+from dsource.profiling.rehearsal.syntax import dotted_name, walk_in_scope
+
+# A global that holds a module, which cloudpickle can send to a worker.
+HOOKS = "__dsource_hooks__"
+# Compilers such as Numba read a function's bytecode.
+_COMPILERS = re.compile(r"jit|vectorize|stencil|cfunc|script|function|numba|cython")
+_NEVER_TRAIN = {"forward", "call", "__getitem__", "__getitems__", "__iter__", "__next__", "__len__"}
+# These use up a generator expression at once. Any other may be read later, in turn with other loops.
+_CONSUMERS = {"sum", "list", "tuple", "min", "max", "sorted", "set", "dict"}
+_COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
+Added = TypeVar("Added", ast.Call, ast.With)
+Loop = ast.For | ast.While
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+
+
+def compile_with_hooks(source: bytes | str, file: str) -> CodeType:
+    # The added blocks may pass Python's limit on nesting.
+    with contextlib.suppress(SyntaxError, RecursionError):
+        return compile(HookAdder(file).visit(ast.parse(source, file)), file, "exec", dont_inherit=True)
+    return compile(source, file, "exec", dont_inherit=True)
+
+
+class HookAdder(ast.NodeTransformer):
+    def __init__(self, file: str) -> None:
+        self.file = file
+
+    def visit_Module(self, module: ast.Module) -> ast.Module:
+        self._has_added = False
+        self._loops: list[Loop] = []  # around the node in hand, within its function
+        self._left_alone = set(_NEVER_TRAIN)
+        self._has_own_next = False
+        for node in ast.walk(module):
+            if isinstance(node, ast.Call) and _COMPILERS.search(dotted_name(node.func)):
+                self._left_alone.update(map(dotted_name, node.args))
+            self._has_own_next |= _defines_next(node)
+        self.generic_visit(module)
+        if self._has_added:
+            start = int(ast.get_docstring(module) is not None)
+            while getattr(module.body[start], "module", None) == "__future__":
+                start += 1
+            load = ast.Import([ast.alias(hooks.__name__, HOOKS)])
+            module.body.insert(start, ast.copy_location(load, module.body[start]))
+        return ast.fix_missing_locations(module)
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        is_compiled = any(_COMPILERS.search(ast.unparse(decorator)) for decorator in node.decorator_list)
+        is_generator = any(isinstance(inner, ast.Yield | ast.YieldFrom) for inner in walk_in_scope(node))
+        if is_compiled or is_generator or node.name in self._left_alone:
+            return node
+        outer, self._loops = self._loops, []
+        self.generic_visit(node)
+        self._loops = outer
+        return node
+
+    def _leave_alone(self, node: ast.AST) -> ast.AST:
+        return node
+
+    visit_AsyncFunctionDef = visit_Lambda = visit_GeneratorExp = _leave_alone
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        name = dotted_name(node.func)
+        if name == "next" and node.args and not self._has_own_next:
+            node.func = ast.copy_location(self._hook("next"), node.func)
+        elif name in _CONSUMERS and node.args and isinstance(node.args[0], ast.GeneratorExp):
+            self._visit_comprehension(node.args[0])
+        return node
+
+    def _visit_comprehension(self, node: Comprehension) -> ast.AST:
+        first = node.generators[0]
+        results = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+        if any(map(_has_call, results)) and not first.is_async:
+            first.iter = self._call("collect", self._site(node), first.iter, at=first.iter)
+        return node
+
+    visit_ListComp = visit_SetComp = visit_DictComp = _visit_comprehension
+
+    def _visit_loop(self, node: Loop) -> ast.AST:
+        if not any(map(_has_call, node.body)):
+            return node
+        site = self._site(node)
+        if isinstance(node, ast.While):
+            node.test = self._with_limits(node.test, node, ends_if=False)
+        self._loops.append(node)
+        self.generic_visit(node)
+        self._loops.pop()
+        if isinstance(node, ast.For):
+            node.iter = self._call("iterate", site, node.iter, at=node.iter)
+        else:
+            goes_on = self._call("goes_on", site, at=node.test)
+            node.test = ast.copy_location(ast.BoolOp(ast.And(), [node.test, goes_on]), node.test)
+        return self._inside("InsideLoop", site, [node])
+
+    visit_For = visit_While = _visit_loop
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        body = getattr(node, "body", None)
+        if isinstance(body, list):
+            node.body = _with_guards_turned(body)  # type: ignore[attr-defined]
+        return super().generic_visit(node)
+
+    def visit_If(self, node: ast.If) -> ast.AST:
+        self.generic_visit(node)
+        last = node.body[-1]
+        if self._loops and (isinstance(last, ast.Break | ast.Return) or _is_exit(last)):
+            node.test = self._with_limits(node.test, self._loops[-1], ends_if=True)
+            return node
+        for holder, index, condition in _conditions(node):
+            if periodic := _periodic(condition):
+                site = self._site(node)
+                _replace(holder, index, self._call("every", site, *periodic, at=condition))
+                node.body = [self._inside("InsideBlock", site, node.body)]
+                break
+        return node
+
+    def _with_limits(self, test: ast.expr, loop: Loop, *, ends_if: bool) -> ast.expr:
+        """Return the test with a hook on each comparison that may count the way to the loop's end."""
+        if isinstance(test, ast.BoolOp):
+            test.values = [self._with_limits(value, loop, ends_if=ends_if) for value in test.values]
+        if not isinstance(test, ast.Compare) or len(test.ops) > 1 or type(test.ops[0]) not in _COMPARISONS:
+            return test
+        left, right, name = test.left, test.comparators[0], _COMPARISONS[type(test.ops[0])]
+        if _is_reset_in(loop, left) or _is_reset_in(loop, right):  # as the patience of early stopping is
+            return test
+        must_pass = name in (("gt", "lt") if ends_if else ("ge", "le"))
+        arguments = self._site(test), self._site(loop), left, ast.Constant(name), right, ast.Constant(int(must_pass))
+        return self._call("compare", *arguments, at=test)
+
+    def _site(self, node: ast.stmt | ast.expr) -> ast.expr:
+        return ast.Constant((self.file, node.lineno, node.col_offset, node.end_lineno))  # type: ignore[arg-type]
+
+    def _inside(self, name: str, site: ast.expr, body: list[ast.stmt]) -> ast.stmt:
+        return _on_first_line(ast.With([ast.withitem(self._call(name, site, at=body[0]))], body), body[0])
+
+    def _hook(self, name: str) -> ast.expr:
+        self._has_added = True
+        return ast.Attribute(ast.Name(HOOKS, ast.Load()), name, ast.Load())
+
+    def _call(self, name: str, *arguments: ast.expr, at: ast.expr | ast.stmt) -> ast.expr:
+        return _on_first_line(ast.Call(self._hook(name), list(arguments), []), at)
+
+
+def _on_first_line(node: Added, at: ast.expr | ast.stmt) -> Added:
+    node.lineno = node.end_lineno = at.lineno
+    node.col_offset = node.end_col_offset = at.col_offset
+    return node
+
+
+def _conditions(holder: ast.If | ast.BoolOp) -> Iterator[tuple[ast.If | ast.BoolOp, int, ast.expr]]:
+    """Yield the parts of a test between its `and`s and `or`s, each after what holds it and its place there."""
+    for index, value in enumerate([holder.test] if isinstance(holder, ast.If) else holder.values):
+        if isinstance(value, ast.BoolOp):
+            yield from _conditions(value)
+        else:
+            yield holder, index, value
+
+
+def _replace(holder: ast.If | ast.BoolOp, index: int, condition: ast.expr) -> None:
+    if isinstance(holder, ast.If):
+        holder.test = condition
+    else:
+        holder.values[index] = condition
+
+
+def _periodic(condition: ast.expr) -> tuple[ast.expr, ast.expr, ast.expr] | None:
+    """Return the counter, period and remainder of `counter % period == remainder`, or of `not counter % period`."""
+    match condition:
+        case ast.Compare(ast.BinOp(counter, ast.Mod(), period), [ast.Eq()], [remainder]):
+            return counter, period, remainder
+        case ast.UnaryOp(ast.Not(), ast.BinOp(counter, ast.Mod(), period)):
+            return counter, period, ast.Constant(0)
+    return None
+
+
+def _with_guards_turned(body: list[ast.stmt]) -> list[ast.stmt]:
+    """Turn `if step % 500 != 0: continue` and what follows it into `if step % 500 == 0: ... else: continue`."""
+    for index, statement in enumerate(body[:-1]):
+        match statement:
+            case ast.If(
+                ast.Compare(ast.BinOp(op=ast.Mod()) as left, [ast.NotEq()], right), [ast.Continue() | ast.Return()], []
+            ):
+                test: ast.expr = ast.Compare(left, [ast.Eq()], right)
+            case ast.If(ast.BinOp(op=ast.Mod()) as left, [ast.Continue() | ast.Return()], []):
+                test = ast.UnaryOp(ast.Not(), left)
+            case _:
+                continue
+        turned = ast.If(ast.copy_location(test, statement.test), body[index + 1 :], statement.body)
+        return [*body[:index], ast.copy_location(turned, statement)]
+    return body
+
+
+def _is_reset_in(loop: Loop, counter: ast.expr) -> bool:
+    name = dotted_name(counter)
+    for node in ast.walk(loop):
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant | ast.Tuple):
+            targets = [inner for target in node.targets for inner in getattr(target, "elts", [target])]
+            if name and name in map(dotted_name, targets):
+                return True
+    return False
+
+
+def _defines_next(node: ast.AST) -> bool:
+    if isinstance(node, ast.Name):
+        return node.id == "next" and isinstance(node.ctx, ast.Store)
+    if isinstance(node, ast.Module):
+        return any(isinstance(inner, ast.FunctionDef) and inner.name == "next" for inner in node.body)
+    return isinstance(node, ast.arg) and node.arg == "next"
+
+
+def _has_call(node: ast.AST) -> bool:
+    return any(isinstance(inner, ast.Call) for inner in ast.walk(node))
+
+
+def _is_exit(node: ast.stmt) -> bool:
+    call = getattr(node, "value", None)
+    return isinstance(call, ast.Call) and dotted_name(call.func) in ("sys.exit", "exit", "quit")
