@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from pathlib import Path
 
 import psutil
 
@@ -28,6 +29,14 @@ class Crowding:
         # The counter moves in ticks of 10 ms, and one or two of them say nothing.
         if stolen > max(0.05 * psutil.cpu_count() * seconds, 0.05):
             return stolen / seconds
+        return 0.0
+
+
+def queued_seconds() -> float:
+    """Return how long this thread has waited for a core, where the system tells."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+    except (OSError, ValueError, IndexError):
         return 0.0
 
 

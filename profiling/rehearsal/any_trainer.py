@@ -146,7 +146,8 @@ class StepWatcher:
             return
         facts = rehearsal.note_training(loop)
         facts.is_traced |= step.is_traced
-        facts.eager_library = facts.eager_library or step.eager_library
+        if step.eager_library:
+            facts.eager = step
         facts.line = facts.line or (lines[-1] if lines else None)
         if not loop.rounds[-1].is_trial:
             facts.switches = switches_on()

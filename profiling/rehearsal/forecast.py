@@ -36,12 +36,14 @@ class Forecast:
 
     Attributes:
         steps: How many rounds each fit's main loop takes in all.
+        rounds: The same for each loop, by its key.
         unknown: The loops whose length is not known. One that trains counts as so long that nothing outside it matters.
         unreached: The loops with a periodic block that never ran, and its site.
     """
 
     costs: Costs = field(default_factory=lambda: collections.defaultdict(float))
     steps: dict[Fit, float] = field(default_factory=lambda: collections.defaultdict(float))
+    rounds: dict[Hashable, float] = field(default_factory=lambda: collections.defaultdict(float))
     unknown: list[Loop] = field(default_factory=list)
     unreached: list[tuple[Loop, Hashable]] = field(default_factory=list)
 
@@ -126,6 +128,7 @@ class Forecaster:
     def _add_loop(self, costs: Costs, loop: Loop, times: float, outer: _Context) -> None:
         context = self._context_inside(loop, outer)
         length = self.length_of(loop)
+        self._result.rounds[loop.key] += times * length
         if loop in self._main:
             self._result.steps[self._fit_of[loop]] += times * length
         self._add_round(costs, loop.ending, times, context._replace(pool=loop.ending))
@@ -152,7 +155,10 @@ class Forecaster:
             steady, typical_context = loop.rounds[:1], context._replace(repeats_compiling=False)
         first: Costs = collections.defaultdict(float)
         self._add_rounds(first, loop, loop.rounds[:1], times * min(1.0, length), context)
-        if self._is_first_pass(loop) and steady[0] is not loop.rounds[0]:
+        has_compiler = any(
+            self._parts.shows(each, Kind.COMPILING | Kind.COMPILED) for each in loop.rounds[0].body.samples
+        )
+        if has_compiler and self._is_first_pass(loop) and steady[0] is not loop.rounds[0]:
             usual = statistics.median(round.body.seconds for round in steady)
             _move_to_compile(first, (loop.rounds[0].body.seconds - usual) * times, usual * times, context)
         for entry, seconds in first.items():

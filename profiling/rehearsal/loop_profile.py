@@ -119,7 +119,7 @@ class RehearsedLoop:
     @property
     def _is_computing(self) -> bool:
         """Whether the process was on a core for too long to have been waiting while it made the batches."""
-        idle = 1 - min(1.0, self._loop.cores_busy)
+        idle = 1 - min(1.0, self._loop.cores_busy + self._loop.queued_share)
         return idle < (1 - WAITS_BELOW) * _seconds(self._costs, "input") / sum(self._costs.values())
 
     @property

@@ -6,6 +6,7 @@ import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from dsource.profiling.probes.cpu import queued_seconds
 from dsource.profiling.rehearsal.record import Check, Loop
 
 # The parts of the duration that the first pass of a loop gets. Later passes and later loops get less.
@@ -41,6 +42,7 @@ class Pace:
     seconds: float = 0.0  # of all the later rounds
     longest: list[float] = field(default_factory=list)  # the two longest of them, which may have compiled too
     cpu_at_start: float = 0.0  # of the second round
+    queued_at_start: float = 0.0
     holds_training: bool = False
     has_cut_inside: bool = False
     ripe_at: int | None = None  # the round at which it had been seen for long enough
@@ -67,10 +69,11 @@ class Pacing:
             if len(loop.rounds) > 1:
                 pace.add(pace.last_round)
         pace.round_began = now
-        if len(loop.rounds) == 1:
-            pace.cpu_at_start = time.process_time()
-        elif loop.steps and len(loop.rounds).bit_count() == 1 and pace.seconds:  # Reading that clock takes time.
+        if len(loop.rounds) == 1 and loop.trains:
+            pace.cpu_at_start, pace.queued_at_start = time.process_time(), queued_seconds()
+        elif pace.cpu_at_start and len(loop.rounds).bit_count() == 1 and pace.seconds:  # Reading that clock takes time.
             loop.cores_busy = (time.process_time() - pace.cpu_at_start) / pace.seconds
+            loop.queued_share = (queued_seconds() - pace.queued_at_start) / pace.seconds
         return pace
 
     def note_training(self, loop: Loop) -> None:

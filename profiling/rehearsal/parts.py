@@ -29,7 +29,6 @@ class Kind(enum.Flag):
     COMPILED = enum.auto()  # calls a compiled function
     WAITING = enum.auto()  # for a device's queue
     KERAS_CALL = enum.auto()  # fit, evaluate or predict
-    KERNEL = enum.auto()  # runs one eager operation
     PROGRESS = enum.auto()
 
 
@@ -53,7 +52,6 @@ _PATTERNS = {
     Kind.COMPILED: r"tensorflow/python/eager/polymorphic_function/|keras/src/backend/\w+/trainer.py:.*_(step|function)",
     Kind.WAITING: r"jax/_src/array.py|:(block_until_ready|device_get)$|rehearsal/queued_work|cuda/.*:synchronize",
     Kind.KERAS_CALL: r"keras/src/backend/\w+/trainer.py:\w+Trainer\.(fit|evaluate|predict)$",
-    Kind.KERNEL: r"tensorflow/python/ops/gen_\w+_ops|tensorflow/python/eager/execute|jax/_src/dispatch.py:apply_primitive",
     Kind.PROGRESS: r"/tqdm/.*:tqdm\.(update|refresh|close)",
 }
 _HOOK = re.compile(
@@ -129,7 +127,7 @@ class Parts:
         if stack.has(Kind.PROGRESS):
             return Place("loop" if loop.runner == "user" else "other", stack.line, "tqdm")
         is_small_call = loop.runner == "user" and stack.has(Kind.KERAS_CALL)
-        if is_small_call and not stack.has(Kind.FORWARD | Kind.LEARNING | Kind.COMPILED):
+        if is_small_call and (stack.has(Kind.DATA) or not stack.has(Kind.FORWARD | Kind.LEARNING | Kind.COMPILED)):
             part: AccountPart = "loop" if loop.steps else "other"
             return Place(part, stack.line_before(Kind.KERAS_CALL), stack.called_at(Kind.KERAS_CALL))
         if setting.is_fetch or stack.has(Kind.DATA):

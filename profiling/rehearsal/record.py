@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
+from dsource.profiling.measure.slow_modes import Switch
+from dsource.profiling.rehearsal.steps import Step
 from dsource.profiling.reports.profile import AccountPart
 from dsource.usercode import Line
 
@@ -99,6 +101,16 @@ class Distance(NamedTuple):
     clock: float
 
 
+@dataclass
+class StepFacts:
+    """What was seen at the steps of one loop, in all its passes."""
+
+    switches: list[Switch] = field(default_factory=list)
+    eager: Step | None = None  # a gradient that was taken without the library's compiler
+    is_traced: bool = False
+    line: Line | None = None
+
+
 @dataclass(eq=False)
 class KerasFit:
     model: Any
@@ -126,6 +138,7 @@ class Loop:
     steps: bool = False  # a gradient or an update was seen directly in it
     trains: bool = False  # in it or in a loop inside it
     cores_busy: float = 0.0  # of this process, from its second round on
+    queued_share: float = 0.0  # of that time, in which its thread waited for a core
     calls_model: bool = False
     is_evaluation: bool = False
     checks: dict[Hashable, Check] = field(default_factory=dict)

@@ -5,17 +5,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from dsource.nest import Element
-from dsource.profiling.measure.slow_modes import Switch
 from dsource.profiling.rehearsal.endings import Ending, Outlook, Watchdog
 from dsource.profiling.rehearsal.evaluation import Evaluations
 from dsource.profiling.rehearsal.pacing import Pacing, Plan
 from dsource.profiling.rehearsal.parts import Parts
 from dsource.profiling.rehearsal.queued_work import QueuedWork
-from dsource.profiling.rehearsal.record import Block, Check, Loop, Runner, Time, loops_in
+from dsource.profiling.rehearsal.record import Block, Check, Loop, Runner, StepFacts, Time, loops_in
 from dsource.profiling.rehearsal.roles import Roles
 from dsource.profiling.rehearsal.sampler import Sampler
 from dsource.profiling.rehearsal.syntax import Sources
@@ -56,16 +54,6 @@ class Host(Protocol):
 
     def suspend(self) -> None:
         """Stop the script for good. On the thread that trains, this does not return."""
-
-
-@dataclass
-class StepFacts:
-    """What was seen at the steps of one loop, in all its passes."""
-
-    switches: list[Switch] = field(default_factory=list)
-    eager_library: str = ""
-    is_traced: bool = False
-    line: Line | None = None
 
 
 class Rehearsal:
@@ -175,8 +163,7 @@ class Rehearsal:
         is_ripe = self._pacing.is_ripe(loop, self.timeline.clock())
         if is_ripe and self._pacing.awaits_block(loop):
             return True
-        switches = self.facts[loop.key].switches if loop.steps else []
-        if self.trials.keeps_going(loop, switches, is_ripe=is_ripe):
+        if self.trials.keeps_going(loop, self.facts.get(loop.key), is_ripe=is_ripe):
             self.has_meddled = True
             return True
         if not is_ripe or (loop.is_evaluation and not self._evaluations.may_cut(loop)):

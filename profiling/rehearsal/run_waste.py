@@ -10,17 +10,19 @@ from dsource.profiling.measure.slow_modes import SWITCHES, Switch, switches_of
 from dsource.profiling.measure.waste import waste_at
 from dsource.profiling.probes.base import Remedy
 from dsource.profiling.rehearsal.account import hottest_line
+from dsource.profiling.rehearsal.eager_steps import saved_by_jit
 from dsource.profiling.rehearsal.fits import Fit
 from dsource.profiling.rehearsal.forecast import Entry
 from dsource.profiling.rehearsal.outcome import Outcome
-from dsource.profiling.rehearsal.parts import Kind, Setting
 from dsource.profiling.reports.profile import Waste
 from dsource.usercode import Line
 
 # A fifth of the data, evaluated after every epoch, is usual and can take nearly this much.
 _VALIDATION_LISTED_FROM = 0.2
 # An eager step gains little from a compiler if most of its time is inside large operations.
-_LEAST_PYTHON_SHARE = 0.3
+_LEAST_OF_A_STEP = 0.3
+# A saving and the step are timed at different moments, so noise could make the one the greater.
+_MOST_OF_A_STEP = 0.95
 # The first pattern that is found in the line, or in the name of what it calls, gives the fix.
 _CURES = {
     r"gc\.collect": "A full garbage collection walks every object. Leave it out: tensors are freed without it.",
@@ -99,37 +101,29 @@ def _cure(words: str) -> str | None:
 
 
 def _slow_modes(outcome: Outcome, fit: Fit, in_all: float) -> Iterator[Waste]:
-    rehearsal, forecast = outcome.rehearsal, outcome.forecast
-    stepping = [loop for loop in fit.loops if loop.steps]
-    saved: dict[Switch, float] = {}
-    for loop in [*reversed(stepping), fit.passes[0]]:
-        rounds = forecast.steps[fit] if loop in fit.passes else forecast.steps[fit] * outcome.forecaster.length_of(loop)
-        saved |= {switch: seconds * rounds for switch, seconds in rehearsal.trials.findings(loop).switches.items()}
-    facts = rehearsal.facts[stepping[0].key] if stepping else None
-    for switch, seconds in saved.items():
-        seconds = min(seconds, forecast.seconds(fit, "step"))
-        yield waste_at("slow-mode", seconds / in_all, Remedy(_line_of(outcome, switch), switch.fix), fit.line)
-    if facts and facts.eager_library and not any(saved.values()):
-        in_python = _share_in_python(outcome, fit)
+    """Yield what the trials have found in the innermost of its loops that takes steps."""
+    loop = next((loop for loop in reversed(fit.loops) if loop.steps and loop.rounds), None)
+    if loop is None:
+        return
+    facts, found = outcome.rehearsal.facts[loop.key], outcome.rehearsal.trials.findings(loop)
+    stepping, rounds = outcome.forecast.seconds(fit, "step"), outcome.forecast.rounds[loop.key]
+    for switch, seconds in found.switches.items():
+        share = min(seconds * rounds, _MOST_OF_A_STEP * stepping) / in_all
+        yield waste_at("slow-mode", share, Remedy(_line_of(outcome, switch), switch.fix), fit.line)
+    if facts.eager is None or found.switches:
+        return
+    saved = 0.0
+    if found.computing is not None:
+        saved = stepping - found.computing * rounds
+    elif facts.eager.jax_call:
+        saved = min(saved_by_jit(*facts.eager.jax_call) * rounds, _MOST_OF_A_STEP * stepping)
+    if saved >= _LEAST_OF_A_STEP * stepping:
+        library = facts.eager.eager_library
         fix = (
-            f"{facts.eager_library} runs this step operation by operation, and about {in_python:.0%} of its time goes "
-            f"to Python between them. Put the step into a function with {_COMPILERS[facts.eager_library]}."
+            f"{library} runs this step operation by operation, and about {saved / stepping:.0%} of its time goes to "
+            f"calling them. Put the step into a function with {_COMPILERS[library]}."
         )
-        if in_python >= _LEAST_PYTHON_SHARE:
-            share = in_python * forecast.seconds(fit, "step") / in_all
-            yield waste_at("slow-mode", share, Remedy(facts.line, fix), fit.line)
-
-
-def _share_in_python(outcome: Outcome, fit: Fit) -> float:
-    """Return the part of the step's time in which no operation was running. A compiler saves at least that."""
-    parts, in_step, in_python = outcome.rehearsal.parts, 0.0, 0.0
-    for loop in (loop for loop in fit.loops if loop.steps):
-        for sample in (sample for round in outcome.forecaster.steady_rounds(loop) for sample in round.body.samples):
-            if parts.place_of(sample, Setting(loop)).part == "step":
-                in_step += sample.seconds
-                is_running = parts.kind_of(sample.codes[-1]) & (Kind.KERNEL | Kind.WAITING)
-                in_python += sample.seconds * (not is_running)
-    return in_python / in_step if in_step else 0.0
+        yield waste_at("slow-mode", saved / in_all, Remedy(facts.line, fix), fit.line)
 
 
 def _recompiling(outcome: Outcome, fit: Fit, in_all: float) -> Iterator[Waste]:

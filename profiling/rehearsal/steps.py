@@ -28,6 +28,7 @@ class Step(NamedTuple):
     is_update: bool  # If not it is a gradient, which may also serve something else, such as a saliency map.
     is_traced: bool = False  # for a compiler, so the later steps will not show themselves
     eager_library: str = ""  # one that has a compiler, and runs this step without it
+    jax_call: tuple[Callable[..., object], tuple[object, ...]] | None = None  # that gradient, with its arguments
     weights: object = None  # the optimizer or the model that is about to change, if it is at hand
 
 
@@ -50,7 +51,11 @@ def watch_steps(patches: Patches, on_step: Callable[[Step], None]) -> None:
         def watched(*inputs: object, **options: object) -> object:
             if patches.is_open:
                 is_traced = _is_tracing()
-                on_step(Step(False, is_traced, "JAX" * (not is_traced)))
+                on_step(
+                    Step(False, True)
+                    if is_traced
+                    else Step(False, False, "JAX", (functools.partial(differentiate, **options), inputs))
+                )
             return differentiate(*inputs, **options)
 
         setattr(watched, DIFFERENTIATES, True)

@@ -2,9 +2,8 @@
 
 from collections.abc import Hashable
 
-from dsource.profiling.measure.slow_modes import Switch
 from dsource.profiling.rehearsal.pacing import Pacing
-from dsource.profiling.rehearsal.record import Loop, loops_in
+from dsource.profiling.rehearsal.record import Loop, StepFacts, loops_in
 from dsource.profiling.rehearsal.taps import Tap
 from dsource.profiling.rehearsal.trials import Findings, Trials
 
@@ -25,14 +24,14 @@ class TrialSchedule:
     def has_touched(self, loop: Loop) -> bool:
         return loop in self._touched
 
-    def keeps_going(self, loop: Loop, switches: list[Switch], *, is_ripe: bool) -> bool:
+    def keeps_going(self, loop: Loop, facts: StepFacts | None, *, is_ripe: bool) -> bool:
         """Start or go on with the loop's trials, if it is time. Return whether it must go on for any trial."""
         if not self._pacing.plan.seconds or not loop.trains:
             return False
         tap = _main_tap(loop) if loop.steps else None
-        if tap and loop.key not in self._trials and self._is_time(loop, is_ripe=is_ripe):
+        if tap and facts and loop.key not in self._trials and self._is_time(loop, is_ripe=is_ripe):
             seconds, usual_round = self._pacing.plan.seconds, self._pacing.paces[loop].last_round
-            self._trials[loop.key] = Trials(tap, switches, seconds, usual_round)
+            self._trials[loop.key] = Trials(tap, facts, seconds, usual_round)
         trials = self._trials.get(loop.key)
         if tap and trials and not trials.is_done:
             self._touched.add(loop)

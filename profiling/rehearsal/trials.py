@@ -19,9 +19,11 @@ from dsource.profiling.measure.padding import Padded, find_padding
 from dsource.profiling.measure.slow_modes import Switch
 from dsource.profiling.measure.waste import sure_saving
 from dsource.profiling.rehearsal.batches import map_arrays, quick_shapes, with_new_containers, without_index
+from dsource.profiling.rehearsal.eager_steps import computing_time, timing_tensorflow_ops
 from dsource.profiling.rehearsal.iterables import Rank
 from dsource.profiling.rehearsal.queued_work import QueuedWork
 from dsource.profiling.rehearsal.read_ahead import LoopRounds
+from dsource.profiling.rehearsal.record import StepFacts
 from dsource.profiling.rehearsal.taps import Tap
 
 Trial = Callable[[Tap], Iterator[Element]]
@@ -41,19 +43,23 @@ class Findings:
     padding: float = 0.0  # with the batch cut to its longest example
     padded: Padded | None = None
     compiling: Compiling | None = None
+    computing: float | None = None  # what is left of an eager round without Python and the calling of each operation
     compiled_round: float | None = None  # the time of a round whose shapes are not new
 
 
 class Trials:
     """The trials for one loop. Its passes may end in the middle of one, which then goes on in the next."""
 
-    def __init__(self, tap: Tap, switches: list[Switch], seconds: float, usual_round: float) -> None:
+    def __init__(self, tap: Tap, facts: StepFacts, seconds: float, usual_round: float) -> None:
         self.found = Findings()
         self.may_break_step = False  # the batch in hand is one that the step has never been meant to take
         self._seconds, self._queued = seconds, QueuedWork()
         self._rounds = LoopRounds(seconds / 12)
         self._deadline = time.perf_counter() + 0.8 * seconds + 20 * usual_round
-        self._waiting: list[Trial] = [functools.partial(self._without, switch) for switch in switches if switch.turn]
+        switches = [switch for switch in facts.switches if switch.turn]
+        self._waiting: list[Trial] = [functools.partial(self._without, switch) for switch in switches]
+        if facts.eager and facts.eager.eager_library == "TensorFlow" and not switches:
+            self._waiting.append(self._op_by_op)
         if tap.is_data:
             if has_many_shapes(tap.shapes) or len(set(tap.shapes)) == len(tap.shapes) > 2:
                 self._waiting.append(self._on_new_shapes)
@@ -88,6 +94,15 @@ class Trials:
                 for real, rested in zip(lanes["real"], lanes["dummy"], strict=True)
             ]
             self.found.contention = _seconds_saved(pairs) if len(pairs) > 1 else 0.0
+
+    def _op_by_op(self, tap: Tap) -> Iterator[Element]:
+        """Find how much of an eager round of TensorFlow's is computing, which is all that would be left compiled."""
+        rounds: list[float] = []
+        while len(rounds) < _RESTED_ROUNDS and (tap.held.held or tap.held.read()):
+            with timing_tensorflow_ops() as times:
+                yield tap.held.held.popleft()
+            rounds.append(computing_time(times or [0.0]))
+            self.found.computing = min(rounds)
 
     def _without(self, switch: Switch, tap: Tap) -> Iterator[Element]:
         def next_round() -> Generator[Element, None, float]:

@@ -148,6 +148,8 @@ def _measurements(profile: ProfileRecord) -> Iterator[tuple[str, str]]:
     step, copy, scaling = profile.step_ms, profile.copy, profile.scaling
     times = {"real": step.real, "dummy": step.dummy, "dummy from host": step.host, "input alone": step.input}
     unit = f"batch of {profile.batch_size}" if profile.batch_size else "element"
+    if not profile.stages:
+        unit = "step"
     yield "Time", f"{_list_times(times)} per {unit}"
     if profile.choke and profile.waiting_ms is not None:
         lost = {"waiting for data": profile.waiting_ms, "competing for cores": profile.contention_ms}
