@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from dsource.cli import options
+from dsource.cli.guard.protection import current_guard
 from dsource.cli.output import claim_outputs, print_result, say
 from dsource.cli.running import guarded
 from dsource.cli.target import load_target
@@ -28,6 +29,7 @@ def command(
 ) -> None:
     """Decode the data once, into a store that is many times faster to read."""
     from dsource.explain import printable
+    from dsource.files import for_real
     from dsource.store.draft import check_output, draft_folder
     from dsource.store.format import read_manifest
     from dsource.store.origin import watching_files
@@ -36,15 +38,17 @@ def command(
 
     folder = Path(output).expanduser().resolve()  # now, because a user's script may change the working directory
     check_output(folder)
-    claim_outputs([folder, draft_folder(folder)], inputs=[target])
+    claim_outputs([folder], inputs=[target])
+    current_guard().allow_folder(draft_folder(folder))
     is_code = Path(target).suffix in (".py", ".ipynb") or not Path(target).exists()
     with watching_files() as opened:
         source = load_target(target, settings, script_args, loop_timeout=timeout).source
     described = " ".join([target, *script_args]), {key: repr(value) for key, value in settings.items()}
     files = opened | _imported_files() if is_code else ()
     prepare(source, folder, described=described, files=files, timeout=timeout)
-    size = sum(file.stat().st_size for file in folder.rglob("*.npy"))
-    splits = ", ".join(f"{split.length:,} {name}" for name, split in read_manifest(folder).splits.items())
+    size = for_real(lambda: sum(file.stat().st_size for file in folder.rglob("*.npy")))
+    manifest = for_real(lambda: read_manifest(folder))
+    splits = ", ".join(f"{split.length:,} {name}" for name, split in manifest.splits.items())
     print_result(printable(f"Wrote {splits} to {folder} ({format_bytes(size)})."))
     say("Give that folder to any command as its target, or to dsource.sources.from_path.")
 

@@ -43,6 +43,7 @@ class Target:
     Attributes:
         fit_options: The arguments of Keras' `fit` other than the data, or for any other trainer its `epochs`.
         fit_call: The line of the trainer's call, or of the loop.
+        rest_seconds: What the training spends for each step on validation, callbacks, compiling and other lines.
         number: Which of the script's loops that take steps it is, counted from 0.
         others: The script's other trainings that have a loader.
     """
@@ -54,6 +55,7 @@ class Target:
     fit_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     fit_call: tuple[str, int] | None = None
     step_seconds: float | None = None
+    rest_seconds: float = 0.0
     number: int = 0
     others: tuple["Target", ...] = ()
 
@@ -123,10 +125,12 @@ def _from_rehearsed(target: str, outcome: "Outcome", fit: "Fit") -> Target | Non
     if data is None:
         return None
     model = fit.keras_fit.model if fit.keras_fit else None
-    step_seconds = (outcome.step_seconds(fit) or None) if outcome.is_timed(fit) else None
-    return Target(
-        target, data.source, model, data.batch_size, data.options, fit.line, step_seconds, outcome.number_of(fit)
-    )
+    loaded = Target(target, data.source, model, data.batch_size, data.options, fit.line, number=outcome.number_of(fit))
+    if not outcome.is_timed(fit):
+        return loaded
+    rest = outcome.forecast.seconds(fit, "validation", "callback", "loop", "compile", "other")
+    rest_seconds = rest / max(1.0, outcome.forecast.steps[fit])
+    return dataclasses.replace(loaded, step_seconds=outcome.step_seconds(fit) or None, rest_seconds=rest_seconds)
 
 
 def _say_if_cut_off(outcome: "Outcome") -> None:

@@ -6,11 +6,19 @@ import os
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 
 from dsource.errors import DsourceError
 
+T = TypeVar("T")
 # By their real paths, the files that must be written another way, since the command's guard would hold them back.
 detours: dict[Path, Callable[[], contextlib.AbstractContextManager[Path]]] = {}
+ways_out: list[Callable[..., Any]] = []
+
+
+def for_real(change: Callable[[], T]) -> T:
+    """Return `change()`, which sees and changes the real files even while a command guards them."""
+    return ways_out[-1](change) if ways_out else change()
 
 
 def atomic_path(path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[Path]:

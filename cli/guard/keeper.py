@@ -62,9 +62,9 @@ def become_worker(*, wants_own_mounts: bool) -> Kept:
 
 def _be_front(keeper: int, scratch: Scratch, others: list[psutil.Process]) -> NoReturn:
     status = _wait_for(keeper)
-    if status < 0:  # The keeper was killed, and the worker with it.
+    if scratch.knows("owner"):  # The keeper was killed, and the worker with it.
         _clean_up(scratch, others)
-    os._exit(128 - status if status < 0 else status)
+    _exit_like(status)
 
 
 def _be_keeper(worker: int, scratch: Scratch, channel: socket.socket, front_is_gone: int) -> NoReturn:
@@ -80,10 +80,16 @@ def _be_keeper(worker: int, scratch: Scratch, channel: socket.socket, front_is_g
         if status < 0:
             reason = " The system does that when the memory runs out." if status == -signal.SIGKILL else ""
             _say(f"Error: The command was ended by {signal.Signals(-status).name}.{reason}")
-            status = 128 - status
     finally:
         _clean_up(scratch, [])
-        os._exit(status)
+        _exit_like(status)
+
+
+def _exit_like(status: int) -> NoReturn:
+    """End as a child with this status did, so that a launcher can tell that the memory ran out."""
+    if status == -signal.SIGKILL:
+        os.kill(os.getpid(), signal.SIGKILL)
+    os._exit(128 - status if status < 0 else status)
 
 
 def _wait_for(child: int) -> int:

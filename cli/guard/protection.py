@@ -132,6 +132,8 @@ class Guard:
         if self.level:
             return
         spared = self._start_outside()
+        files.ways_out.append(self.outside)
+        self.patches.callback(files.ways_out.pop)
         self._make_writable_folders()
         self.patches.set_variable(VARIABLE, str(self.scratch.folder))
         has_overlay = self._enter_overlay()
@@ -168,6 +170,9 @@ class Guard:
             opened = psutil.Process().open_files()
             unfinished = [file.path for file in opened if getattr(file, "flags", os.O_RDWR) & WRITE_FLAGS]
             self.scratch.tell_moment("ready", *unfinished)
+            if self.cell:  # The variables that it has set so far stay, and may stand for these files.
+                mirror = Mirror(self.scratch)
+                self.outside(lambda: [mirror.keep(path) for path in mirror.created()])
 
     def begin_training(self) -> None:
         """Close the network to all but loaders."""
@@ -203,6 +208,8 @@ class Guard:
             self.outside(functools.partial(_remove_if_empty, self._made_folders.pop()))
         if not self._is_settled and not _kept:
             self._is_settled = True
+            if self.cell:
+                self.end_start_up()
             for note in self.outside(functools.partial(leftovers.settle, self.scratch, self.folder)):
                 print(note, file=sys.stderr)
             if self._outside:

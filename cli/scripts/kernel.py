@@ -2,8 +2,10 @@
 
 import inspect
 import linecache
+import re
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
+from typing import TypeGuard
 
 from dsource.cells import is_cell
 from dsource.patches import Patches
@@ -12,8 +14,11 @@ from dsource.profiling.rehearsal import hooks
 from dsource.profiling.rehearsal.instrument import HOOKS, compile_with_hooks
 
 
+_UNSET = object()
+
+
 class KernelState:
-    """The kernel's variables, and the models and optimizers among them, as they were when the training began."""
+    """The cell's variables, and the models and optimizers among them, as they were when the training began."""
 
     def __init__(self, namespace: dict[str, object], source: str) -> None:
         self._namespace, self._source = namespace, source
@@ -24,8 +29,11 @@ class KernelState:
     def note(self, weights: object, *, is_outermost: bool) -> None:
         """Remember the state before something that may train. What came before an outermost one was no training."""
         if is_outermost or self._variables is None:
-            self._variables, self._known = dict(self._namespace), {}
-            self._rewinds = [remember(self._values_in_reach())]
+            self._variables = {name: self._namespace.get(name, _UNSET) for name in self._names_in_reach()}
+            values = list(self._variables.values())
+            # An object of the user's own class may hold the model.
+            holders = [getattr(value, "__dict__", None) for value in values if type(value).__module__ == "__main__"]
+            self._rewinds, self._known = [remember([*values, *holders])], {}
         if weights is not None and id(weights) not in self._known:
             self._known[id(weights)] = weights
             self._rewinds.append(remember([weights]))
@@ -33,26 +41,22 @@ class KernelState:
     def put_back(self) -> None:
         for rewind in reversed(self._rewinds):
             rewind()
-        if self._variables is not None:
-            for name in self._namespace.keys() - self._variables.keys():
-                del self._namespace[name]
-            self._namespace.update(self._variables)
+        for name, value in (self._variables or {}).items():
+            if value is _UNSET:
+                self._namespace.pop(name, None)
+            else:
+                self._namespace[name] = value
 
-    def _values_in_reach(self) -> list[object]:
-        """Return the variables that the cell names, or that the functions of earlier cells which it names do."""
-        waiting, found = list(_names_in(compile(self._source, "<cell>", "exec"))), {}
+    def _names_in_reach(self) -> set[str]:
+        """Return the names that the cell uses, or that the functions of earlier cells which it names do."""
+        waiting, found = re.findall(r"\w+", self._source), set()  # By words, since a magic holds its code as text.
         while waiting:
             name = waiting.pop()
-            if name in self._namespace and name not in found:
-                found[name] = value = self._namespace[name]
-                waiting += [inner for function in _functions_of([value]) for inner in _names_in(function.__code__)]
-        # An object of the user's own class may hold the model.
-        holders = [
-            vars(value)
-            for value in found.values()
-            if type(value).__module__ == "__main__" and hasattr(value, "__dict__")
-        ]
-        return [*found.values(), *holders]
+            if name not in found:
+                found.add(name)
+                functions = _functions_of([self._namespace.get(name)])
+                waiting += [inner for function in functions for inner in _names_in(function.__code__)]
+        return found
 
 
 def hook_earlier_cells(namespace: dict[str, object], patches: Patches) -> None:
@@ -78,10 +82,15 @@ def _functions_of(values: Iterable[object]) -> Iterator[FunctionType]:
     for value in values:
         owner = value if isinstance(value, type) else type(value)
         members = [value, *(vars(owner).values() if owner.__module__ == "__main__" else ())]
-        for member in filter(inspect.isfunction, members):
-            function = inspect.unwrap(member)
+        for member in members:
+            function = inspect.unwrap(member) if _is_wrapper(member) else member
             if inspect.isfunction(function) and is_cell(function.__code__.co_filename):
                 yield function
+
+
+def _is_wrapper(value: object) -> TypeGuard[Callable[..., object]]:
+    """A decorator or a compiler has made it. Asking any object for the attribute could wake a lazy one."""
+    return callable(value) and "__wrapped__" in getattr(value, "__dict__", {})
 
 
 def _codes_in(code: CodeType) -> Iterator[CodeType]:

@@ -11,7 +11,7 @@ import psutil
 import pydantic
 
 from dsource.errors import DsourceError
-from dsource.files import write_text
+from dsource.files import for_real, write_text
 from dsource.store.format import MANIFEST, SPLITS, Manifest, Origin
 from dsource.store.origin import changes_since
 from dsource.store.writing import SplitState, SplitWriter
@@ -105,6 +105,9 @@ class Draft:
             for file in [file for file in folder.glob("*.npy") if file.name not in used]:
                 file.unlink()
         write_text(self._store / MANIFEST, finished.model_dump_json(indent=1))
+        for_real(self._replace_output)
+
+    def _replace_output(self) -> None:
         check_output(self._output)
         shutil.rmtree(self._folder / "replaced", ignore_errors=True)
         if self._output.exists():
@@ -123,7 +126,7 @@ class Draft:
         return is_useful
 
     def discard(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        for_real(lambda: shutil.rmtree(self._folder, ignore_errors=True))
 
     def _save(self) -> None:
         for split, (signature, writer) in self._writers.items():

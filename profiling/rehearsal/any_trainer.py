@@ -137,7 +137,7 @@ class StepWatcher:
             return
         rehearsal.roles.learn_step(frames, is_traced=step.is_traced)
         self._on_lines(lines)
-        if step.weights is not None:
+        if step.weights is not None and not step.is_traced:
             rehearsal.host.before_training(step.weights, is_outermost=False)
         self._timeline.switch(before)
         if loop is None or not loop.rounds:

@@ -182,7 +182,9 @@ class Announcing(Rows):
         return super().__getitem__(index)
 before = state()
 """)
-    cell = kernel.run("%%dsource profile --duration 20s\nmodel.fit(Announcing())\nreached = 1", interrupt_at="training")
+    cell = kernel.run(
+        "%%dsource profile -v --duration 20s\nmodel.fit(Announcing())\nreached = 1", interrupt_at="training"
+    )
     assert cell.error == "KeyboardInterrupt"
     reads = kernel.value("Announcing.reads")
     time.sleep(0.3)
@@ -197,7 +199,7 @@ before = state()
         ("%%dsource check --nothing\npass", "No such option"),
         ("%%dsource check\npass", "ended without calling Model.fit"),
         ("%%dsource check\n\n1 / 0", "cell In[{}], line 3\n    1 / 0"),
-        ("%%dsource check\nmodel.train_on_batch(x, y)", "trains without calling Model.fit"),
+        ("%%dsource check\nmodel.train_on_batch(x, y)", "training in a loop"),
     ],
 )
 def test_a_mistake_is_explained_and_fails_the_cell(kernel, code, expected):

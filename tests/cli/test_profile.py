@@ -70,12 +70,12 @@ def test_json_on_standard_output_has_the_fixed_keys_and_nothing_else(script):
 @pytest.mark.parametrize(
     "data", ["x, y, batch_size=8", "Pages()", "batches(0)", "tf.data.Dataset.from_tensors((x[:8], y[:8]))"]
 )
-def test_a_script_is_profiled_at_its_first_fit(script, tmp_path, data):
-    done = profile(script(f"network().fit({data})\nraise AssertionError"), "--json", tmp_path / "run.json")
+def test_a_script_is_profiled_at_its_fit(script, tmp_path, data):
+    done = profile(script(f"network().fit({data}, steps_per_epoch=1, epochs=4)"), "--json", tmp_path / "run.json")
     assert done.exit_code == 0, done.output
     result = json.loads((tmp_path / "run.json").read_text())
     assert (result["consumer"], result["batch_size"]) == ("net", 8)
-    assert done.stdout.lower().startswith(result["verdict"])
+    assert done.stdout.startswith("The run will take")
 
 
 def test_per_example_methods_can_be_timed(script):

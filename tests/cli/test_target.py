@@ -192,6 +192,6 @@ def test_script_chooses_its_backend(project):
         'import os, sys\nos.environ["KERAS_BACKEND"] = "jax"\nsys.modules["tensorflow"] = None\n'
         "import keras, numpy as np\nprint(keras.backend.backend())\nkeras.Sequential().fit(np.ones((4, 2)), np.ones(4))"
     )
-    command = [sys.executable, "-m", "dsource.cli", "show", str(project / "train.py"), "-o", "grid.png"]
+    command = [sys.executable, "-m", "dsource.cli", "show", "-v", str(project / "train.py"), "-o", "grid.png"]
     done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "KERAS_BACKEND": "tensorflow"})
-    assert (done.returncode, done.stderr.split()[-1:]) == (0, ["jax"]), done.stderr
+    assert done.returncode == 0 and "jax" in done.stderr.splitlines(), done.stderr

@@ -8,7 +8,7 @@ import pytest
 from dsource import DsourceError
 from dsource.profiling import ProfiledLoader
 from dsource.profiling.measure.analysis import Samples, estimate
-from dsource.profiling.monitor.read_ahead import HeldBatches, LoopRounds
+from dsource.profiling.rehearsal.read_ahead import HeldBatches, LoopRounds
 
 
 def numbered(count, delay=0.0):

@@ -37,8 +37,8 @@ def test_waste_is_saved_and_older_files_have_none(profile, compiling, tmp_path):
 
 def test_a_run_that_compiles_does_not_read_as_healthy(compiling):
     text, page = shown(compiling), compiling.to_html()
-    assert text.startswith("Recompiling: 60% of each epoch")
-    assert text.index("train.py:7") < text.index("Pad to [64, 128].") < text.index("20% of each epoch")
+    assert text.startswith("Recompiling: 60% of the training")
+    assert text.index("train.py:7") < text.index("Pad to [64, 128].") < text.index("20% of the training")
     assert "<h1>Recompiling</h1>" in page
     assert "ds-answer ds-bad" in page
     assert "pad(&lt;b&gt;)" in page
