@@ -103,6 +103,7 @@ def _proved(tuning: Tuning, patch: Patch, proof: Proof, folder: Path, *, reorder
 def _settings_of(operations: list[Operation]) -> dict[str, object]:
     """Return the numbers and flags that the edits set. Of several for one name, it is the last."""
     values = {name: value for each in operations for name, value in getattr(each, "values", {}).items()}
+    values.pop("deterministic", None)  # tf.data keeps it in another form, and no setting can override it.
     return {name: value for name, value in values.items() if isinstance(value, int)}
 
 

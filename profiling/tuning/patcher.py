@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from dsource.pipeline.construction import Made
-from dsource.profiling.tuning.safety.inspection import Surroundings
+from dsource.profiling.tuning.safety.surroundings import Surroundings
 from dsource.profiling.tuning.safety.watch import Watch
 from dsource.profiling.tuning.source import operations as ops
 from dsource.profiling.tuning.source.callers import Callers

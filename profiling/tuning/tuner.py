@@ -32,8 +32,8 @@ from dsource.profiling.tuning.reader import Reader
 from dsource.profiling.tuning.request import Request, batched_for_model, training, waiting_trainer
 from dsource.profiling.tuning.results import results_of
 from dsource.profiling.tuning.safety import generators
-from dsource.profiling.tuning.safety.inspection import Surroundings
 from dsource.profiling.tuning.safety.reach import Reach
+from dsource.profiling.tuning.safety.surroundings import Surroundings
 from dsource.profiling.tuning.safety.watch import Watch, users_frames
 from dsource.profiling.tuning.search import Search
 from dsource.profiling.tuning.settings import Settings, budget_in_bytes

@@ -20,7 +20,8 @@ from dsource.profiling.tuning.observations import Observation, observe
 from dsource.profiling.tuning.reader import Reader
 from dsource.profiling.tuning.safety.draws import Contention, contention
 from dsource.profiling.tuning.safety.hazard import Hazard
-from dsource.profiling.tuning.safety.inspection import Code, Inspection, Surroundings
+from dsource.profiling.tuning.safety.inspection import Code, Inspection
+from dsource.profiling.tuning.safety.surroundings import Surroundings
 from dsource.profiling.tuning.search import Fix, Place
 from dsource.profiling.tuning.settings import Settings
 from dsource.profiling.tuning.source.operations import Anchor, Call
@@ -124,8 +125,8 @@ class Knobs(abc.ABC):
         ]
         return [value for value in alike if getattr(value, name, None) == getattr(self.data, name, None)]
 
-    def unseen_others(self) -> str | None:
-        """Return why a library may give the edit to a loader that is not on record."""
+    def unseen_others(self, call: Anchor) -> str | None:
+        """Return why an edit at that call may reach a loader that is not on record."""
         return None
 
     def is_like_product(self, value: object) -> bool:

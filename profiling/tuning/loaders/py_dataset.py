@@ -18,7 +18,7 @@ from dsource.profiling.tuning.safety.draws import Contention
 from dsource.profiling.tuning.safety.hazard import Hazard
 from dsource.profiling.tuning.safety.inspection import Code
 from dsource.profiling.tuning.safety.moments import Moment
-from dsource.profiling.tuning.source.operations import Call, CallBase, Operation, SetArguments, SetAttributes
+from dsource.profiling.tuning.source.operations import Anchor, Call, CallBase, Operation, SetArguments, SetAttributes
 from dsource.usercode import definition_of
 
 _WAITING_WORKERS = (8, 32)
@@ -120,8 +120,25 @@ class PyDatasetKnobs(Knobs):
             return SetArguments(call=call_of(inner), words=words, values=values, present=present)
         words = edit_line(*line, instruction, keywords(values))
         call = Call(real_name(line.file), line.number, "__init__")
-        # Such a class's other objects are not on record.
-        return CallBase(call=call, words=words, values=values, needs_one_use=True)
+        return CallBase(call=call, words=words, values=values, suits_any_pipeline=True)
+
+    def others(self, call: Anchor) -> list[object]:
+        if self.callers_of(self.data):
+            return super().others(call)
+        # Its class never calls PyDataset's constructor, so its objects are known only from being read.
+        read = {id(root): root for reach in self.surroundings.watch.before for root in reach.roots}
+        return [each for each in read.values() if isinstance(each, type(self.data)) and each is not self.data]
+
+    def unseen_others(self, call: Anchor) -> str | None:
+        if self.callers_of(self.data) or not isinstance(call, Call):
+            return None
+        project = self.surroundings.project
+        constructor = project.place_of(call).function
+        uses = project.uses(constructor) if constructor else []
+        if len(uses) > 1 + len(self.others(call)):
+            places = " and ".join(map(str, uses))
+            return f"`{type(self.data).__name__}` is used at {places}, and the script did not read all of those."
+        return None
 
     def _is_own_init(self, caller: Caller) -> bool:
         return caller.frame.f_code.co_name == "__init__" and caller.frame.f_locals.get("self") is self.data

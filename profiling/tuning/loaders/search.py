@@ -17,7 +17,7 @@ from dsource.profiling.tuning.observations import difference
 from dsource.profiling.tuning.patcher import Patcher
 from dsource.profiling.tuning.reader import Reader
 from dsource.profiling.tuning.safety.hazard import Hazard
-from dsource.profiling.tuning.safety.inspection import Surroundings
+from dsource.profiling.tuning.safety.surroundings import Surroundings
 from dsource.profiling.tuning.search import Place, Search
 from dsource.profiling.tuning.settings import Settings
 from dsource.profiling.tuning.source.operations import AlsoSet
@@ -90,7 +90,7 @@ class LoaderSearch(Search[Values, Step]):
             harm = self._harm_to(self._others[key], fix, values)
             if harm:
                 return f"The edit reaches another loader too. {harm}"
-        return self.knobs.unseen_others()
+        return self.knobs.unseen_others(fix.operations[0].call)
 
     def _harm_to(self, knobs: Knobs, step: Step, values: Values) -> str | None:
         try:

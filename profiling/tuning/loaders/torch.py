@@ -262,7 +262,7 @@ class TorchKnobs(Knobs):
             other for other in super().others_with(name) if getattr(other, "dataset", None) is not self.data.dataset
         ]
 
-    def unseen_others(self) -> str | None:
+    def unseen_others(self, call: Anchor) -> str | None:
         evaluates = any(True for _ in self.surroundings.project.documents(["eval_dataset"]))
         if self._training_arguments and evaluates and not self.others(None):
             return "Trainer gives its evaluation the same settings, and that did not run, so dsource cannot examine it."

@@ -73,7 +73,8 @@ def _paths_written_by(place: Place) -> list[cst.CSTNode] | None:
     if name in ("write_text", "write_bytes", "unlink", "symlink_to"):
         return receiver
     meanings = place.document.imported(call.func)
-    if _WRITES_A_PATH.fullmatch(name) or any(map(_CHANGES_FILES.fullmatch, meanings)):
+    is_a_librarys_writer = name.startswith("write") and any(not each.startswith(("sys.", "tqdm")) for each in meanings)
+    if is_a_librarys_writer or _WRITES_A_PATH.fullmatch(name) or any(map(_CHANGES_FILES.fullmatch, meanings)):
         return arguments
     return [] if any(map(_RUNS_A_PROGRAM.fullmatch, meanings)) else None
 

@@ -3,50 +3,22 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 
-import libcst as cst
-
-from dsource.pipeline.construction import Caller, real_name
+from dsource.pipeline.construction import real_name
 from dsource.profiling.tuning.safety import cures, disk, generators
 from dsource.profiling.tuning.safety.hazard import Hazard
-from dsource.profiling.tuning.safety.moments import Moment, Moments, heading
+from dsource.profiling.tuning.safety.moments import Moment
 from dsource.profiling.tuning.safety.probe import Findings, Read, Shared, probe
-from dsource.profiling.tuning.safety.reach import LOCKS, Change, Reach, codes_in
-from dsource.profiling.tuning.safety.watch import Watch
-from dsource.profiling.tuning.safety.writes import Touching, Values, Write, is_local, is_self, writes_in
-from dsource.profiling.tuning.source.document import last_name, walk
-from dsource.profiling.tuning.source.draft import Sources
-from dsource.profiling.tuning.source.operations import Call
-from dsource.profiling.tuning.source.uses import Place, Project, name_of, root_of
+from dsource.profiling.tuning.safety.reach import Change, Reach
+from dsource.profiling.tuning.safety.reading import Reading
+from dsource.profiling.tuning.safety.surroundings import Surroundings
 from dsource.usercode import Line
 
 _SEEDING = re.compile(r"seed|manual_seed|set_?state|set_rng_state|set_random_seed|seed_everything")
-_FILLS_ONCE = re.compile(r"\bnot in\b|\bis None\b|\bnot\b")
 _WHEN = {Moment.AFTER: "after training", Moment.BETWEEN_EPOCHS: "between epochs", Moment.ANY_STEP: "during training"}
-
-
-class Surroundings:
-    """The script around the loaders: its source, when its parts run, and what it was seen to do."""
-
-    def __init__(self, project: Project, watch: Watch, training: Line | None, frames: Sequence[FrameType] = ()) -> None:
-        self.project, self.watch, self._training = project, watch, training
-        self.values = Values(project, [*watch.frames, *frames])
-
-    @classmethod
-    def unknown(cls) -> "Surroundings":
-        return cls(Project(Sources({}), []), Watch(), None)
-
-    @functools.cached_property
-    def moments(self) -> Moments:
-        return Moments(self.project, self._training, self.values)
-
-    def repeats_each_epoch(self, callers: Sequence[Caller]) -> bool:
-        """Return whether one of these calls is inside the script's loop over its epochs."""
-        return any(self.moments.repeats_each_epoch(Call(each.file, each.line, "", each.end)) for each in callers)
 
 
 @dataclass(frozen=True)
@@ -65,6 +37,7 @@ class Inspection:
     def __init__(self, code: Code, surroundings: Surroundings) -> None:
         self._code, self._around = code, surroundings
         self.reach = Reach(code.roots)
+        self._source = Reading(self.reach, surroundings)
 
     @functools.cached_property
     def findings(self) -> Findings:
@@ -96,17 +69,17 @@ class Inspection:
         """The hazard of running on a thread of its own, while the script may draw from the same seeded generator."""
         for shared in self.seeded_draws():
             # Keras draws from Python's own generator whenever it builds a layer.
-            if shared.path == "random" or self._reads_elsewhere(shared.name or "random", least):
+            if shared.path == "random" or self._source.reads_elsewhere(shared.name or "random", least):
                 reason = f"The run is seeded, and the script draws from `{shared.path}` too, then in no fixed order."
                 return Hazard(reason, self.line_of(shared), *cures.generator_for_each_example())
         return None
 
     def while_changed(self, least: Moment) -> Hazard | None:
         """The hazard of missing what the script changes in memory at that moment or more often."""
-        for write, moment in self._scripts_writes:
+        for write, moment in self._source.scripts_writes:
             if moment >= least:
                 return Hazard(f"The script changes `{write.code}` {_WHEN[moment]}, which this would miss.", write.line)
-        explained = {write.name for write, _ in self._scripts_writes}
+        explained = {write.name for write, _ in self._source.scripts_writes}
         for change in self._scripts_changes():
             if change.name not in explained and not self._is_changed_in_place(change):
                 reason = f"`{change.path}` changed while the script trained, which this would miss."
@@ -120,8 +93,8 @@ class Inspection:
         files: dict[str, tuple[Line | None, Moment]] = {}
         untold: list[Line] = []
         timed: dict[Line, Moment] = {}
-        for write, moment in self._file_writes:
-            line = Line(write.call.document.file, write.call.line)
+        for write, moment in self._source.file_writes:
+            line = write.call.source_line
             timed[line] = moment
             files |= dict.fromkeys(write.files() if moment >= least else (), (line, moment))
             has_run = any(each and _real(each) == line for each in written.values())
@@ -131,7 +104,7 @@ class Inspection:
             moment = timed.get(_real(writer), Moment.ANY_STEP) if writer else Moment.ANY_STEP
             if file not in files and (moment >= least or moment is Moment.NEVER) and Path(file).is_file():
                 files[file] = (writer, moment or Moment.ANY_STEP)
-        files = {file: cause for file, cause in files.items() if not self._is_own_line(cause[0])}
+        files = {file: cause for file, cause in files.items() if not self._source.is_own_line(cause[0])}
         for file in sorted(disk.read_among(files, lambda: self._code.read(1))):
             writer, moment = files[file]
             return Hazard(f"The script rewrites {Path(file).name} {_WHEN[moment]}, which this would miss.", writer)
@@ -141,10 +114,10 @@ class Inspection:
 
     def seeded_draws(self) -> list[Shared]:
         """Return the generators that the code draws from, of those that may have been seeded."""
-        known = {id(each): each for each in generators.global_generators().values()}
-        known |= {key: held.value for key, held in self.reach.generators.items()}
+        # By their paths, since a worker may have made one anew.
+        known = generators.global_generators() | {held.path: held.value for held in self.reach.generators.values()}
         watch = self._around.watch
-        return [each for each in self.findings.drawn if each.key not in known or watch.may_be_seeded(known[each.key])]
+        return [each for each in self.findings.drawn if each.path not in known or watch.may_be_seeded(known[each.path])]
 
     def line_of(self, shared: Shared) -> Line | None:
         names = [shared.name] if shared.name else ["random", "rand", "randn", "randint", "transform"]
@@ -155,27 +128,26 @@ class Inspection:
     def _on_threads(self) -> Iterator[Hazard]:
         findings = self.findings
         for handle in findings.handles:
-            if not handle.locks_itself and not self._is_always_locked(handle.name):
+            if not handle.locks_itself and not self._source.is_always_locked(handle.name):
                 yield self._sharing(handle, "threads")
         if not findings.handles:
             yield from self._hidden_files("threads")
         yield from self._rewriting()
-        seeding = [use for use in self._mentions(_SEEDING) if use.call]
+        seeding = [use for use in self._source.mentions(_SEEDING) if use.call]
         if findings.reseeds or seeding:
-            line = _line(seeding[0]) if seeding else None
+            line = seeding[0].source_line if seeding else None
             reason = "The threads would reseed each other's generator."
             yield Hazard(reason, line, *cures.generator_for_each_example())
         changed = [change for change in findings.changes if not change.only_fills or change in self._numbering()]
         for change in changed:
-            is_count = change.number is not None and self._is_only_counted(change.name)
+            is_count = change.number is not None and self._source.is_only_counted(change.name)
             if not is_count and change.name not in self._code.harmless:
                 reason = f"The threads would overwrite each other's `{change.path}`."
                 is_buffer = change not in findings.history and change.number is None
-                yield Hazard(
-                    reason, self._line_of_change(change), *(cures.own_buffer(change.name) if is_buffer else ())
-                )
-        for write in self._own_writes:
-            if not (self._fills_once(write) or self._is_only_counted(write.name)):
+                cure = cures.own_buffer(change.name) if is_buffer else ()
+                yield Hazard(reason, self._line_of_change(change), *cure)
+        for write in self._source.own_writes:
+            if not (self._source.fills_once(write) or self._source.is_only_counted(write.name)):
                 yield Hazard(f"The threads would overwrite each other's `{write.code}`.", write.line)
         for shared in self.seeded_draws():
             reason = f"The run is seeded, and the threads would draw from `{shared.path}` in no fixed order."
@@ -197,8 +169,8 @@ class Inspection:
                 yield Hazard(reason, self._line_of_change(change))
         for change in findings.changes:
             is_users = not change.only_fills and self.reach.line_of(change.name)
-            for use in self._reads_elsewhere(change.name, Moment.AFTER) if is_users else ():
-                yield Hazard(f"The script would no longer see the changes to `{change.path}`.", _line(use))
+            for use in self._source.reads_elsewhere(change.name, Moment.AFTER) if is_users else ():
+                yield Hazard(f"The script would no longer see the changes to `{change.path}`.", use.source_line)
 
     def _sharing(self, handle: Shared, sharers: str) -> Hazard:
         line = self.reach.line_of(handle.name)
@@ -221,12 +193,16 @@ class Inspection:
     def _history(self) -> Iterator[tuple[str, Line | None]]:
         """Yield the state through which an example may depend on those that were read before it."""
         for change in (*self.findings.history, *self._numbering()):
-            if not self._is_only_counted(change.name) and change.name not in self._code.harmless:
+            if not self._source.is_only_added_to(change.name) and change.name not in self._code.harmless:
                 yield change.path, self._line_of_change(change)
         for held in self.reach.iterators():
             yield held.path, self.reach.line_of(held.name)
-        for write in self._own_writes:
-            if write.accumulates and not self._is_only_counted(write.name):
+        seen = {change.name for change in self.findings.changes}
+        for write in self._source.own_writes:
+            # What only some calls set, such as a new order at an epoch's end, is there for the later ones.
+            is_occasional = write.name not in seen or self._source.redraws(write)
+            is_kept = write.accumulates or (is_occasional and self._source.is_on_another_condition(write))
+            if is_kept and not self._source.is_only_added_to(write.name):
                 yield write.code, write.line
 
     def _numbering(self) -> list[Change]:
@@ -237,104 +213,14 @@ class Inspection:
         """Return whether a file that each worker opens for itself may by then be open in the script's process."""
         holders = {change.holder for change in self.findings.changes if change.only_fills}
         holders |= {change.holder for change in self._around.watch.changes if change.name == handle.name}
-        is_checked = "getpid" in self.reach.names
-        return not is_checked and any(
-            sum(key in each.held for each in self._around.watch.before) > 1 for key in holders
-        )
-
-    @functools.cached_property
-    def _first_lines(self) -> frozenset[Line]:
-        codes = [code for function in self.reach.functions for code in codes_in(function.__code__)]
-        return frozenset(Line(real_name(code.co_filename), code.co_firstlineno) for code in codes)
-
-    @functools.cached_property
-    def _functions(self) -> list[Place]:
-        found = []
-        for document in self._around.project.documents([""], {line.file for line in self._first_lines}):
-            for node in walk(document.module):
-                place = Place(document, node)
-                is_function = isinstance(node, cst.FunctionDef | cst.Lambda)
-                if is_function and any(Line(document.file, number) in self._first_lines for number in heading(place)):
-                    found.append(place)
-        nodes = {place.node for place in found}
-        return [place for place in found if nodes.isdisjoint(place.document.ancestors(place.node))]
-
-    def _is_own_line(self, line: Line | None) -> bool:
-        spans = [(each.document.file, each.document.lines_of(each.node)) for each in self._functions]
-        return line is not None and any(file == real_name(line.file) and line.number in span for file, span in spans)
-
-    @functools.cached_property
-    def _touches(self) -> Touching:
-        return Touching(self.reach, self._around.values)
-
-    @functools.cached_property
-    def _own_writes(self) -> list[Write]:
-        """What the code's source changes outside its own variables, also on branches that the probe did not take."""
-        found = []
-        for function in self._functions:
-            for write in writes_in(function):
-                root = write.target.at(root_of(write.target.node))
-                is_new_object = is_self(root) and name_of(function) == "__init__"
-                is_outside = isinstance(root.node, cst.Name) and (is_self(root) or not is_local(root))
-                if is_outside and not is_new_object and self._touches(write):
-                    found.append(write)
-        return found
-
-    def _mentions(self, name: str | re.Pattern[str], places: Sequence[Place] | None = None) -> list[Place]:
-        pattern = re.compile(re.escape(name)) if isinstance(name, str) else name
-        found = []
-        for place in self._functions if places is None else places:
-            for node in walk(place.node):
-                is_mention = isinstance(node, cst.Name | cst.Attribute) and pattern.fullmatch(last_name(node) or "")
-                is_label = getattr(place.document.parent(node), "attr", None) is node if is_mention else False
-                if is_mention and not is_label:
-                    found.append(place.at(node))
-        return found
-
-    def _is_only_counted(self, name: str) -> bool:
-        """Return whether the code only adds to it, so that no example can depend on it."""
-        mentions = [use for use in self._mentions(name) if not isinstance(use.parent, cst.NameItem)]
-        counting = [use for use in mentions if isinstance(use.parent, cst.AugAssign) and use.parent.target is use.node]
-        return bool(mentions) and mentions == counting
-
-    def _is_always_locked(self, name: str) -> bool:
-        """Return whether each function that uses it does so within one `with` block of a lock."""
-        locks = {held.name for held in self.reach.held.values() if isinstance(held.value, LOCKS)}
-        blocks = {use.around(cst.With) for use in self._mentions(name)}
-        items = [getattr(block and block.node, "items", ()) for block in blocks]
-        return len(blocks) == 1 and any(last_name(item.item) in locks for item in items[0])
-
-    def _fills_once(self, write: Write) -> bool:
-        """Return whether it is the one write under a test such as `if key not in self.cache`."""
-        condition = write.target.around(cst.If)
-        if condition is None or write.accumulates or not isinstance(condition.node, cst.If):
-            return False
-        test = condition.document.code(condition.node.test)
-        is_alone = sum(other.target.around(cst.If) == condition for other in self._own_writes) == 1
-        return is_alone and write.name in test and bool(_FILLS_ONCE.search(test))
+        is_shared = any(sum(key in each.held for each in self._around.watch.before) > 1 for key in holders)
+        return is_shared and "getpid" not in self.reach.names
 
     def _line_of_change(self, change: Change) -> Line | None:
-        written = next((write.line for write in self._own_writes if write.name == change.name), None)
+        written = next((write.line for write in self._source.own_writes if write.name == change.name), None)
         return written or self.reach.line_of(change.name)
 
-    def _reads_elsewhere(self, name: str, least: Moment) -> list[Place]:
-        modules = [Place(document, document.module) for document in self._around.project.documents([name])]
-        reads = [use for use in self._mentions(name, modules) if use.document.is_read(use.node)]
-        reads = [use for use in reads if not self._is_own_line(_line(use))]
-        return [use for use in reads if self._around.moments.of(use, self._first_lines) >= least]
-
     # What the script does.
-
-    @functools.cached_property
-    def _scripts_writes(self) -> list[tuple[Write, Moment]]:
-        """The statements that change what the code reads, with the most frequent first."""
-        found = []
-        for document in self._around.project.documents(self._touches.names if self.reach.held else ()):
-            for write in filter(self._touches, writes_in(Place(document, document.module))):
-                moment = self._around.moments.of(write.target, self._first_lines)
-                if moment:
-                    found.append((write, moment))
-        return sorted(found, key=lambda pair: -pair[1])
 
     def _scripts_changes(self) -> list[Change]:
         """Return what changed in the rehearsal, without what the code changes itself."""
@@ -343,27 +229,15 @@ class Inspection:
         seen = [change for change in seen if not change.only_fills or self.reach.line_of(change.name)]
         if not seen:
             return []
-        own = {change.name for change in self.findings.changes} | {write.name for write in self._own_writes}
+        own = {change.name for change in self.findings.changes} | {write.name for write in self._source.own_writes}
         return [change for change in seen if change.name not in own]
 
     def _is_changed_in_place(self, change: Change) -> bool:
         """Return whether a write that was found changes that very object, under another name."""
         with contextlib.suppress(KeyError):
             value = self.reach.held[change.holder].value
-            return any(self._around.values.of(write.target) is value for write, _ in self._scripts_writes)
+            return any(self._around.values.of(write.target) is value for write, _ in self._source.scripts_writes)
         return False
-
-    @functools.cached_property
-    def _file_writes(self) -> list[tuple[disk.FileWrite, Moment]]:
-        found = []
-        for document in self._around.project.documents(disk.WRITING_WORDS):
-            for write in disk.file_writes_in(Place(document, document.module), self._around.values):
-                found.append((write, self._around.moments.of(write.call, self._first_lines)))
-        return found
-
-
-def _line(place: Place) -> Line:
-    return Line(place.document.file, place.line)
 
 
 def _real(line: Line) -> Line:

@@ -12,6 +12,7 @@ import inspect
 import io
 import logging
 import mmap
+import os
 import pickle
 import sys
 import threading
@@ -181,6 +182,8 @@ class Reach:
         held.is_librarys = held.is_vouched_for = held.locks_itself = False
         self.functions.append(function)
         self.names |= names
+        if not names.isdisjoint({"environ", "getenv"}):
+            self._pending.append(Held(os.environ, "os.environ", "environ"))
         self._reads_any |= not names.isdisjoint(_READS_ANY_ATTRIBUTE)
         defaults = [
             *zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import libcst as cst
+import numpy as np
 from libcst.metadata import FunctionScope, GlobalScope
 
 from dsource.pipeline.construction import real_name
@@ -46,7 +47,7 @@ class Write:
 
     @property
     def line(self) -> Line:
-        return Line(self.target.document.file, self.target.line)
+        return self.target.source_line
 
 
 def writes_in(place: Place) -> Iterator[Write]:
@@ -219,13 +220,15 @@ class Touching:
             return self._reach.reads(value, name)
         if is_self(holder) and self._is_of_a_reached_class(holder):
             return name in self._attributes | self._reach.names
-        return name in self._attributes and not is_self(holder)
+        sources = " ".join(origin.document.code(origin.node) for origin in self._values.origins(holder))
+        is_a_weight = "parameters()" in sources  # Its `data` is not that of a data set.
+        return name in self._attributes and not is_self(holder) and not is_a_weight
 
     def _holds(self, place: Place, trail: int) -> bool:
         value, node = self._values.of(place), place.node
         if value is not UNKNOWN:
             is_held = id(value) in self._reach.held or id(value) in self._reach.generators
-            is_view = getattr(value, "base", None) is not None and id(getattr(value, "base", None)) in self._reach.held
+            is_view = isinstance(value, np.ndarray) and id(value.base) in self._reach.held
             return (is_held or is_view) and not isinstance(value, types.ModuleType)
         if isinstance(node, cst.Subscript):
             return self._holds(place.at(node.value), trail)

@@ -13,6 +13,7 @@ from dsource.cells import is_cell, place, typed_lines
 from dsource.profiling.tuning.source.document import Document, dotted, last_name, walk
 from dsource.profiling.tuning.source.draft import Sources
 from dsource.profiling.tuning.source.operations import Call, CannotWrite
+from dsource.usercode import Line
 
 _MOST_NEIGHBOURS = 200
 
@@ -27,6 +28,10 @@ class Place:
     @property
     def line(self) -> int:
         return self.document.line_of(self.node) or 1
+
+    @property
+    def source_line(self) -> Line:
+        return Line(self.document.file, self.line)
 
     @property
     def parent(self) -> cst.CSTNode:

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from dsource.profiling.tuning.reader import Reader
 from dsource.profiling.tuning.safety.hazard import Hazard
-from dsource.profiling.tuning.safety.inspection import Code, Inspection, Surroundings
+from dsource.profiling.tuning.safety.inspection import Code, Inspection
 from dsource.profiling.tuning.safety.moments import Moment
+from dsource.profiling.tuning.safety.surroundings import Surroundings
 from dsource.profiling.tuning.settings import Settings
 from dsource.profiling.tuning.tfdata.callbacks import roots_of
 from dsource.profiling.tuning.tfdata.copies import PlanCopier
@@ -31,7 +32,9 @@ class Hazards:
         if not any(map(_reads_from_outside, cached.walk(inner=True))):
             return None
         inspection = self._inspection(cached.stages())
-        return inspection.while_changed(Moment.AFTER) or inspection.while_rewritten(Moment.AFTER)
+        hazard = inspection.while_changed(Moment.AFTER) or inspection.while_rewritten(Moment.AFTER)
+        runs_python = any(stage.effects.runs_python for stage in cached.stages())
+        return hazard or (inspection.in_another_order() if runs_python else None)
 
     def _all(self, plan: PlanStage, proposal: Proposal) -> Iterator[Hazard | None]:
         yield self.on_threads(proposal.parallel)

@@ -16,7 +16,7 @@ from dsource.profiling.probes.tfdata.costs import costs_of
 from dsource.profiling.tuning.patcher import Patcher
 from dsource.profiling.tuning.reader import Reader
 from dsource.profiling.tuning.safety.hazard import Hazard
-from dsource.profiling.tuning.safety.inspection import Surroundings
+from dsource.profiling.tuning.safety.surroundings import Surroundings
 from dsource.profiling.tuning.search import Place, Search, Win
 from dsource.profiling.tuning.settings import Settings
 from dsource.profiling.tuning.source.operations import AlsoSet, SetArguments

@@ -16,7 +16,7 @@ from dsource.pipeline.tfdata.hooks import site_of
 from dsource.pipeline.tfdata.stage import TfStage, read_pipeline, unwrap
 from dsource.profiling.tuning.changes import REMADE
 from dsource.profiling.tuning.safety.hazard import Hazard
-from dsource.profiling.tuning.safety.inspection import Surroundings
+from dsource.profiling.tuning.safety.surroundings import Surroundings
 from dsource.profiling.tuning.source.operations import AlsoSet, Anchor, Call, Insert, Move, Operation, SetArguments
 from dsource.profiling.tuning.tfdata.edits import anchor
 from dsource.profiling.tuning.tfdata.hazards import Hazards

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import sys
 import textwrap
 import types
 from pathlib import Path
@@ -255,6 +256,7 @@ def test_sound_code_keeps_its_patch(loader, setup, body, expected):
         ("keras", "", "np.random.seed(i)\nreturn np.random.random()", "reseed each other's generator"),
         ("torch", "", "np.save('part.npy', i)\nreturn np.load('part.npy')", "overwrite each other's part.npy"),
         ("torch", "n = 0", "global n\nif i > 99:\n    n += 1\nreturn n", "its own copy of `n`"),
+        ("torch", "n = 0", "global n\nif i == 5:\n    n = random.random()\nreturn i + n", "its own copy of `n`"),
         ("torch", "fd = os.open('rows.bin', os.O_RDONLY)", "return os.lseek(fd, i, 0)", "the open file rows.bin"),
     ],
 )
@@ -342,6 +344,43 @@ def test_any_other_setting_is_named(value, arguments, reason):
     patched, results = tuned(script(CONFIGURED, READS_CONFIG), arguments=arguments)
     assert not patched
     assert reason in results.offers[0].obstacle
+
+
+LIBRARY = """
+    import dataclasses, torch
+    @dataclasses.dataclass
+    class TrainingArguments:
+        dataloader_num_workers: int = 0
+        dataloader_persistent_workers: bool = False
+        def __post_init__(self):
+            pass
+    def get_train_dataloader(rows, arguments):
+        return torch.utils.data.DataLoader(rows, 2, num_workers=arguments.dataloader_num_workers)
+    def prepare(loader):
+        return torch.utils.data.DataLoader(loader.dataset, batch_sampler=loader.batch_sampler)
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("get_train_dataloader(Rows(), TrainingArguments())", "TrainingArguments(dataloader_num_workers=2, data"),
+        ("prepare(torch.utils.data.DataLoader(Rows(), 2))", "(Rows(), 2, num_workers=2, persistent_workers=True))"),
+    ],
+)
+def test_a_loader_that_a_trainer_builds_is_set_in_the_users_call(monkeypatch, call, expected):
+    """The library stands for Transformers and Accelerate, which take seconds to import."""
+    folder = Path("site-packages", "transformers").absolute()
+    folder.mkdir(parents=True)
+    (folder / "__init__.py").touch()
+    (folder / "training_args.py").write_text(textwrap.dedent(LIBRARY))
+    monkeypatch.syspath_prepend(folder.parent)
+    for name in ("transformers", "transformers.training_args"):
+        monkeypatch.setitem(sys.modules, name, None)  # So that it is forgotten afterwards.
+        del sys.modules[name]
+    loader = LOADERS["torch"].replace("torch.utils.data.DataLoader(Rows(), 2)", call)
+    patched, _ = tuned(script(loader, "from transformers.training_args import *"), offers=False)
+    assert "".join(expected.split()) in "".join(patched[".py"].split())
 
 
 def test_memory_is_pinned_only_where_there_is_a_gpu(monkeypatch):

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -188,6 +189,17 @@ def test_the_patch_runs_in_fresh_processes_and_is_applied_through_a_link(tmp_pat
     assert Path("real.py").read_bytes().startswith(old[: old.index(b"    ds = tf")])
     assert Path("starts.log").read_text() == "x"
     assert not Path("best.keras").exists()
+
+
+def test_the_commands_own_process_leaves_gpu_memory_to_the_proofs(tune, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
+    made_up_device = (
+        "import os\n"
+        "assert os.environ['TF_FORCE_GPU_ALLOW_GROWTH'] == 'true', 'TensorFlow takes all the memory'\n"
+        "assert os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'] == 'false', 'JAX takes all the memory'\n"
+    )
+    assert tune(made_up_device + SCRIPT.format("x, y"), "--step-time", "1ms")["before_ms"] > 0
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "true"
 
 
 def test_arrays_have_nothing_to_rewrite(tune):
