@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from check_rates import read_fashion
 
 from dsource.profiling import check
 from dsource.sources import ArraySource, IdxSource
@@ -52,8 +51,8 @@ def seconds(build: Callable[..., dict[str, Any]], count: int) -> float:
 
 def fashion(folder: Path) -> None:
     """Check 6,000 pictures and then all of them, and print the time and the process's peak memory."""
-    images, labels = read_fashion(folder)
-    sources = {"6,000 pictures": arrays(images[:SMALL], labels[:SMALL])["data"], "all": IdxSource(folder)}
+    images, labels = IdxSource(folder).get_examples("train", range(SMALL))
+    sources = {"6,000 pictures": arrays(images, labels)["data"], "all": IdxSource(folder)}
     for name, data in sources.items():
         started, cpu_started = time.perf_counter(), time.process_time()
         audit = check(data, duration="10m")

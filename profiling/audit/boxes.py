@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import ndimage
 
 from dsource.nest import KeyPath
 from dsource.profiling.audit import pixels
@@ -44,12 +45,38 @@ class Scenes:
     @functools.cached_property
     def salience(self) -> np.ndarray:
         """How much each place stands out, from 0 to 1: by its colour against the usual one, or by an edge."""
+        both = self._cues[0] + self._cues[1]
+        return np.minimum(2 * both / np.maximum(both.max(axis=(1, 2), keepdims=True), 1e-20), 1)
+
+    def likeness_to_objects(self, form: str) -> np.ndarray:
+        """Return how much each place looks like those inside the boxes.
+
+        It is a linear model with a few weights, which cannot memorize a picture, and learns even if half the boxes
+        are wrong. What is usual at a place is taken off first, so it does not learn where boxes tend to be.
+        """
+        areas = covered(self.corners(form)).ravel()
+        weights = np.linalg.solve(self._products, self._terms @ areas)
+        return (weights @ self._terms).reshape(-1, SIDE, SIDE)
+
+    @functools.cached_property
+    def _cues(self) -> list[np.ndarray]:
+        """How unusual each place's colour is, its edges, its grain, its saturation, and each channel."""
         values = pixels.finite(self.images[..., :3])
         planes = np.stack([pixels.averaged(values[..., channel], SIDE) for channel in range(values.shape[-1])])
         unusual = np.abs(planes - np.median(planes, axis=(2, 3), keepdims=True)).sum(axis=0)
         edges = np.hypot(*np.gradient(planes, axis=(2, 3))).sum(axis=0)
-        both = unusual + edges
-        return np.minimum(2 * both / np.maximum(both.max(axis=(1, 2), keepdims=True), 1e-20), 1)
+        grain = pixels.averaged(np.abs(np.diff(np.diff(values.mean(axis=3), axis=1), axis=2)), SIDE)
+        return [unusual, edges, grain, np.ptp(planes, axis=0), *planes]
+
+    @functools.cached_property
+    def _terms(self) -> np.ndarray:
+        cues = np.stack([pixels.unit_rows(cue).reshape(cue.shape) for cue in [self.salience, *self._cues]])
+        terms = np.concatenate([cues, ndimage.uniform_filter(cues, (1, 1, 5, 5))])
+        return (terms - terms.mean(axis=1, keepdims=True)).reshape(len(terms), -1)
+
+    @functools.cached_property
+    def _products(self) -> np.ndarray:
+        return self._terms @ self._terms.T + 0.01 * len(self.images) * np.eye(len(self._terms), dtype=np.float32)
 
     def drawn(self, rows: np.ndarray, corners: np.ndarray) -> str:
         """Return a sheet of these pictures, with their boxes in red."""

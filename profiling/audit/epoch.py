@@ -132,7 +132,9 @@ class Epoch:
         if self.batched:
             length = elements.batch_length(list(leaves.values()))
         examples = []
-        if self.batched and (length is None or self._lists_examples):
+        labels = elements.unpack(element)[1]
+        has_records = isinstance(labels, tuple | list) and all(isinstance(part, Mapping) for part in labels)
+        if self.batched and (length is None or has_records or self._lists_examples):
             examples = _listed_examples(element)
         if examples:
             self._lists_examples = True

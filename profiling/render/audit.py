@@ -28,6 +28,8 @@ def render_audit(audit: AuditRecord) -> RenderableType:
     if audit.suspicions:
         joint = " and " if audit.findings else ", but "
         verdict = Text.assemble(verdict, joint, (counted(len(audit.suspicions), "suspicion"), "bold yellow"))
+    elif audit.copies and not audit.findings:
+        verdict = Text.assemble(verdict, ", but ", (f"{counted(len(audit.copies), 'pair')} of copies", "bold yellow"))
     headline = Text.assemble(verdict, " in ", plain(audit.target))
     faults = [_finding(finding, finding.code, "bold red") for finding in audit.findings]
     faults += [_finding(doubt, f"{doubt.code} (suspected)", "bold yellow") for doubt in audit.suspicions]

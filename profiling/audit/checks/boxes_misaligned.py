@@ -55,15 +55,15 @@ def _stated_form(data: ModeData, scenes: Scenes) -> str | None:
 
 
 def _mean_fit(scenes: Scenes, form: str) -> float:
-    return float(fits(scenes.salience, covered(scenes.corners(form))).mean())
+    return float(fits(scenes.likeness_to_objects(form), covered(scenes.corners(form))).mean())
 
 
 def _form_by_pictures(scenes: Scenes) -> str | None:
     """Return the form in which the boxes fit their own pictures best, if clearly better than they fit others."""
     gains = {}
     for form in FORMS:
-        areas = covered(scenes.corners(form))
-        own, others = (_fits_either_way(salience, areas) for salience in (scenes.salience, _others(scenes.salience)))
+        areas, objects = covered(scenes.corners(form)), scenes.likeness_to_objects(form)
+        own, others = _fits_either_way(objects, areas), _fits_either_way(_others(objects), areas)
         gain = own - others
         if len(gain) >= _LEAST_EXAMPLES and gain.mean() > max(0.03, 4 * gain.std() / np.sqrt(len(gain))):
             gains[form] = own.mean() + _mean_fit(scenes, form)
@@ -114,7 +114,7 @@ def _impossible(data: ModeData, scenes: Scenes, form: str | None) -> Iterator[Fa
 
 def _misplaced(data: ModeData, scenes: Scenes, form: str, *, is_form_shown: bool) -> Outcomes:
     corners, count = scenes.corners(form), len(scenes.images)
-    areas = covered(corners)
+    areas, objects = covered(corners), scenes.likeness_to_objects(form)
     is_plain, is_beside = _on_plain_backgrounds(scenes.salience, corners)
     rows = np.flatnonzero(is_beside)
     # Among real photographs, a few have an unmarked subject on a plain background.
@@ -123,8 +123,8 @@ def _misplaced(data: ModeData, scenes: Scenes, form: str, *, is_form_shown: bool
         yield _suspicion(data, scenes, form, f"{what}shifted or scaled", rows)
         return
     for name, moved in (("mirrored", areas[:, :, ::-1]), ("turned upside down", areas[:, ::-1])):
-        rows = np.flatnonzero(_is_better(scenes.salience, moved, areas))
-        by_chance = np.mean([_is_better(_others(scenes.salience, trial), moved, areas).sum() for trial in range(8)])
+        rows = np.flatnonzero(_is_better(objects, moved, areas))
+        by_chance = np.mean([_is_better(_others(objects, trial), moved, areas).sum() for trial in range(8)])
         if len(rows) > max(1.25 * by_chance + 4 * np.sqrt(by_chance + 1), 0.03 * count):
             what = f"fit far better once {name} in {out_of(len(rows), count)} pictures, where chance gives"
             yield _suspicion(data, scenes, form, f"{what} {by_chance:.0f}", rows)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy
 
 from dsource.profiling.audit import pixels
 from dsource.profiling.audit.evidence import Evidence, ModeData
@@ -110,7 +110,7 @@ def _by_prediction(train: ModeData, held_out: ModeData, target: Target, other: T
     confusion = np.zeros((len(given), len(classes)))
     np.add.at(confusion, (given_numbers, guesses), 1)
     is_same = given[:, None] == classes
-    here, there = linear_sum_assignment(confusion + 0.5 * is_same, maximize=True)
+    here, there = scipy.optimize.linear_sum_assignment(confusion + 0.5 * is_same, maximize=True)
     # A class that train lacks has to look like some other. That is for class-coverage to report.
     moved = ~is_same[here, there] & is_same[here].any(axis=1)
     involved = confusion[here[moved]].sum()

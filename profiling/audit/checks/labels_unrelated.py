@@ -1,8 +1,7 @@
 """Labels that have parted from their examples, so that nothing predicts them."""
 
 import numpy as np
-from scipy import sparse, stats
-from scipy.spatial import KDTree
+import scipy
 
 from dsource.profiling.audit import pixels
 from dsource.profiling.audit.evidence import Evidence, ModeData
@@ -72,7 +71,7 @@ def _strength(data: ModeData, target: Target, rows: np.ndarray) -> float:
     table = feature_table(data.first, list(data.sample.inputs))[rows]
     answers = _answers(target, rows)
     if not data.sample.input_pictures:  # Ranks, so that outliers hide nothing.
-        table = stats.rankdata(table, axis=0)
+        table = scipy.stats.rankdata(table, axis=0)
     components = Components(table, _WIDEST_TABLE)(table)
     if not components.shape[1] or not answers.shape[1]:
         return np.inf
@@ -87,7 +86,7 @@ def _answers(target: Target, rows: np.ndarray) -> np.ndarray:
     """Return the target as orthonormal, centred columns."""
     values = target.values[rows]
     if not target.is_class:
-        return _orthonormal(stats.rankdata(values, axis=0))
+        return _orthonormal(scipy.stats.rankdata(values, axis=0))
     numbers = np.unique(values, return_inverse=True)[1]
     # Neighbouring numbers are joined where there are very many, which keeps the order of a count or a rating.
     return _orthonormal(one_hot(numbers * _MOST_CLASSES // max(numbers.max() + 1, _MOST_CLASSES)))
@@ -112,7 +111,7 @@ def _deviations(chi_square: float, freedom: int) -> float:
     excess = (chi_square - freedom) / np.sqrt(2 * freedom)
     if excess > 8:
         return float(excess)
-    return float(stats.norm.isf(stats.chi2.sf(chi_square, freedom)))
+    return float(scipy.stats.norm.isf(scipy.stats.chi2.sf(chi_square, freedom)))
 
 
 def _by_products(table: np.ndarray, answers: np.ndarray) -> float:
@@ -123,15 +122,15 @@ def _by_products(table: np.ndarray, answers: np.ndarray) -> float:
         products = pixels.unit_rows((centred[:, index:] * centred[:, index, None]).T)
         best = max(best, len(table) * float(np.sum((products @ answers) ** 2, axis=1).max()))
     tests = centred.shape[1] * (centred.shape[1] + 1) / 2
-    return min(float(stats.norm.isf(min(0.5, tests * stats.chi2.sf(best, answers.shape[1])))), 8)
+    return min(float(scipy.stats.norm.isf(min(0.5, tests * scipy.stats.chi2.sf(best, answers.shape[1])))), 8)
 
 
 def _by_neighbours(points: np.ndarray, answers: np.ndarray) -> float:
     """Test whether examples that are near each other have like answers, by Moran's statistic."""
     count = len(points)
-    near = KDTree(points).query(points, k=min(_NEIGHBOURS + 1, count), eps=1)[1]
+    near = scipy.spatial.KDTree(points).query(points, k=min(_NEIGHBOURS + 1, count), eps=1)[1]
     own = np.repeat(np.arange(count), near.shape[1])
-    links = sparse.csr_array(((own != near.ravel()).astype(float), (own, near.ravel())), shape=(count, count))
+    links = scipy.sparse.csr_array(((own != near.ravel()).astype(float), (own, near.ravel())), shape=(count, count))
     links = links + links.T
     agreement = np.sum(answers * (links @ answers)) + links.sum() * answers.shape[1] / (count * (count - 1))
     return float(agreement * count / np.sqrt(2 * answers.shape[1] * links.power(2).sum()))

@@ -32,8 +32,8 @@ from dsource.profiling.audit.windows import overlapping_windows
 _NATURAL_SHARE, _NATURAL_COUNT = 0.025, 3
 # Examples with this many values are not equal by chance.
 _RICH = 48
-# Fewer copies than this are only noted, unless they are a good part of a small eval set.
-_LEAST_SUSPECTED, _GOOD_PART = 3, 0.05
+# Every copy is listed. They are a suspicion too once they are enough to move a score.
+_LEAST_SUSPECTED, _LEAST_SHARE = 3, 0.015
 _SPLITS = (r"train_test_split|random_split|validation_split", r"permutation\(|randperm\(|choice\(|integers\(")
 
 
@@ -117,7 +117,7 @@ class _Found:
         self.pairs = self._exact + self._near
         self._listing = Listing(self.pairs, train, held_out, path) if self.pairs else None
         self.picture = self._listing.picture() if self._listing else None
-        self.is_suspicious = len(self.pairs) >= min(_LEAST_SUSPECTED, max(2, _GOOD_PART * self._tried))
+        self.is_suspicious = len(self.pairs) >= max(_LEAST_SUSPECTED, _LEAST_SHARE * self._tried)
 
     def __str__(self) -> str:
         text = f"{out_of(len(self.pairs), self._tried)} eval examples ({len(self.pairs) / self._tried:.1%}) "

@@ -189,6 +189,7 @@ def test_copies_are_named_by_the_indices_of_the_source_and_drawn():
 def test_one_copy_is_listed_but_no_suspicion():
     result = audit(in_eval(PICTURES, np.concatenate([PICTURES[CUT:-1], 0.9 * PICTURES[:1]])), LABELS)
     assert ([copy.eval for copy in result.copies], result.suspicions) == ([99], ())
+    assert audit_text(result).startswith("No findings, but 1 pair of copies")
     assert "train indices are only places" in result.notes[0]
     assert result.exhibits[0].png in result.to_html()
 
