@@ -28,11 +28,9 @@ class EncodableSource(DataSource):
 
     Attributes:
         wants_encoding: False if the user's own model is to get the columns as they are.
-        uses_statistics: Whether the training split as a whole decides how an example is read.
     """
 
     wants_encoding = True
-    uses_statistics = True
 
     @property
     @abc.abstractmethod

@@ -64,7 +64,6 @@ class ColumnSource(RowSource, EncodableSource):
         super().__init__(layout, self._feature_specs(), rows, labels, name_of, **options)
         kinds = {column.kind for column in columns}
         self.wants_encoding = encode is not False and kinds != {"picture"}
-        self.uses_statistics = not kinds <= {"picture", "text"} or layout.task == "regression"
         if encode and self.wants_encoding:
             self._apply(self.scales)
 
