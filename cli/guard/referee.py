@@ -5,6 +5,7 @@ Inside the guarded process it would wait forever for Python's lock whenever the 
 
 import contextlib
 import errno
+import functools
 import ipaddress
 import itertools
 import json
@@ -199,8 +200,14 @@ def _address(call: Call) -> Address:
         named = call.memory(pointer, 24)
         is_version_4 = int.from_bytes(named[:2], sys.byteorder) == socket.AF_INET
         return _plain(ipaddress.ip_address(named[4:8] if is_version_4 else named[8:])), int.from_bytes(named[2:4])
-    for connection in psutil.Process(call.thread).net_connections():
-        if connection.fd == call.number(0) and connection.raddr:
+    return _other_end(call.thread, call.number(0), os.readlink(f"/proc/{call.thread}/fd/{call.number(0)}"))
+
+
+@functools.lru_cache(256)
+def _other_end(thread: int, descriptor: int, identity: str) -> Address:
+    """Looking it up takes milliseconds, which a loader would pay for each request."""
+    for connection in psutil.Process(thread).net_connections():
+        if connection.fd == descriptor and connection.raddr:
             return _plain(ipaddress.ip_address(connection.raddr.ip)), connection.raddr.port
     return "", 0
 
@@ -209,6 +216,7 @@ def _plain(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> str:
     return str(getattr(address, "ipv4_mapped", None) or address)
 
 
+@functools.lru_cache(256)
 def _is_own_server(address: Address) -> bool:
     """Return whether the other end is one of the guarded processes, as when a script talks to its own workers."""
     host, port = address

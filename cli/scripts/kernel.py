@@ -13,7 +13,6 @@ from dsource.profiling.consumers.rewinding import remember
 from dsource.profiling.rehearsal import hooks
 from dsource.profiling.rehearsal.instrument import HOOKS, compile_with_hooks
 
-
 _UNSET = object()
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from dsource.explain import source_line
 from dsource.profiling.rehearsal.pacing import Plan
 from dsource.profiling.rehearsal.parts import Kind, Parts, Setting
 from dsource.profiling.rehearsal.record import Loop, Time
@@ -50,7 +51,8 @@ class Outlook:
         """Return why to stop now that an outermost training loop is over, if there is a reason."""
         if self._plan.stops_after_first:
             return Ending("enough")
-        positions = self._positions()
+        # The code under a cell's magic has a frame of its own, and so does not follow that magic's line.
+        positions = [each for each in self._positions() if not (source_line(*each.line) or "").startswith("%%")]
         rest: list[ast.AST] = [statement for position in positions for statement in statements_after(position)]
         with contextlib.suppress(SyntaxError):
             rest += ast.parse(self._later_code()).body

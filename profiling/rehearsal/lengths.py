@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from dsource.profiling.rehearsal.record import Check, Limit, Loop, all_loops, loops_in
+from dsource.profiling.rehearsal.record import Check, Limit, Loop, Round, all_loops, loops_in
 
 # A training loop of unknown length counts as this long, so that the shares are those inside it.
 _ENDLESS = 10**7
@@ -47,12 +47,13 @@ class Lengths:
         is_clock = abs(progress / (latest.clock - first.clock) - 1) < _CLOCK_TOLERANCE
         if not (first.left.is_integer() and latest.left.is_integer()):
             return first.round + first.left / round_seconds() if is_clock and round_seconds else None
-        rate = progress / rounds
-        inner = [each for round in loop.rounds[first.round : latest.round] for each in loops_in(round) if each.trains]
-        if rate > 1 and any(each.is_cut for each in inner):  # It counts the inner loop's rounds, which were cut.
-            rate *= sum(map(self.of, inner)) / sum(len(each.rounds) for each in inner)
-            return first.round + first.left / rate
-        return first.round + math.ceil(first.left / rate)
+        inner = _training_in(loop.rounds[first.round : latest.round])
+        if progress == rounds or not any(each.is_cut for each in inner):
+            return first.round + math.ceil(first.left * rounds / progress)
+        # It counts the rounds of the inner loops, which were cut.
+        per_step = progress / _rounds_of(inner)
+        steps = first.left / per_step + _rounds_of(_training_in(loop.rounds[: first.round]))
+        return steps / (sum(map(self.of, inner)) / rounds)
 
     def _by_inner_limit(self, loop: Loop) -> float | None:
         """A count that goes on from one pass of an inner loop to the next ends the outer loop too."""
@@ -65,6 +66,14 @@ class Lengths:
             if later and in_all and later.first.left < limit.first.left:
                 return max(1.0, in_all / self.of(passes[0]))
         return None
+
+
+def _training_in(rounds: Sequence[Round]) -> list[Loop]:
+    return [loop for round in rounds for loop in loops_in(round) if loop.trains]
+
+
+def _rounds_of(loops: Sequence[Loop]) -> int:
+    return sum(len(loop.rounds) for loop in loops)
 
 
 def runs_of_block(check: Check, of_all_passes: Sequence[Check], scale: float) -> float:

@@ -187,7 +187,7 @@ class Rehearsal:
         self._queued.wait()
         self.has_meddled = loop.is_cut = True
         self._pacing.note_cut(loop)
-        if loop.length is None and count and not loop.limits:
+        if loop.length is None and count:
             if loop.key not in self._counted:
                 self.timeline.switch(Time())
                 self._counted[loop.key] = count(_COUNTING_SHARE * self.plan.seconds)

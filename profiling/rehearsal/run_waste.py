@@ -117,7 +117,7 @@ def _slow_modes(outcome: Outcome, fit: Fit, in_all: float) -> Iterator[Waste]:
         saved = stepping - found.computing * rounds
     elif facts.eager.jax_call:
         saved = min(saved_by_jit(*facts.eager.jax_call) * rounds, _MOST_OF_A_STEP * stepping)
-    if saved >= _LEAST_OF_A_STEP * stepping:
+    if saved > _LEAST_OF_A_STEP * stepping:
         library = facts.eager.eager_library
         fix = (
             f"{library} runs this step operation by operation, and about {saved / stepping:.0%} of its time goes to "

@@ -1,0 +1,197 @@
+"""The forecast of a script that was cut short is the time that it takes when nothing cuts it."""
+
+import textwrap
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsource.inputs import open_inputs
+from dsource.profiling.rehearsal.run_waste import wastes_beside_input
+
+from .conftest import START
+
+
+def whole_run(script):
+    now = [0.0]
+    optax = SimpleNamespace(apply_updates=lambda _: spend(0.04))
+
+    def spend(seconds):
+        now[0] += seconds
+
+    exec(START + textwrap.dedent(script), {"spend": spend, "optax": optax, "now": lambda: now[0]})
+    return now[0]
+
+
+LOOPS = {
+    "epochs": "for epoch in range(20):\n    for x, y in batches(300, 0.01):\n        step(x, y)\n    spend(2)",
+    "wrappers": "for epoch in range(9):\n    for i, (x, y) in enumerate(tqdm(batches(400), disable=True)):\n        step(x)",
+    "list": "data = list(batches(500))\nfor epoch in range(1, 8):\n    for _, (x, y) in zip(range(300), data):\n        step(x)",
+    "islice": "for x, y in itertools.islice(itertools.cycle(batches(9)), 4000):\n    step(x)",
+    "next": "it = batches(10**6, 0.02)\nnext(it)\nfor i in range(3000):\n    step(*next(it))",
+    "while": "n = 0\nwhile n < 5000:\n    step()\n    n += 2",
+    "break": "n = 0\nwhile True:\n    step()\n    n += 1\n    if n > 3000:\n        break",
+    "break in each epoch": "for epoch in range(6):\n    for i, b in enumerate(batches(10**5)):\n        if i >= 700:\n"
+    "            break\n        step(b)",
+    "steps over epochs": "n = 0\nwhile n < 4000:\n    for b in batches(400):\n        step(b)\n        n += 1\n    spend(3)",
+    "most steps": "n = 0\nfor epoch in range(100):\n    for b in batches(400):\n        step(b)\n        n += 1\n"
+    "        if n >= 2000:\n            break\n    spend(3)\n    if n >= 2000:\n        break",
+    "by the clock": "start = now()\nwhile now() - start < 600.5:\n    step()",
+    "rare block": "for i in range(1, 9001):\n    step()\n    if i % 1000 == 0:\n        spend(30)",
+    "block at the start": "for epoch in range(5):\n    for i in range(700):\n        step()\n        if not i % 500:\n"
+    "            spend(20)",
+    "guard": "def save(n):\n    if n % 800 != 0:\n        return\n    spend(25)\nfor n in range(1, 8001):\n    step()\n    save(n)",
+    "rare epoch": "for epoch in range(40):\n    for b in batches(200):\n        step(b)\n    if (epoch + 1) % 10 == 0:\n"
+    "        spend(60)",
+    "short epochs": "n = 0\nfor epoch in range(900):\n    for b in batches(5):\n        step(b)\n        n += 1\n"
+    "        if n % 450 == 0:\n            spend(9)",
+    "accumulating": "for n in range(400):\n    for part in range(8):\n        step()\n    spend(0.1)",
+    "two trainings": "for b in batches(30):\n    step(b)\nspend(5)\nfor epoch in range(7):\n    for b in batches(600):\n"
+    "        step(b)\nspend(1)",
+    "folds": "for fold in range(5):\n    spend(4)\n    for epoch in range(10):\n        for b in batches(200):\n            step(b)",
+    "validation": "def validate():\n    return sum(spend(0.02) or 1 for b in batches(900))\nfor epoch in range(12):\n"
+    "    for b in batches(200):\n        step(b)\n    validate()",
+    "generator that trains": "def training():\n    for b in batches(10**4):\n        step(b)\n        yield 1\n"
+    "for _ in zip(range(2000), training()):\n    spend(0.01)",
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_the_length_of_a_run(rehearse, name):
+    found, truth = rehearse(LOOPS[name]), whole_run(LOOPS[name])
+    assert found.total == pytest.approx(truth, rel=0.015), found.notes
+    assert found.spent < truth / 2
+    assert sum(row.share for row in found.rows) == pytest.approx(1)
+
+
+@given(
+    epochs=st.integers(1, 6),
+    steps=st.integers(1, 400),
+    period=st.integers(2, 300),
+    wait=st.sampled_from([0, 0.005, 0.1]),
+    rare=st.sampled_from([0.5, 7]),
+)
+def test_any_nest_of_loops_and_blocks(rehearse, epochs, steps, period, wait, rare):
+    script = f"""
+        for epoch in range({epochs}):
+            for i, batch in enumerate(batches({steps}, {wait})):
+                step(batch)
+                if (i + 1) % {period} == 0:
+                    spend({rare})
+            spend(1)
+    """
+    assert rehearse(script).total == pytest.approx(whole_run(script), rel=0.001)
+
+
+def test_each_part_and_line_of_an_own_loop(rehearse):
+    found = rehearse("""
+        spend(10)  # start
+        def log(loss):
+            spend(0.01)  # log
+        def augment(x):
+            spend(0.005)  # augment
+            return x
+        for epoch in range(20):
+            for x, y in batches(1000, 0.02):
+                x = augment(x)
+                loss = step(x, y)
+                log(loss)
+            for x, y in batches(400):  # validate
+                spend(0.03)
+            spend(2)  # save
+    """)
+    expected = {"start-up": 10, "input": 500, "step": 800, "validation": 240, "loop": 240}
+    assert found.parts == pytest.approx(expected, rel=0.001)
+    lines = {(row.part, row.line) for row in found.rows}
+    marks = {"start": "start-up", "read": "input", "validate": "validation", "log": "loop", "save": "loop"}
+    assert lines >= {(part, found.line_of(f"# {mark}")) for mark, part in marks.items()}
+    wastes = [waste for waste in wastes_beside_input(found.outcome, 1780, ()) if waste.share > 0.1]
+    assert [(waste.kind, waste.line) for waste in wastes] == [("loop", found.line_of("# log"))]
+
+
+def test_a_batch_that_is_made_by_a_call_or_inside_the_steps_own_line_is_input(rehearse):
+    found = rehearse("""
+        def get_batch():
+            spend(0.02)
+            return np.ones(3)
+        for n in range(1000):
+            x = get_batch()
+            step(x, get_batch())
+    """)
+    assert found.parts == pytest.approx({"input": 40, "step": 40})
+
+
+def test_what_is_not_known_is_named_and_not_guessed(rehearse):
+    found = rehearse("while True:\n    step()\n    spend(0.01)  # here")
+    assert found.total is None and "is unknown" in found.notes
+    assert found.parts == pytest.approx({"step": 0.8, "loop": 0.2}, abs=0.001)
+    assert {row.seconds for row in found.rows} == {None}
+    found = rehearse(LOOPS["folds"])
+    assert "repeats a training 5 times. The first 2 were rehearsed" in found.notes
+
+
+def test_the_patience_of_early_stopping_is_no_limit(rehearse):
+    script = """
+        bad = 0
+        for epoch in range(50):
+            for b in batches(100):
+                step(b)
+            bad += 1
+            if epoch % 3 == 2 or epoch > 99:
+                bad = 0
+            if bad >= 5:
+                break
+    """
+    assert rehearse(script).total == pytest.approx(200)
+
+
+def test_a_loop_that_prepares_data_or_belongs_to_the_step_is_never_cut(rehearse):
+    found = rehearse("""
+        for b in batches(100):
+            step(b)
+        features = [spend(0.1) or b for b in batches(500)]
+        unrolled = []
+        for b in features:
+            unrolled.append(len([spend(0.001) for part in features[:200]]))
+            step(b)
+    """)
+    assert len(found.variables["features"]) == 500 and set(found.variables["unrolled"]) == {200}
+
+
+def test_the_script_stops_before_it_cleans_up(rehearse):
+    found = rehearse("""
+        import os, tempfile
+        with tempfile.TemporaryDirectory() as folder:
+            for b in batches(1000):
+                step(b)
+            spend(1)
+    """)
+    assert found.variables["os"].path.isdir(found.variables["folder"]) and "cleans up" in found.notes
+
+
+def test_the_costliest_training_gives_its_data_and_its_validation(rehearse):
+    found = rehearse(
+        """
+        def rows(value, count):
+            for _ in range(count):
+                yield np.full((4, 2), value), np.zeros(4)
+        for x, y in rows(1, 5):
+            step(x, y)
+        once = map(tuple, rows(2, 900))
+        for n, (x, y) in enumerate(once):
+            step(x, y)
+            if n % 300 == 299:
+                [spend(0.01) for _ in rows(3, 7)]
+            if n == 899:
+                break
+        """,
+        seconds=0,
+    )
+    first, second = found.outcome.fits
+    assert found.outcome.costliest is second
+    expected = {(first, "train"): [1] * 5, (second, "train"): [2] * 900, (second, "eval"): [3] * 7}
+    for (fit, mode), values in expected.items():
+        with open_inputs(found.outcome.data_of(fit).source, mode) as inputs:
+            np.testing.assert_equal([x[0, 0] for x, _ in inputs.batches], values)
