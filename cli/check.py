@@ -5,7 +5,8 @@ import click
 from dsource.cli.options import TARGET_HELP, Duration, batch_size_option, html_option, json_option, target_arguments
 from dsource.cli.output import claim_outputs, deliver
 from dsource.cli.running import guarded
-from dsource.cli.target import load_target
+from dsource.cli.target import _NO_LOADER, Target, load_target
+from dsource.errors import DsourceError
 
 
 @click.command(epilog=TARGET_HELP)
@@ -39,7 +40,7 @@ def command(
     html_path: str | None,
 ) -> None:
     """Find data that is silently wrong. Exits with 1 if there are findings."""
-    from dsource.profiling.audit.checker import Loop, Options, audit, known_codes
+    from dsource.profiling.audit.checker import Loop, Options, audit, audit_losses, known_codes
     from dsource.profiling.audit.evidence import Training
     from dsource.profiling.audit.watch import Watched
     from dsource.sources import for_inspection
@@ -49,14 +50,26 @@ def command(
     claim_outputs([json_path, html_path], inputs=[target])
     options = Options(codes, max_examples, duration, timeout, progress=True, strict=strict)
     watched = Watched()
-    with watched.listening():
-        with watched.training():
-            loaded = load_target(target, settings, script_args, loop_timeout=timeout)
+
+    def loop_of(loaded: Target) -> Loop:
         training = Training(loaded.model, loaded.fit_options, loaded.fit_call and Line(*loaded.fit_call), watched)
         source = for_inspection(loaded.source, at_own_size=loaded.model is None)
-        result = audit([Loop(source, training, batch_size or loaded.batch_size)], loaded.name, options)
-    if html_path:
-        result = result.with_pictures(source, batch_size=batch_size or loaded.batch_size)
+        return Loop(source, training, batch_size or loaded.batch_size)
+
+    with watched.listening():
+        try:
+            with watched.training():
+                on_loader = watched.before_first_read
+                loaded = load_target(target, settings, script_args, loop_timeout=timeout, on_loader=on_loader)
+        except DsourceError as error:
+            if _NO_LOADER not in str(error) or not watched.losses.calls:
+                raise
+            result = audit_losses(watched, target, options)
+        else:
+            loops = [loop_of(each) for each in (loaded, *loaded.others)]
+            result = audit(loops, loaded.name, options)
+            if html_path:
+                result = result.with_pictures(loops[0].source, batch_size=loops[0].batch_size)
     deliver(result, json_path, html_path)
     if result.failed:
         raise click.exceptions.Exit(1)

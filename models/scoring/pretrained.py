@@ -1,6 +1,7 @@
 """`--features`: a model that describes each example, in place of the descriptions that know nothing of objects."""
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from keras import ops
 
 from dsource import DsourceError, elements, nest
 from dsource.explain import summary
+from dsource.files import for_real
 from dsource.nest import Element
 
 PRESETS = {"dinov2-small": "facebook/dinov2-small"}
@@ -69,7 +71,8 @@ def downloaded(preset: str) -> Path:
     except ImportError:
         raise DsourceError(f"--features {preset} needs two more packages: pip install 'dsource[pretrained]'") from None
     try:
-        return Path(huggingface_hub.snapshot_download(PRESETS[preset], allow_patterns=list(_FILES)))
+        paths = [for_real(functools.partial(huggingface_hub.hf_hub_download, PRESETS[preset], name)) for name in _FILES]
+        return Path(paths[0]).parent
     except Exception as error:  # Its HTTP client's errors have no common class.
         raise DsourceError(
             f"{PRESETS[preset]} could not be downloaded. {summary(error)}\n"

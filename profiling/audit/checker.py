@@ -11,11 +11,13 @@ from dsource.errors import DsourceError
 from dsource.inputs import Source, as_source, checked_batch_size
 from dsource.machine import memory_limit
 from dsource.pipeline.tfdata.hooks import watch_call_sites
-from dsource.profiling.audit import checks  # noqa: F401
+from dsource.profiling.audit.checks.target_leak import copied_tokens
+from dsource.profiling.audit.checks.target_shape import in_calls
 from dsource.profiling.audit.epoch import EpochReader
 from dsource.profiling.audit.evidence import Evidence, Training, open_evidence
 from dsource.profiling.audit.registry import CHECKS, GRAPH_CHECKS, CannotTell, Outcome
 from dsource.profiling.audit.verdict import Verdict
+from dsource.profiling.audit.watch import Watched
 from dsource.profiling.render.audit import audit_text
 from dsource.profiling.results import Audit
 from dsource.reading import DEFAULT_TIMEOUT
@@ -120,6 +122,17 @@ def audit(loops: Sequence[Loop], target: str, options: Options) -> Audit:
                         bar.set_description(f"Checking {code}")
                         outcomes[code] = _outcomes(code, evidence)
                 verdict.add(evidence, outcomes)
+    return verdict.report(target, ignored=options.ignore, strict=options.strict)
+
+
+def audit_losses(watched: Watched, target: str, options: Options) -> Audit:
+    """Check only what reached the losses, for a script whose loop makes its batches itself."""
+    outcomes: dict[str, list[Outcome]] = {code: [CannotTell("the loop has no loader to read")] for code in CHECKS}
+    outcomes["target-shape"] = list(in_calls(watched.losses, list(watched.losses.calls)))
+    for tokens in watched.losses.tokens[:1]:
+        outcomes["target-leak"] = list(copied_tokens(tokens))
+    verdict = Verdict(has_several_loops=False)
+    verdict.add(None, {code: found for code, found in outcomes.items() if code not in options.ignore})
     return verdict.report(target, ignored=options.ignore, strict=options.strict)
 
 

@@ -105,7 +105,10 @@ class _Side:
         self._names = data.inputs.example_ids() if self._by_index else None
 
     def name(self, rank: int) -> str | None:
-        return None if self._names is None else str(self._names[self.indices[rank]])
+        index = self.indices[rank]
+        if self._names is None or str(self._names[index]).endswith(f"[{index}]"):  # That would add nothing.
+            return None
+        return str(self._names[index])
 
     def pictures(self) -> list[np.ndarray]:
         """Return the first pictures: whole if they can be asked for, and else as the grey thumbnails."""

@@ -16,6 +16,7 @@ from dsource.inputs import Inputs, Source, open_inputs
 from dsource.modes import Mode
 from dsource.nest import Element, KeyPath
 from dsource.pipeline import lengths
+from dsource.pipeline.python.batches import RegeneratedBatches
 from dsource.pipeline.randomness import shuffles
 from dsource.profiling.audit.by_index import ByIndex, allowed_to_fail, of_loader, of_source
 from dsource.profiling.audit.epoch import Epoch, EpochReader, Keeping, by_path
@@ -326,6 +327,18 @@ class Evidence:
         if not (isinstance(loss, str) or callable(loss)) or not isinstance(output, tuple) or len(labels) != 1:
             return []
         return [LossCall(keras_loss_name(loss), (None, *output[1:]), (None, *labels[0].shape), self.training.call)]
+
+    @property
+    def loop_stirs_the_data(self) -> str | None:
+        """Why epochs that are read without the script's own loop may be more alike than its real ones."""
+        watched, train = self.training.watched, self.train
+        if self.training.model is not None:  # All that Keras' `fit` does between epochs is done here too.
+            return None
+        if watched.effects_on(train.users_object).is_stirred:
+            return "the script's loop shuffles or reseeds the loader between epochs"
+        if watched.makes_new_loaders(self.training.call) and not isinstance(train.inputs.batches, RegeneratedBatches):
+            return "the script's loop makes a new loader for each epoch"
+        return None
 
     @property
     def incomparable(self) -> str | None:

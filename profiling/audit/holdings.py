@@ -41,6 +41,9 @@ class HeldArray:
             return rows[:0]
         return rows
 
+    def is_reordered(self) -> bool:
+        return self.live[: len(self.saved)].tobytes() != self.saved.tobytes() and not self.changed_rows().size
+
     def was_blank(self, rows: np.ndarray) -> bool:
         """Return whether the rows had nothing in them, as those of a cache that is filled on first use."""
         return bool(np.all(self.saved[rows] == self.saved[rows].flat[0])) or bool(np.isnan(self.saved[rows]).all())
@@ -67,7 +70,13 @@ class HeldCollection:
         return any(now is not before for now, before in zip(self.live, self.saved, strict=True))
 
     def is_reordered(self) -> bool:
-        return isinstance(self.live, list) and sorted(map(id, self.live)) == sorted(map(id, self.saved))
+        is_shuffled = isinstance(self.live, list) and sorted(map(id, self.live)) == sorted(map(id, self.saved))
+        return is_shuffled and self.differs()
+
+    def changed_keys(self) -> list[str]:
+        if not isinstance(self.live, dict):
+            return []
+        return [str(key) for key, value in self.saved.items() if self.live.get(key, self) is not value]
 
     def restore(self) -> None:
         if not self.differs():
@@ -146,7 +155,8 @@ def _attributes(value: object) -> dict[str, object] | None:
         return None
     if is_a(value, "torch", "Module") or is_a(value, "keras", "Layer") or is_a(value, "pandas", "NDFrame"):
         return None
-    is_data = hasattr(type(value), "__getitem__") or type(value).__name__ in ("SimpleNamespace", "_GeneratorState")
+    is_data = hasattr(type(value), "__getitem__") or is_a(value, "torch", "Sampler", "IterableDataset")
+    is_data |= type(value).__name__ in ("SimpleNamespace", "_GeneratorState")
     if is_library_object(value) and not is_data:
         return None
     attributes = getattr(value, "__dict__", None)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
+from pathlib import Path
 
 from dsource.cells import place
 from dsource.profiling.audit.evidence import Evidence
@@ -32,24 +33,30 @@ class Verdict:
         self._readings: list[Reading] = []
         self._notes: list[str] = []
 
-    def add(self, evidence: Evidence, outcomes: dict[str, list[Outcome]]) -> None:
-        call = evidence.training.call
-        loop = place(*call) if call and self._has_several_loops else None
-        self._readings += [dataclasses.replace(data.reading(), loop=loop) for data in evidence.read]
-        self._notes += _notes_on_used_iterators(evidence)
+    def add(self, evidence: Evidence | None, outcomes: dict[str, list[Outcome]]) -> None:
+        if evidence:
+            call = evidence.training.call
+            loop = place(Path(call.file).name, call.number) if call and self._has_several_loops else None
+            self._readings += [dataclasses.replace(data.reading(), loop=loop) for data in evidence.read]
+            self._notes += _notes_on_used_iterators(evidence)
+        # Fits that share their data share its faults, though a fault with no line of its own gets each fit's.
+        known = {(each.code, each.message) for each in (*self._findings.values(), *self._suspicions.values())}
         for code in outcomes:
             for outcome in _without_effects(code, outcomes):
                 self._outcomes[code].append(outcome)
-                if isinstance(outcome, Fault):
+                if isinstance(outcome, Fault) and (code, outcome.message) not in known:
                     self._add_fault(code, outcome, evidence)
             self._outcomes.setdefault(code, [])
 
-    def _add_fault(self, code: str, fault: Fault, evidence: Evidence) -> None:
+    def _add_fault(self, code: str, fault: Fault, evidence: Evidence | None) -> None:
         """Give a fault its line. A stage that several modes or loops run is reported once."""
-        data = evidence.modes[fault.mode]
-        if not (data.pipeline.shows_stages or data.root.inputs):
-            fault = dataclasses.replace(fault, stage=None)
-        finding = fault.finding(code, data.inputs.defined_at or evidence.training.call)
+        fallback = None
+        if evidence:
+            data = evidence.modes[fault.mode]
+            fallback = data.inputs.defined_at or evidence.training.call
+            if not (data.pipeline.shows_stages or data.root.inputs):
+                fault = dataclasses.replace(fault, stage=None)
+        finding = fault.finding(code, fallback)
         where = code, finding.file, finding.line
         is_placed = (fault.stage or fault.line) and finding.line
         if isinstance(fault, Suspicion):

@@ -85,3 +85,63 @@ def test_the_order_that_keras_repeats_is_only_suspected(run, tmp_path):
     has_the_bug = keras.__version__.startswith("3.16.")
     assert (result.exit_code, len(messages)) == (0, has_the_bug)
     assert all(f"Keras {keras.__version__}" in message and "Keras 3.15" in message for message in messages)
+
+
+LOOP = """\
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+torch.manual_seed(0)
+x, y = torch.rand(200, 16), torch.randint(2, [200])
+rows = TensorDataset(x[:160], y[:160])
+sampler = DistributedSampler(rows, 1, 0)
+train, valid = DataLoader(rows, 16, sampler=sampler), DataLoader(TensorDataset(x[START:], y[START:]), 16)
+model = torch.nn.Linear(16, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for epoch in range(5):
+    BEFORE
+    for batch, labels in train:
+        INSIDE
+        torch.nn.functional.cross_entropy(model(batch), labels).backward()
+        optimizer.step()
+    with torch.no_grad():
+        for batch, labels in valid:
+            model(batch)
+"""
+SHUFFLED = "train = list(train) if epoch == 0 else train; import random; random.shuffle(train)"
+
+
+def alarms(result):
+    report = json.loads(result.stdout)
+    return [(each["code"], each["line"]) for each in report["findings"] + report["suspicions"]]
+
+
+@pytest.mark.parametrize(
+    ("start", "before", "inside", "expected"),
+    [
+        (160, "sampler.set_epoch(epoch)", "pass", []),
+        (160, "pass", "pass", [("frozen-order", 8)]),
+        (140, "sampler.set_epoch(epoch)", "pass", [("split-leak", 8)]),
+        (160, "train = DataLoader(rows, 16, sampler=torch.randperm(160).tolist())", "pass", []),
+        (160, SHUFFLED, "batch *= 0.99", [("source-mutated", 14)]),
+    ],
+    ids=["sound", "no-set-epoch", "leak", "new-loaders", "changed-in-the-loop"],
+)
+def test_an_own_loop_is_checked_with_what_it_does_itself(run, tmp_path, start, before, inside, expected):
+    pytest.importorskip("torch")
+    script = LOOP.replace("START", str(start)).replace("BEFORE", before).replace("INSIDE", inside)
+    (tmp_path / "train.py").write_text(script)
+    assert alarms(run("train.py", "--json", "-")) == expected
+
+
+def test_a_loop_with_no_loader_still_has_its_loss_checked(run, tmp_path):
+    pytest.importorskip("torch")
+    step = "    torch.nn.functional.l1_loss(model(x)[:, :1], x[:, 0]).backward()\n    optimizer.step()\n"
+    (tmp_path / "train.py").write_text(LOOP.replace("START", "160").partition("    BEFORE")[0] + step)
+    assert alarms(run("train.py", "--json", "-")) == [("target-shape", 12)]
+
+
+def test_a_later_fit_is_checked_too(run, tmp_path):
+    second = "model.fit(sound, validation_data=rows.take(40).batch(8))\n"
+    (tmp_path / "train.py").write_text(DATA + FIT.format("sound, epochs=50") + second)
+    assert alarms(run("train.py", "--json", "-")) == [("split-leak", 14)]

@@ -45,7 +45,9 @@ def frozen_augmentation(evidence: Evidence) -> Outcomes:
         yield CannotTell("reading changes the examples, which looks like a random draw")
         return
     if not pipeline.shows_stages:
-        yield from _in_python(evidence.train)
+        for outcome in _in_python(evidence.train):
+            stirs = evidence.loop_stirs_the_data
+            yield CannotTell(stirs) if stirs and isinstance(outcome, Suspicion) else outcome
         return
     if pipeline.varying or pipeline.baked or any(map(pipeline.augments_from_seed, root.data_stages("map"))):
         yield APPLIED
@@ -74,7 +76,7 @@ def _in_python(data: ModeData) -> Outcomes:
         shared = replace(shared, workers=False)  # Real processes would tell themselves apart.
     if shared and (shared.workers or shared.epochs):
         who = {(True, True): "every worker of every epoch", (True, False): "every worker", (False, True): "every epoch"}
-        # A training loop may reseed between epochs, and checking does not run that loop.
+        # A training loop may reseed the global generators between epochs, and these epochs are read without it.
         kind = Fault if shared.workers and shared.is_observed else Suspicion
         yield kind(
             f"The examples are random, but {who[shared.workers, shared.epochs]} starts from the same random state, "

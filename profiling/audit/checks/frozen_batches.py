@@ -65,6 +65,8 @@ def frozen_batches(evidence: Evidence) -> Outcomes:
         return
     if is_poorly_mixed(train):
         yield effect_of("poor-mixing")
+    elif evidence.loop_stirs_the_data:
+        yield CannotTell(evidence.loop_stirs_the_data)
     elif same_order(train, *passes):
         yield effect_of("frozen-order")
     else:

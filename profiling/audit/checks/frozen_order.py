@@ -70,6 +70,8 @@ def frozen_order(evidence: Evidence) -> Outcomes:
         return
     if is_poorly_mixed(train):
         yield effect_of("poor-mixing")
+    elif evidence.loop_stirs_the_data:
+        yield CannotTell(evidence.loop_stirs_the_data)
     else:
         yield _unexplained(evidence, numbers)
 

@@ -102,7 +102,7 @@ def _changed_examples(holdings: Holdings, batch_size: int) -> HeldArray | None:
 
 def _while_training(data: ModeData, watched: Watched) -> Outcomes:
     """Batches that are views of the stored arrays let the loop's own arithmetic write to those."""
-    changed = watched.changed_by_training(data.users_object)
+    changed = watched.effects_on(data.users_object).overwritten
     if not changed or data.used_up:
         return
     leaves = [leaf for leaf in nest.flatten(data.inputs.peek()) if isinstance(leaf, np.ndarray)]

@@ -124,7 +124,7 @@ class _Found:
         if not self._near:
             return f"{text}also came in training."
         return (
-            f"{text}have a copy in train. {len(self._near):,} of those are near copies: the same picture but for "
+            f"{text}have a copy in train, of which {len(self._near):,} are the same picture but for "
             "colours, noise, size, a shift or a flip."
         )
 

@@ -15,6 +15,7 @@ from dsource.profiling.audit.predictors import Target, one_hot, targets_of
 from dsource.profiling.audit.registry import APPLIED, CannotTell, Outcomes, Suspicion, check
 from dsource.profiling.audit.sample import Sample
 from dsource.profiling.audit.tokens import TokenTargets, keras_can_copy, shift_between
+from dsource.usercode import Line
 
 _LEAST_EXAMPLES, _LEAST_UNUSUAL, _MOST_EXAMPLES, _MOST_TARGETS = 30, 8, 1024, 256
 # Of 1 − correlation. It allows for rounding, and is far below what the last step of a smooth series reaches.
@@ -67,20 +68,24 @@ def _in_tokens(evidence: Evidence) -> Outcomes:
     for tokens in evidence.training.watched.losses.tokens[:1] or _tokens_by_shapes(evidence):
         if isinstance(tokens, CannotTell):
             yield tokens
-            continue
-        yield APPLIED
-        if tokens.shift == 0 and tokens.can_copy is not False:
-            yield Suspicion(
-                "The targets that reach the loss are the model's own input ids, place by place, so it learns to copy.",
-                "Shift the targets by one, in the data or in the loss: compare `logits[:, :-1]` with `ids[:, 1:]`.",
-                line=line_like(evidence.train, _NAMES_LABELS) or tokens.line,
-            )
-        elif tokens.can_copy:
-            yield Suspicion(
-                "Each target is the next input id, and the prediction depends on that id, so the model can copy it.",
-                "Let each place see only those before it: use a causal mask, and no bidirectional layer.",
-                line=tokens.line,
-            )
+        else:
+            yield from copied_tokens(tokens, line_like(evidence.train, _NAMES_LABELS))
+
+
+def copied_tokens(tokens: TokenTargets, where_labelled: Line | None = None) -> Outcomes:
+    yield APPLIED
+    if tokens.shift == 0 and tokens.can_copy is not False:
+        yield Suspicion(
+            "The targets that reach the loss are the model's own input ids, place by place, so it learns to copy.",
+            "Shift the targets by one, in the data or in the loss: compare `logits[:, :-1]` with `ids[:, 1:]`.",
+            line=where_labelled or tokens.line,
+        )
+    elif tokens.can_copy:
+        yield Suspicion(
+            "Each target is the next input id, and the prediction depends on that id, so the model can copy it.",
+            "Let each place see only those before it: use a causal mask, and no bidirectional layer.",
+            line=tokens.line,
+        )
 
 
 def _tokens_by_shapes(evidence: Evidence) -> Iterator[TokenTargets | CannotTell]:
@@ -98,8 +103,10 @@ def _tokens_by_shapes(evidence: Evidence) -> Iterator[TokenTargets | CannotTell]
         if shift not in (0, 1):
             continue
         calls = [call for call in evidence.loss_calls if "entropy" in call.name or "nll" in call.name]
+        if training.model is not None:  # Other fits have other losses.
+            calls = [call for call in calls if call.line == training.call]
         is_whole = any(call.target[1:2] == ids.shape[1:] for call in calls)
-        if is_whole and training.model is not None and all(call.line == training.call for call in calls):
+        if is_whole and training.model is not None:
             yield TokenTargets(shift, keras_can_copy(training.model, ids, shift), training.call)
         elif shift == 0 and is_whole and not line_like(train, r"roll\(|shift|\b1:|:-1"):
             yield TokenTargets(shift, None, calls[0].line)

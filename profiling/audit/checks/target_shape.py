@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dsource.profiling.audit.evidence import Evidence, ModeData
-from dsource.profiling.audit.losses import LossCall
+from dsource.profiling.audit.losses import LossCall, Losses
 from dsource.profiling.audit.registry import APPLIED, CannotTell, Fault, Outcomes, Suspicion, check
 from dsource.profiling.audit.rows import Shape
 
@@ -15,16 +15,17 @@ _ROUNDING = 1e-3
 
 @check("target-shape")
 def target_shape(evidence: Evidence) -> Outcomes:
-    losses, training = evidence.training.watched.losses, evidence.training
-    calls = evidence.loss_calls
-    if calls:
-        yield APPLIED
-    elif training.call:
+    yield from in_calls(evidence.training.watched.losses, evidence.loss_calls, evidence.train)
+    if evidence.training.call and not evidence.loss_calls:
         yield CannotTell("the script calls no loss that is known, and its own arithmetic pairs no unrelated examples")
+
+
+def in_calls(losses: Losses, calls: list[LossCall], train: ModeData | None = None) -> Outcomes:
     for call in calls:
+        yield APPLIED
         yield from _broadcast(call)
         if "binary_" in call.name:
-            yield from _outside_0_to_1(call, losses.ranges.get(call) or _range_of_labels(evidence.train, call))
+            yield from _outside_0_to_1(call, losses.ranges.get(call) or (train and _range_of_labels(train, call)))
         if call.name == "keras.categorical_crossentropy" and call.predicted[-1:] == (1,):
             yield Fault(
                 "categorical_crossentropy is given one prediction for each example, which it takes for the only class.",

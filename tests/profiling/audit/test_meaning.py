@@ -180,7 +180,7 @@ def test_copies_are_named_by_the_indices_of_the_source_and_drawn():
     held_out[90], labels[90] = PICTURES[150], LABELS[150]
     result = check(ArraySource(PICTURES[:CUT], LABELS[:CUT], validation_data=(held_out, labels)), duration=3600)
     assert [suspicion.code for suspicion in result.suspicions] == ["split-leak"]
-    assert str(result.copies[0]) == "eval 90 (val[90]) equals train 150 (train[150])"
+    assert str(result.copies[0]) == "eval 90 equals train 150"
     assert sorted((copy.eval, copy.train) for copy in result.copies[1:]) == [(7, 211), (40, 3)]
     assert result.exhibits[0].png in result.to_html()
     assert json.loads(result.to_json())["copies"][0]["eval"] == 90
