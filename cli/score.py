@@ -116,8 +116,8 @@ def command(
         timeout=timeout,
     )
     data = RunData.given(target, settings, script_args)
-    if options.saved:
-        data = data.continuing(data_of_run(options.saved))
+    if options.remembers_data:
+        data = data.continuing(data_of_run(options.remembers_data))
 
     def load() -> Target:
         loaded = load_target(target, data.settings, data.script_args)

@@ -60,6 +60,13 @@ class Options:
         return self.checkpoints or self.run_folder
 
     @property
+    def remembers_data(self) -> Path | None:
+        """The run or the saved model that may record how its data was read and encoded."""
+        if not self.saved and self.model and self.model.endswith(".keras"):
+            return Path(self.model)
+        return self.saved
+
+    @property
     def asks_for_network(self) -> bool:
         return bool(self.model or self.checkpoints) or self.epochs is not None or self.by != "loss"
 
@@ -91,8 +98,8 @@ def run(options: Options, *, load_target: Callable[[], Target], load_object: Loa
 def _checked_for_network(source: Source, batch_size: int, options: Options) -> Source:
     """Return the data as a network takes it, unless it no longer fits the run that is to score it."""
     earlier = None
-    if options.saved:
-        earlier = data_of_run(options.saved)
+    if options.remembers_data:
+        earlier = data_of_run(options.remembers_data)
     source = run_data.for_network(source, batch_size, earlier)
     if earlier:
         with open_inputs(source, Mode.TRAIN, batch_size, timeout=options.timeout) as inputs:
