@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import time
 from pathlib import Path
 
 import click
@@ -41,11 +42,12 @@ def command(
     claim_outputs([folder], inputs=[target])
     current_guard().allow_folder(draft_folder(folder))
     is_code = Path(target).suffix in (".py", ".ipynb") or not Path(target).exists()
+    started = time.time()
     with watching_files() as opened:
         source = load_target(target, settings, script_args, loop_timeout=timeout).source
     described = " ".join([target, *script_args]), {key: repr(value) for key, value in settings.items()}
     files = opened | _imported_files() if is_code else ()
-    prepare(source, folder, described=described, files=files, timeout=timeout)
+    prepare(source, folder, described=described, files=files, started=started, timeout=timeout)
     size = for_real(lambda: sum(file.stat().st_size for file in folder.rglob("*.npy")))
     manifest = for_real(lambda: read_manifest(folder))
     splits = ", ".join(f"{split.length:,} {name}" for name, split in manifest.splits.items())

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import functools
 import hashlib
 import os
+import re
 import stat
 import sys
 from collections.abc import Collection, Iterable, Iterator
@@ -17,6 +19,7 @@ from dsource.store.format import MANIFEST, Origin
 from dsource.usercode import is_users_file
 
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/zoneinfo/")
+_SCRATCH = re.compile(r"dsource-\w{8}")  # as `tempfile` names dsource's own folders
 _CODE_SUFFIXES = (".py", ".ipynb")
 _NO_DATA_SUFFIXES = (".pyc", ".so", ".log")
 _watchers: list[set[str]] = []
@@ -79,19 +82,26 @@ def _lists_in(value: Element) -> Iterator[list[str]]:
         yield [os.fspath(part) for part in nest.flatten(value) if isinstance(part, str | os.PathLike)]
 
 
-def users_files(opened: Iterable[str]) -> list[str]:
-    """Return those that are the user's, and not a library's, the system's or a hidden setting."""
-    home = str(Path.home() / ".")
-    is_own_folder: dict[str, bool] = {}
+def users_files(opened: Iterable[str], started: float) -> list[str]:
+    """Return those that are the user's, and not a library's, the system's or a hidden setting.
+
+    One that was written after the time `started` is the code's own work, and may be gone when that has ended.
+    """
+    holds_data = functools.cache(_could_hold_data)
     kept = []
     for file in opened:
         folder, name = os.path.split(file)
-        if folder not in is_own_folder:
-            is_own_folder[folder] = is_users_file(file) and not file.startswith(_SYSTEM_FOLDERS)
-        is_setting = name in ("keras.json", "matplotlibrc") or (folder == home and name.startswith("."))
-        if is_own_folder[folder] and not is_setting and not name.endswith(_NO_DATA_SUFFIXES):
+        is_setting = name.startswith(".") or name in ("keras.json", "matplotlibrc")
+        if holds_data(folder) and not is_setting and not name.endswith(_NO_DATA_SUFFIXES):
             kept.append(file)
-    return kept
+    return [file for file in kept if (_state(file) or (0, 0))[1] < started * 1e9]
+
+
+def _could_hold_data(folder: str) -> bool:
+    path = Path(folder)
+    is_systems = path == path.parent or f"{folder}/".startswith(_SYSTEM_FOLDERS)
+    is_scratch = path.name == "matplotlib" or any(map(_SCRATCH.fullmatch, path.parts))
+    return is_users_file(str(path / "file")) and not is_systems and not is_scratch
 
 
 def origin_of(target: str, options: dict[str, str], files: Collection[str], root: Path | None = None) -> Origin:

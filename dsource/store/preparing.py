@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import os
+import time
 import warnings
 from collections.abc import Collection
 from pathlib import Path
@@ -32,6 +33,7 @@ def prepare(
     *,
     described: tuple[str, dict[str, str]] | None = None,
     files: Collection[str] = (),
+    started: float | None = None,
     timeout: float | None = None,
 ) -> Path:
     """Write a store to the folder `path`, and return that.
@@ -39,10 +41,12 @@ def prepare(
     Args:
         described: The target and the options that a command line gave.
         files: Those that the user's code has read to make `data`.
+        started: When it began to, by `time.time`.
         timeout: The longest to wait for one element.
     """
     output, source = Path(path).expanduser().resolve(), as_source(data)
     check_output(output)
+    since = started or time.time()
     with watching_files() as opened, contextlib.ExitStack() as stack:
         readings = _open_modes(source, stack, timeout)
         known = [reading.provenance for reading in readings.values()]
@@ -54,7 +58,9 @@ def prepare(
 
         @functools.lru_cache(1)
         def origin_after(count: int) -> Origin:
-            others = [file for file in users_files([*files, *opened] if count else files) if _is_outside(file, output)]
+            others = [
+                file for file in users_files([*files, *opened] if count else files, since) if _is_outside(file, output)
+            ]
             return origin_of(*described or (first.target, first.options), own_files.union(others), first.root)
 
         draft = Draft(output, lambda: origin_after(0 if all(known) else len(opened)))
