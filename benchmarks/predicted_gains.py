@@ -2,6 +2,7 @@
 
 Each case is a slow pipeline in a copy of this file. The gain measured afresh comes from reading whole epochs of the
 copy before and after the patch, with nothing of dsource in between. With --twice, a second run must change nothing.
+The cases `loop` and `fit` are training scripts. Their gain end to end is held against whole runs of their training.
 
     python benchmarks/predicted_gains.py [--twice] [CASE ...]
 """
@@ -25,6 +26,47 @@ ROUNDS = 3
 EPOCHS = {"decoding": 3, "filtering": 1, "parsing": 1, "waiting": 1}
 FEATURES = {"values": tf.io.FixedLenFeature([32], tf.float32), "label": tf.io.FixedLenFeature([], tf.int64)}
 FOLDER = Path(__file__).parent  # of the copy, where its files are
+TIMED = """
+import time
+{setup}
+start = time.perf_counter()
+{training}
+print(time.perf_counter() - start)
+"""
+SCRIPTS = {
+    "loop": TIMED.format(
+        setup="""
+import torch
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2048
+    def __getitem__(self, index):
+        time.sleep(0.001)
+        return torch.full((8,), float(index))
+loader = torch.utils.data.DataLoader(Rows(), batch_size=32, shuffle=True)
+model = torch.nn.Linear(8, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.0)""",
+        training="""
+for epoch in range(5):
+    for x in loader:
+        model(x).mean().backward()
+        time.sleep(0.01)  # A GPU's step leaves the cores free too.
+        optimizer.step()""",
+    ),
+    "fit": TIMED.format(
+        setup="""
+import keras, numpy as np
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 100
+    def __getitem__(self, index):
+        time.sleep(0.03)
+        return np.ones((256, 512), "float32"), np.ones((256, 1), "float32")
+model = keras.Sequential([keras.Input((512,)), keras.layers.Dense(1024), keras.layers.Dense(1)])
+model.compile(keras.optimizers.SGD(0.0), "mse")""",
+        training="model.fit(Batches(), epochs=5, verbose=0)",
+    ),
+}
 
 
 def write_files(folder: Path) -> None:
@@ -91,20 +133,29 @@ def measured_gain(old: Build, new: Build, epochs: int) -> float:
     return statistics.median(times[0]) / statistics.median(times[1])
 
 
+def training_seconds(script: Path) -> float:
+    return float(subprocess.run([sys.executable, script], stdout=subprocess.PIPE, check=True).stdout)
+
+
 def holds(name: str, folder: Path, *, twice: bool) -> bool:
     copy = folder / f"{name}.py"
-    copy.write_text(Path(__file__).read_text())
+    copy.write_text(SCRIPTS.get(name) or Path(__file__).read_text())
     original = copy.with_stem(f"{name}_original")  # AutoGraph reads a function's lines when it is first traced.
     original.write_text(copy.read_text())
-    command = [sys.executable, "-m", "dsource.cli", "tune", f"{copy}:{name}", f"--epochs={EPOCHS[name]}"]
-    command += ["--apply", "--json", "-"]
+    target = [str(copy)] if name in SCRIPTS else [f"{copy}:{name}", f"--epochs={EPOCHS[name]}"]
+    command = [sys.executable, "-m", "dsource.cli", "tune", *target, "--apply", "--json", "-"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    old, new = (runpy.run_path(str(path))[name] for path in (original, copy))
-    gain = measured_gain(old, new, EPOCHS[name])
-    error = report["gain"] / gain - 1
+    if name in SCRIPTS:
+        reported = report["end_to_end_gain"]
+        gain = statistics.median(training_seconds(original) / training_seconds(copy) for _ in range(ROUNDS))
+    else:
+        reported = report["gain"]
+        old, new = (runpy.run_path(str(path))[name] for path in (original, copy))
+        gain = measured_gain(old, new, EPOCHS[name])
+    error = reported / gain - 1
     rewrites = ", ".join(change["rewrite"] for change in report["changes"])
     print(
-        f"{name}: {rewrites} in {report['search_seconds']:.0f} s; reported {report['gain']:.2f}×, "
+        f"{name}: {rewrites} in {report['search_seconds']:.0f} s; reported {reported:.2f}×, "
         f"measured {gain:.2f}× ({error:+.0%})"
     )
     if twice and json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["applied"]:
@@ -114,7 +165,7 @@ def holds(name: str, folder: Path, *, twice: bool) -> bool:
 
 
 if __name__ == "__main__":
-    names = [word for word in sys.argv[1:] if word != "--twice"] or EPOCHS
+    names = [word for word in sys.argv[1:] if word != "--twice"] or [*EPOCHS, *SCRIPTS]
     with tempfile.TemporaryDirectory() as temporary:
         write_files(Path(temporary))
         results = [holds(name, Path(temporary), twice="--twice" in sys.argv) for name in names]
