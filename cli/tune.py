@@ -110,11 +110,10 @@ def command(
 
 
 def _tune(order: "Order", *, with_pictures: bool) -> tuple["Tuning", "Patch | None"]:
-    from dsource.cli.tune_target import fresh_process, load, sharing_the_gpu
+    from dsource.cli.tune_target import fresh_process, rehearse, sharing_the_gpu
     from dsource.machine import memory_in_use
     from dsource.pipeline.construction import keeping_loaders
     from dsource.profiling.tuning.patcher import Script
-    from dsource.profiling.tuning.safety.watch import watching
     from dsource.profiling.tuning.tuner import tune
 
     guard, variables = current_guard(), dict(os.environ)
@@ -122,9 +121,8 @@ def _tune(order: "Order", *, with_pictures: bool) -> tuple["Tuning", "Patch | No
     pin_sources(guard.patches, texts)
     started, memory = time.monotonic(), memory_in_use()
     with sharing_the_gpu(), keeping_loaders() as made:
-        with watching() as watch:
-            source, request = load(order)
-        again = dataclasses.replace(order, step_time=request.step_time)
+        source, request, watch = rehearse(order)
+        again = dataclasses.replace(order, rehearsed=dataclasses.replace(request, make_model=None))
         script = Script(
             texts=texts,
             made=made,

@@ -10,7 +10,7 @@ import os
 import random
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 
 from dsource import Mode
-from dsource.cli.guard import exits
+from dsource.cli.guard import exits, leftovers
 from dsource.cli.guard.protection import current_guard, guarding
 from dsource.cli.model_option import load_model
 from dsource.cli.scripts.rewriting import pin_sources
@@ -32,9 +32,9 @@ from dsource.patches import Function, Patches
 from dsource.pipeline.tfdata.hooks import seeding_eager_ops
 from dsource.profiling.measure.waste import Training
 from dsource.profiling.tuning.request import Request
-from dsource.profiling.tuning.safety.watch import CONFIGURATIONS
+from dsource.profiling.tuning.safety.watch import CONFIGURATIONS, Watch, watching
 from dsource.profiling.tuning.settings import Settings
-from dsource.profiling.tuning.tuner import answer_for_proof
+from dsource.profiling.tuning.tuner import answer_for_proof, see_loader
 from dsource.usercode import Line
 
 if TYPE_CHECKING:
@@ -61,19 +61,42 @@ class Order:
     batch_size: int | None
     duration: float
     timeout: float
+    # For a proof, what the command's own process has found. It need not rehearse the script again.
+    rehearsed: Request | None = None
 
 
-def load(order: Order) -> tuple[Source, Request]:
-    loaded = load_target(order.target, order.set_values, order.script_args, loop_timeout=order.timeout)
-    step_time = order.step_time
-    if loaded.model is None and not (order.model or step_time):
-        step_time = loaded.step_seconds
+def rehearse(order: Order) -> tuple[Source, Request, Watch]:
+    """Load the target, and see what the script does to its loaders while it trains."""
+    with watching() as watch:
+        source, request = load(order, functools.partial(see_loader, watch))
+    guard = current_guard()
+    touched, new = guard.outside(functools.partial(leftovers._changes, guard.scratch))
+    watch.see_held_back([*touched, *(file.path for file in new)])
+    return source, request, watch
+
+
+def load(order: Order, on_loader: Callable[[object], None] | None = None) -> tuple[Source, Request]:
+    known = order.rehearsed
+    loaded = load_target(
+        order.target,
+        order.set_values,
+        order.script_args,
+        loop_timeout=order.timeout,
+        on_loader=on_loader,
+        stop_at_step_of=known.training_number if known else None,
+    )
 
     def make_model(inputs: Inputs) -> "keras.Model":
         if order.model:
             return load_model(order.model, inputs)
         return loaded.model
 
+    if known:
+        has_model = order.model or (loaded.model is not None and not known.step_time)
+        return loaded.source, dataclasses.replace(known, make_model=make_model if has_model else None)
+    step_time, is_scripts_step = order.step_time, not (order.model or order.step_time)
+    if loaded.model is None and is_scripts_step:
+        step_time = loaded.step_seconds
     training = Training.of_fit(loaded.fit_options, loaded.fit_call)
     training = dataclasses.replace(training, epochs=order.epochs or training.epochs)
     settings = dataclasses.replace(order.settings, epochs=training.epochs, steps_per_epoch=training.steps_per_epoch)
@@ -89,6 +112,8 @@ def load(order: Order) -> tuple[Source, Request]:
         make_model=make_model if has_model else None,
         training=training,
         training_line=Line(*loaded.fit_call) if loaded.fit_call else None,
+        training_number=loaded.number,
+        rest_time=loaded.rest_seconds if is_scripts_step else 0.0,
         progress=True,
     )
     return loaded.source, request
@@ -136,7 +161,7 @@ def fresh_process(
 
 
 def serve() -> NoReturn:
-    """Be the fresh process. None of its writes reaches the disk, since the command's own has prepared any files."""
+    """Be the fresh process. It shares the command's guard, which holds back its writes."""
     exits.take_over_process()
     connection = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)

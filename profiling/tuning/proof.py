@@ -122,7 +122,7 @@ def prove(
     """
     patched = {**script.texts, **{change.file: change.after for change in patch.changes}}
     patience = max(_LEAST_PATIENCE, timeout) + 4 * script.load_seconds
-    with _started(script, patched, patience) as (old, new):
+    with _started(script, patched, mode, patience) as (old, new):
         _require_effect(wanted, old.present(mode), new.present(mode))
         compared = {}
         for each in dict.fromkeys([mode, Mode.TRAIN, Mode.EVAL]):
@@ -158,11 +158,15 @@ def _require_effect(
 
 
 @contextlib.contextmanager
-def _started(script: Script, patched: Mapping[str, bytes], patience: float) -> Iterator[list[_Process]]:
+def _started(script: Script, patched: Mapping[str, bytes], mode: Mode, patience: float) -> Iterator[list[_Process]]:
     if script.start is None:
         raise NotProved("A running notebook cannot be loaded again in a fresh process.")
     free = min(psutil.virtual_memory().available, memory_limit()[0] - memory_in_use())
     if 2 * script.load_bytes > free:
         raise NotProved("There is too little free memory to load your code twice more.")
-    with script.start(script.texts) as old, script.start(patched) as new:
-        yield [_Process("original", old, patience, NotProved), _Process("patched", new, patience, WrongPatch)]
+    with contextlib.ExitStack() as stack:
+        old = _Process("original", stack.enter_context(script.start(script.texts)), patience, NotProved)
+        if script.watch.prepares_files:  # Both would write the same files, and read each other's half-written ones.
+            old.present(mode)
+        new = _Process("patched", stack.enter_context(script.start(patched)), patience, WrongPatch)
+        yield [old, new]

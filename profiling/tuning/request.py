@@ -38,6 +38,8 @@ class Request:
     make_model: Callable[[Inputs], "keras.Model"] | None = None
     training: Training = field(default_factory=Training)
     training_line: Line | None = None  # of the script's `fit`, or of its loop over the batches
+    training_number: int = 0  # among the script's trainings
+    rest_time: float = 0.0  # seconds for each step, on validation, callbacks and all else that is neither it nor input
     progress: bool = False
 
 
@@ -52,20 +54,20 @@ def batched_for_model(inputs: Inputs, request: Request) -> tuple[Inputs, list[st
         return batched, [f"The data set is not batched, so it was profiled with .batch({size}) added."]
 
 
-def waiting_trainer(seconds: float) -> Trainer:
-    return Trainer(WaitingConsumer(seconds), seconds * 1000)
+def waiting_trainer(seconds: float, rest_time: float = 0.0) -> Trainer:
+    return Trainer(WaitingConsumer(seconds), seconds * 1000, rest_time * 1000)
 
 
 @contextlib.contextmanager
 def training(inputs: Inputs, request: Request) -> Iterator[Trainer | None]:
     """Yield what takes the steps, if anything does. After the block, a model is as it was."""
     if request.make_model is None:
-        yield waiting_trainer(request.step_time) if request.step_time else None
+        yield waiting_trainer(request.step_time, request.rest_time) if request.step_time else None
         return
     consumer = model_consumer(request.make_model, inputs, mode=request.mode)
     with consumer.borrowing():
         (batch,) = inputs.peek()
-        yield Trainer(consumer, inputs.run(lambda: _step_ms(consumer, batch)))
+        yield Trainer(consumer, inputs.run(lambda: _step_ms(consumer, batch)), request.rest_time * 1000)
 
 
 def _step_ms(consumer: Consumer, batch: Element) -> float:

@@ -35,6 +35,7 @@ class Trainer:
 
     consumer: Consumer
     step_ms: float
+    rest_ms: float = 0.0  # for each step, on what no fix of the input speeds up, such as validation
     prepare: Callable[[Element], Element] = lambda batch: batch  # counts as a part of the step
 
     def steps(self, batches: Iterable[Element]) -> Iterator[None]:
@@ -113,7 +114,7 @@ class Speed:
         """Return a speed that was not measured end to end: that of the input or of the step, whichever is slower."""
         if trainer is None:
             return cls(input_ms)
-        return cls(input_ms, max(input_ms, trainer.step_ms))
+        return cls(input_ms, max(input_ms, trainer.step_ms) + trainer.rest_ms)
 
     def gains_over(self, before: "Speed") -> tuple[float, float | None]:
         """Return the gain of the input alone, and the gain end to end."""
@@ -150,7 +151,7 @@ def measure_speeds(
         timings = [timed(window, each) for timed in pipelines]
         for index, uncached in sorted((fills or {}).items()):
             timings[index] = timings[index].filled_no_faster_than(timings[uncached])
-        return [timing.ms for timing in timings]
+        return [timing.ms + (each.rest_ms if each else 0.0) for timing in timings]
 
     rounds: list[list[list[float]]] = []
     start = time.monotonic()

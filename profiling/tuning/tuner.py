@@ -149,6 +149,15 @@ def _run_and_log(search: Search[Any, Any]) -> None:
         _log.info("A fix was left out. %s", reason)
 
 
+def see_loader(watch: Watch, data: object) -> None:
+    """Show the watch what a script is about to read, if that is a loader which can be tuned."""
+    if is_tf_dataset(data) or frontend_for(data) in KNOBS:
+        with contextlib.suppress(
+            Exception
+        ):  # It would end the script. The search meets the same error, and reports it.
+            watch.see_loader(roots_of(data))
+
+
 def roots_of(data: object) -> tuple[object, ...]:
     """Return the Python code that makes a loader's examples, if its kind can be tuned."""
     if is_tf_dataset(data):

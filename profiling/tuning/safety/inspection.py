@@ -89,28 +89,34 @@ class Inspection:
     @functools.cache  # noqa: B019
     def while_rewritten(self, least: Moment) -> Hazard | None:
         """The hazard of missing what the script changes on disk at that moment or more often."""
-        written = self._around.watch.written
-        files: dict[str, tuple[Line | None, Moment]] = {}
-        untold: list[Line] = []
-        timed: dict[Line, Moment] = {}
-        for write, moment in self._source.file_writes:
-            line = write.call.source_line
-            timed[line] = moment
-            files |= dict.fromkeys(write.files() if moment >= least else (), (line, moment))
-            has_run = any(each and _real(each) == line for each in written.values())
-            if not (write.patterns or has_run) and write.may_be_data and moment >= Moment.BETWEEN_EPOCHS > least:
-                untold.append(line)
-        for file, writer in written.items():
-            moment = timed.get(_real(writer), Moment.ANY_STEP) if writer else Moment.ANY_STEP
-            if file not in files and (moment >= least or moment is Moment.NEVER) and Path(file).is_file():
-                files[file] = (writer, moment or Moment.ANY_STEP)
-        files = {file: cause for file, cause in files.items() if not self._source.is_own_line(cause[0])}
+        files = {file: cause for file, cause in self._rewritten_files.items() if cause[1] >= least}
         for file in sorted(disk.read_among(files, lambda: self._code.read(1))):
             writer, moment = files[file]
             return Hazard(f"The script rewrites {Path(file).name} {_WHEN[moment]}, which this would miss.", writer)
-        for line in untold:
-            return Hazard("The script writes a file during training, and dsource cannot tell which.", line)
+        # An unknown file counts only against keeping data for later epochs. Most are checkpoints.
+        if least >= Moment.BETWEEN_EPOCHS:
+            return None
+        seen_to_write = {_real(line) for line in self._around.watch.written.values() if line}
+        for write, moment in self._source.file_writes:
+            is_unknown = not write.patterns and write.call.source_line not in seen_to_write
+            if is_unknown and write.may_be_data and moment >= Moment.BETWEEN_EPOCHS:
+                reason = "The script writes a file during training, and dsource cannot tell which."
+                return Hazard(reason, write.call.source_line)
         return None
+
+    @functools.cached_property
+    def _rewritten_files(self) -> dict[str, tuple[Line | None, Moment]]:
+        """The files that the script was seen to write in training, or that its source would, with where and when."""
+        writes = sorted(self._source.file_writes, key=lambda pair: pair[1])
+        moments = {write.call.source_line: moment for write, moment in writes}
+        files: dict[str, tuple[Line | None, Moment]] = {}
+        for write, moment in writes:
+            if moment or self._source.is_own_line(write.call.source_line):
+                files |= dict.fromkeys(write.files(), (write.call.source_line, moment))
+        for file, writer in self._around.watch.written.items():
+            if file not in files and Path(file).is_file():
+                files[file] = (writer, (writer and moments.get(_real(writer))) or Moment.ANY_STEP)
+        return {file: cause for file, cause in files.items() if not self._source.is_own_line(cause[0])}
 
     def seeded_draws(self) -> list[Shared]:
         """Return the generators that the code draws from, of those that may have been seeded."""

@@ -3,11 +3,13 @@
 import contextlib
 import random
 import sys
+import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from dsource.pipeline.patching import patched
 from dsource.profiling.tuning.safety import generators
@@ -29,6 +31,8 @@ class Watch:
     written: dict[str, Line | None] = field(default_factory=dict)  # files, in that time
     configurations: list[str] = field(default_factory=list)  # files that were read before
     frames: list[FrameType] = field(default_factory=list)  # the user's, that have read a loader
+    began_at: int | None = None  # when the first loader was read, in nanoseconds
+    prepares_files: bool = False  # the script writes some before that
     seeds_random: bool = True  # Python's global generator
 
     def may_be_seeded(self, generator: generators.Generator) -> bool:
@@ -43,6 +47,7 @@ class Watch:
 
     def see_loader(self, roots: tuple[object, ...]) -> None:
         """Call it with a loader's code just before the script first reads that."""
+        self.began_at = self.began_at or time.time_ns()
         if len(self.before) < _MOST_LOADERS:
             self.before.append(Reach(roots))
             self.frames += users_frames()
@@ -53,6 +58,15 @@ class Watch:
         elif not is_writing and not self.before and Path(file).suffix in CONFIGURATIONS and is_users_file(file):
             self.configurations.append(file)
 
+    def see_held_back(self, files: Iterable[Path]) -> None:
+        """Call it with all that the script has changed, by whatever library or program."""
+        for file in files:
+            with contextlib.suppress(OSError):
+                if self.began_at and file.stat().st_mtime_ns > self.began_at:
+                    self.written.setdefault(str(file), None)
+                elif is_users_file(str(file)) and file.suffix != ".pyc":
+                    self.prepares_files = True
+
 
 def users_frames() -> list[FrameType]:
     """Return the frames of the user's code that are running, innermost first."""
@@ -62,15 +76,12 @@ def users_frames() -> list[FrameType]:
 @contextlib.contextmanager
 def watching() -> Iterator[Watch]:
     """Give a Watch for the script that is rehearsed inside the block. It is complete once that ends."""
-    watch, seed = Watch(seeds_random=False), random.seed
+    watch, original = Watch(seeds_random=False), random.seed
 
-    def noting(original: Callable[..., None]) -> Callable[..., None]:
-        def seed(a: object = None, version: int = 2) -> None:
-            watch.seeds_random = a is not None
-            original(a, version)
+    def seed(a: Any = None, version: int = 2) -> None:
+        watch.seeds_random = a is not None
+        original(a, version)
 
-        return seed
-
-    with patched(random, "seed", noting(seed)), hearing_opens(watch.see_file):
+    with patched(random, "seed", seed), hearing_opens(watch.see_file):
         yield watch
     watch.changes = [change for reach in watch.before for change in reach.again().changes_since(reach)]

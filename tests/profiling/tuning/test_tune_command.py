@@ -187,7 +187,7 @@ def test_the_patch_runs_in_fresh_processes_and_is_applied_through_a_link(tmp_pat
     assert Path("rows.py").is_symlink()
     assert b"[2])).cache()" in Path("real.py").read_bytes() or b"ds = ds.cache()" in Path("real.py").read_bytes()
     assert Path("real.py").read_bytes().startswith(old[: old.index(b"    ds = tf")])
-    assert Path("starts.log").read_text() == "x"
+    assert not Path("starts.log").exists()
     assert not Path("best.keras").exists()
 
 
