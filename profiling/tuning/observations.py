@@ -39,8 +39,13 @@ def observe(
     *,
     seconds: float = _SECONDS,
     most: int = MOST_ELEMENTS,
+    second_epoch: bool = True,
+    may_be_random: bool = True,
 ) -> Observation:
-    """Read two epochs of one copy and one of another. If those start differently, read two more with fixed draws."""
+    """Read two epochs of one copy and one of another. If those start differently, read two more with fixed draws.
+
+    Data that is to be compared with some that is not random needs no other copy, since any draw would show.
+    """
 
     def sample(fixes_draws: bool, count: int) -> Sample:
         with open_copy(fixes_draws) as data:
@@ -48,7 +53,9 @@ def observe(
 
     with open_copy(False) as data:
         first = reader.sample(data, count) if count else reader.sample(data, most, seconds)
-        varying = differing_components(first, reader.sample(data, len(first)))
+        varying = differing_components(first, reader.sample(data, len(first))) if second_epoch else set()
+    if count and not may_be_random:
+        return Observation(first, len(first) < count, set(), varying, length)
     again = sample(False, len(first) + 1)
     random = differing_components(first, again[: len(first)])
     fixed, loose = [], set[int]()

@@ -36,6 +36,7 @@ class Subject(Protocol):
     def observe(self, count: int | None) -> Observation: ...
     def time(self, seconds: float, trainer: Trainer | None) -> Timing: ...
     def present(self) -> set[tuple[str, object]]: ...
+    def settle_order(self, given: list[object] | None) -> list[object]: ...
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ def serve(
             elif question == "observe":
                 reseed()  # Workers take over draws that the original makes here, so the two have drifted apart.
                 connection.send(subject.observe(argument))
+            elif question == "order":
+                connection.send(subject.settle_order(argument))
             elif question == "present":
                 connection.send(subject.present())
             elif question == "time":
@@ -77,7 +80,7 @@ class _Process:
     patience: float
     failure: type[NotProved]
 
-    def ask(self, question: str, mode: Mode, argument: float | None) -> object:
+    def ask(self, question: str, mode: Mode, argument: object) -> object:
         try:
             with contextlib.suppress(BrokenPipeError):  # It may have left a message.
                 self.connection.send((question, mode, argument))
@@ -126,6 +129,8 @@ def prove(
         _require_effect(wanted, old.present(mode), new.present(mode))
         compared = {}
         for each in dict.fromkeys([mode, Mode.TRAIN, Mode.EVAL]):
+            # A sampler may count its epochs, and workers have by now read further in it than the original has.
+            new.ask("order", each, old.ask("order", each, None))
             expected = old.observe(each, None)
             found = expected and new.observe(each, expected.count)
             if expected is None and each is not mode:

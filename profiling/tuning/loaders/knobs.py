@@ -100,6 +100,10 @@ class Knobs(abc.ABC):
         """Return a loader with these settings, which may be read. All that are `in_fixed_order` share one order."""
         return self.build(values)
 
+    def settle_order(self, given: list[object] | None) -> list[object]:
+        """Return the indices that make the fixed order, after taking over any that are given."""
+        return []
+
     def as_in_training(self, batches: Batches) -> Batches:
         """Return the batches with any work that the settings affect after the loader has handed them over."""
         return batches
@@ -146,7 +150,7 @@ class Knobs(abc.ABC):
     def original(self) -> Observation:
         return self.observe(None)
 
-    def observe(self, count: int | None, values: Values | None = None) -> Observation:
+    def observe(self, count: int | None, values: Values | None = None, *, may_be_random: bool = True) -> Observation:
         @contextlib.contextmanager
         def open_copy(fixes_draws: bool) -> Iterator[Batches]:
             data = self.to_read(values or {}, in_fixed_order=True)  # Its order must not come from the draws below.
@@ -157,7 +161,7 @@ class Knobs(abc.ABC):
             ):
                 yield batches
 
-        return observe(self.reader, open_copy, self.loader.original.num_batches, count)
+        return observe(self.reader, open_copy, self.loader.original.num_batches, count, may_be_random=may_be_random)
 
     def time(self, seconds: float, trainer: Trainer | None, values: Values | None = None) -> Timing:
         """Return the mean over all epochs, of which the first starts the workers."""

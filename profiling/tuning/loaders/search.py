@@ -108,5 +108,5 @@ class LoaderSearch(Search[Values, Step]):
 
 
 def _difference(knobs: Knobs, step: Step, values: Values) -> str | None:
-    found = knobs.observe(knobs.original.count, values)
+    found = knobs.observe(knobs.original.count, values, may_be_random=bool(knobs.original.random))
     return difference(knobs.original, found, reorder="reorder" in step.needs, could_race=step.could_race)

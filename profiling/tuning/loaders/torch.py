@@ -86,6 +86,11 @@ class TorchKnobs(Knobs):
             twin.multiprocessing_context = multiprocessing.get_context("fork")
         return twin
 
+    def settle_order(self, given: list[object] | None) -> list[object]:
+        if given:
+            self._indices = given
+        return self._indices
+
     def as_in_training(self, batches: Batches) -> Batches:
         """Where there is a GPU, each batch is copied to it, which is what pinned memory speeds up."""
         device = gpu()

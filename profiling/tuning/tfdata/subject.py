@@ -35,6 +35,9 @@ class DatasetSubject:
 
         return observe(self._reader, open_copy, self._plan.stated_length, count)
 
+    def settle_order(self, given: list[object] | None) -> list[object]:
+        return []  # Its shuffles are pinned.
+
     def present(self) -> set[tuple[str, object]]:
         arguments = (stage.arguments for stage in self._plan.walk(inner=True))
         return {(name, value) for each in arguments for name, value in each.items() if isinstance(value, int)}

@@ -51,8 +51,8 @@ class Verifier:
         """Another order can be judged only on all that a recorded input gives."""
         inputs = self._common_inputs(old, new, 4)
         copy = functools.partial(self._opened, old, inputs)
-        expected = observe(self._reader, copy, seconds=5 * _SECONDS, most=10 * MOST_ELEMENTS)
-        return difference(expected, self._observe(new, inputs, expected.count), reorder=True)
+        expected = observe(self._reader, copy, seconds=5 * _SECONDS, most=10 * MOST_ELEMENTS, second_epoch=False)
+        return difference(expected, self._observe(new, inputs, expected), reorder=True)
 
     def _common_inputs(self, old: PlanStage, new: PlanStage, most: int) -> StandIns:
         """Record what both parts read, so that randomness upstream cannot hide a difference."""
@@ -62,13 +62,17 @@ class Verifier:
 
     def _compare(self, old: PlanStage, new: PlanStage, inputs: StandIns, could_race: bool = False) -> str | None:
         expected = self._observe(old, inputs)
-        return difference(expected, self._observe(new, inputs, expected.count), could_race=could_race)
+        return difference(expected, self._observe(new, inputs, expected), could_race=could_race)
 
     def _record(self, stage: PlanStage, most: int) -> tf.data.Dataset:
         return self._reader.run(lambda: stored_part(self._copy.part(stage).take(most), None, _SECONDS)).store
 
-    def _observe(self, stage: PlanStage, inputs: StandIns, count: int | None = None) -> Observation:
-        return observe(self._reader, functools.partial(self._opened, stage, inputs), count=count, seconds=_SECONDS)
+    def _observe(self, stage: PlanStage, inputs: StandIns, like: Observation | None = None) -> Observation:
+        """Each copy is a first epoch. Later ones are the proof's to compare."""
+        copy = functools.partial(self._opened, stage, inputs)
+        if like is None:
+            return observe(self._reader, copy, seconds=_SECONDS, second_epoch=False)
+        return observe(self._reader, copy, count=like.count, second_epoch=False, may_be_random=bool(like.random))
 
     @contextlib.contextmanager
     def _opened(self, stage: PlanStage, inputs: StandIns, fixes_draws: bool) -> Iterator[tf.data.Dataset]:
