@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from dsource.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from dsource.models.batch_normalization import without_batch_statistics
     from dsource.models.forward_backward import ForwardBackward
     from dsource.models.gradients import per_example_gradients, per_example_norms
     from dsource.models.hinge import HingeLoss
@@ -30,6 +31,7 @@ __all__ = [
     "per_example_gradients",
     "per_example_norms",
     "private_adapt",
+    "without_batch_statistics",
 ]
 __getattr__ = lazy_exports(
     __name__,
@@ -44,5 +46,6 @@ __getattr__ = lazy_exports(
         "per_example_gradients": "gradients",
         "per_example_norms": "gradients",
         "private_adapt": "privacy.adapting",
+        "without_batch_statistics": "batch_normalization",
     },
 )

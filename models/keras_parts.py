@@ -1,4 +1,4 @@
-"""The private names of Keras that only `models` needs: those of the layers that learn by `adapt`."""
+"""The private names of Keras that only `models` needs."""
 
 import keras
 import numpy as np
@@ -7,6 +7,15 @@ from keras import layers
 from dsource.nest import Element
 
 LOOKUPS = (layers.StringLookup, layers.IntegerLookup)
+
+
+def is_validation_in_fit(evaluate_options: dict[str, object]) -> bool:
+    return bool(evaluate_options.get("_use_cached_eval_dataset"))
+
+
+def base_weight(layer: keras.Layer) -> keras.Variable:
+    """Return the kernel or the table of a layer with LoRA, without the factors' product."""
+    return layer._embeddings if isinstance(layer, layers.Embedding) else layer._kernel
 
 
 def lookup_of(layer: keras.Layer) -> keras.Layer:

@@ -1,5 +1,6 @@
 """Opening .keras files that may hold dsource's own classes."""
 
+import json
 import os
 import re
 import zipfile
@@ -12,6 +13,14 @@ from dsource.explain import summary
 
 if TYPE_CHECKING:
     import keras
+
+
+def saved_config(path: str | os.PathLike[str]) -> dict[str, object]:
+    """Return the config of the outermost model in a .keras file, without loading it."""
+    with zipfile.ZipFile(path) as archive:
+        if "config.json" not in archive.namelist():
+            return {}
+        return json.loads(archive.read("config.json")).get("config", {})
 
 
 def load_saved(path: str | os.PathLike[str], *, compile: bool = True) -> "keras.Model":

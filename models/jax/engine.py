@@ -32,6 +32,22 @@ class Report(NamedTuple):
     outcome: Outcome
 
 
+class Tally(NamedTuple):
+    """Metrics that take each chunk as it comes, so that a whole batch's outputs need not fit in memory."""
+
+    start: Element
+    add: Callable[[Element, Batch, Report, jax.Array], Element]
+    """Returns the next state, given the last, a chunk, its report and how many of its rows count."""
+
+
+class Groups(NamedTuple):
+    members: Element
+    """The rows of each group, padded to one length."""
+    present: Element
+    """Which entries of `members` are no padding."""
+    of_rows: Element
+
+
 class Engine:
     """`plan` reads a batch's shapes. The other methods are to be traced, on batches that have been planned for."""
 
@@ -53,40 +69,55 @@ class Engine:
         return self._plans[key]
 
     def gradients(self, values: Values, batch: Batch) -> list[jax.Array]:
-        def dense(chunk: Batch, counted: jax.Array) -> tuple[Sums, list[jax.Array]]:
-            forms, _ = self._forms(values, chunk, jnp.float32(1))
-            pairs = zip(forms, self.network.variables, strict=True)
-            return [], [form.dense().astype(variable.dtype) for form, variable in pairs]
+        def dense(_: None, chunk: Batch, counted: jax.Array) -> tuple[None, list[jax.Array]]:
+            pairs = zip(self._forms(values, chunk, jnp.float32(1))[0], self.network.variables, strict=True)
+            return None, [form.dense().astype(variable.dtype) for form, variable in pairs]
 
-        return self._in_chunks(dense, [], batch, row_count(batch))[1]
+        return self._in_chunks(dense, None, batch, row_count(batch))[1]
 
     def report(self, values: Values, batch: Batch) -> Report:
-        def measure(chunk: Batch, counted: jax.Array) -> tuple[Sums, Report]:
+        def measure(_: None, chunk: Batch, counted: jax.Array) -> tuple[None, Report]:
             forms, outcome = self._forms(values, chunk, jnp.float32(1))
-            return [], Report(jnp.sqrt(_squared_norms(forms, len(counted), at_least=False)), outcome)
+            return None, Report(jnp.sqrt(_squared_norms(forms, len(counted), at_least=False)), outcome)
 
-        return self._in_chunks(measure, [], batch, row_count(batch))[1]
+        return self._in_chunks(measure, None, batch, row_count(batch))[1]
 
     def clipped_sum(
-        self, values: Values, batch: Batch, examples: jax.Array | int, clipping: Clipping, scale: jax.Array
-    ) -> tuple[Sums, Report]:
-        """Return the sum of the first `examples` rows' clipped gradients. Any further rows are fillers.
+        self,
+        values: Values,
+        batch: Batch,
+        examples: jax.Array,
+        clipping: Clipping,
+        scale: jax.Array,
+        tally: Tally,
+        groups: Groups | None = None,
+    ) -> tuple[Sums, Element]:
+        """Return the sum of the first `examples` rows' clipped gradients, and the tally's state after them.
 
-        The sum is made of the very arrays whose norms are taken, so it keeps the bound whatever the backward pass did.
-        `scale` is the loss scale; it is divided out again.
+        Any further rows are fillers. The sum is made of the very arrays whose norms are taken, so it keeps the bound
+        whatever the backward pass did. `scale` is the loss scale; it is divided out again. A batch with `groups` must
+        fit in one chunk.
         """
 
-        def clip_and_sum(chunk: Batch, counted: jax.Array) -> tuple[Sums, Report]:
-            forms, outcome = self._forms(values, chunk, scale)
+        def measured(forms: list[Form], counted: jax.Array) -> tuple[list[Form], jax.Array]:
             squares = _squared_norms(forms, len(counted), at_least=clipping.is_strict)
             if clipping.is_strict:
                 counted &= jnp.isfinite(squares)
-            norms = jnp.sqrt(jnp.where(counted, squares, 0)) / scale
-            weights = clipping.factors(norms) / scale
             # A weight of zero would not do: 0 × NaN would spread to the whole sum.
-            return [form.zeroed(counted).weighted_sum(weights) for form in forms], Report(norms, outcome)
+            return [form.zeroed(counted) for form in forms], jnp.sqrt(jnp.where(counted, squares, 0)) / scale
 
-        return self._in_chunks(clip_and_sum, self.zero_sums(), batch, examples)
+        def clip_and_sum(carry: tuple[Sums, Element], chunk: Batch, counted: jax.Array) -> tuple[Element, None]:
+            forms, outcome = self._forms(values, chunk, scale)
+            forms, norms = measured(forms, counted)
+            weights = clipping.factors(norms)
+            if groups is not None:
+                sizes = jnp.maximum(groups.present.sum(1), 1).astype(norms.dtype)
+                forms, norms = measured([form.pooled(*groups[:2]) for form in forms], groups.present[:, 0])
+                norms, weights = (norms / sizes)[groups.of_rows], clipping.microbatch_factors(norms / sizes, sizes)
+            totals = [total + form.weighted_sum(weights / scale) for total, form in zip(carry[0], forms, strict=True)]
+            return (totals, tally.add(carry[1], chunk, Report(norms, outcome), counted.sum())), None
+
+        return self._in_chunks(clip_and_sum, (self.zero_sums(), tally.start), batch, examples)[0]
 
     def zero_sums(self) -> Sums:
         variables = self.network.variables
@@ -104,30 +135,29 @@ class Engine:
 
     def _in_chunks(
         self,
-        compute: Callable[[Batch, jax.Array], tuple[Sums, Element]],
-        zeros: Sums,
+        compute: Callable[[Element, Batch, jax.Array], tuple[Element, Element]],
+        start: Element,
         batch: Batch,
         examples: jax.Array | int,
-    ) -> tuple[Sums, Element]:
-        """Add up the sums, and join the rows, that `compute` gives for a chunk and for which of its rows count."""
+    ) -> tuple[Element, Element]:
+        """Hand a state from chunk to chunk, and join the rows that `compute` gives. It is told which of them count."""
         rows = row_count(batch)
-        chunks = math.ceil(rows / self._chunk_size(batch))
+        chunks = math.ceil(rows / self.chunk_size(batch))
         if chunks <= 1:
-            return compute(batch, jnp.arange(rows) < examples)
+            return compute(start, batch, jnp.arange(rows) < examples)
 
-        def add_chunk(totals: Sums, chunk: tuple[Batch, jax.Array]) -> tuple[Sums, Element]:
-            sums, results = compute(chunk[0], chunk[1] < examples)
-            return jax.tree.map(jnp.add, totals, sums), results
+        def add_chunk(state: Element, chunk: tuple[Batch, jax.Array]) -> tuple[Element, Element]:
+            return compute(state, chunk[0], chunk[1] < examples)
 
         def in_order(results: jax.Array) -> jax.Array:
             return results.swapaxes(0, 1).reshape(places.size, *results.shape[2:])[:rows]
 
         # The chunks take turns, so that each has rows from every device's share of the batch.
         places = jnp.arange(math.ceil(rows / chunks) * chunks).reshape(-1, chunks).T
-        totals, results = jax.lax.scan(add_chunk, zeros, (take_rows(batch, jnp.minimum(places, rows - 1)), places))
-        return totals, jax.tree.map(in_order, results)
+        state, results = jax.lax.scan(add_chunk, start, (take_rows(batch, jnp.minimum(places, rows - 1)), places))
+        return state, jax.tree.map(in_order, results)
 
-    def _chunk_size(self, batch: Batch) -> int:
+    def chunk_size(self, batch: Batch) -> int:
         if self.plan(batch).needs_loop:
             return 1
         limit = self._memory_limit

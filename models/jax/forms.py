@@ -34,6 +34,13 @@ class Form(abc.ABC):
         """Return exact zeros, even in place of NaN, for the examples where `keep` is false."""
         return jax.tree.map(lambda array: jnp.where(along_examples(keep, array), array, 0), self)
 
+    def pooled(self, members: jax.Array, present: jax.Array) -> "Form":
+        """Return one gradient per row of `members`: the sum over the examples that it lists and that are `present`."""
+        picked = jax.tree.map(lambda array: array[members.ravel()], self).zeroed(present.ravel())
+        if isinstance(picked, Dense):
+            return Dense(picked.gradients.reshape(*members.shape, *picked.gradients.shape[1:]).sum(1))
+        return jax.tree.map(lambda array: array.reshape(len(members), -1, *array.shape[2:]), picked).cheapest()
+
     def cheapest(self) -> "Form":
         """Return the same gradients in the form that gives norms and a weighted sum for the least work."""
         return self

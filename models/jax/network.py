@@ -12,6 +12,7 @@ from dsource import keras_compat, nest
 from dsource.errors import DsourceError
 from dsource.keras_compat import CompiledLoss, LossArgument
 from dsource.models.jax.batches import Batch
+from dsource.models.step.adapters import factors_apart
 from dsource.models.step.independence import runs_in_python, with_attributes
 from dsource.nest import Element
 
@@ -126,7 +127,11 @@ class Network:
         if seeds is None:
             seeds = jnp.zeros((1, 2), jnp.uint32)
         # cuDNN's one op cannot be vectorized.
-        with keras_compat.without_cudnn(self.model), Scope(self.weights, values, seeds[0]) as scope:
+        with (
+            keras_compat.without_cudnn(self.model),
+            factors_apart(self.model),
+            Scope(self.weights, values, seeds[0]) as scope,
+        ):
             yield scope
 
 

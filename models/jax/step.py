@@ -4,6 +4,7 @@ It reads the model's variables and writes them back, so callbacks and the ledger
 step that fails leaves them as they were. Under `DataParallel` it is still one program, so the noise is added once.
 """
 
+import collections
 import functools
 import math
 import warnings
@@ -19,7 +20,7 @@ from dsource import keras_compat
 from dsource.keras_compat import Logs
 from dsource.models.jax import batches
 from dsource.models.jax.batches import Batch, row_count, take_rows
-from dsource.models.jax.engine import Engine, Report, Sums
+from dsource.models.jax.engine import Engine, Groups, Report, Sums, Tally
 from dsource.models.jax.network import Prediction, full_float32
 from dsource.models.jax.plan import Plan
 from dsource.models.jax.python_calls import own_errors_unwrapped
@@ -32,6 +33,8 @@ from dsource.nest import Element
 
 # Examples of one length are computed this many at a time, so that each length is compiled once.
 _ALIKE_EXAMPLES = 8
+# Groups of like sizes are computed together, in pieces of about this many rows.
+_ROWS_OF_GROUPS = 256
 T = TypeVar("T")
 
 
@@ -107,9 +110,8 @@ class Step:
         examples, clipping = row_count(batch), recipe.clipping
         batch = jax.tree.map(np.asarray, batch)
         size = _ALIKE_EXAMPLES
-        if sizes is None and recipe.microbatches:
-            expected = getattr(recipe, "expected_size", None) or examples
-            size = max(1, math.ceil(expected / recipe.microbatches))
+        if sizes is None:
+            size = min(self.engine.chunk_size(batch), _ROWS_OF_GROUPS)
 
         def total_of(rows: np.ndarray, clipping: Clipping) -> Sums:
             totals = zeros
@@ -124,8 +126,16 @@ class Step:
         zeros = self._run(self._zeros, clipping)
         if ids is None:
             return total_of(np.arange(examples), clipping)
-        totals = zeros
+        totals, alike, alone = zeros, collections.defaultdict(list), []
         for members in batches.groups(ids):
+            width = 1 << (len(members) - 1).bit_length()
+            (alike[width] if sizes is None and width <= size else alone).append(members)
+        for width, groups in alike.items():
+            for start in range(0, len(groups), size // width):
+                rows, layout = _side_by_side(groups[start : start + size // width], size // width, width, size)
+                piece, count = batches.with_fillers(take_rows(batch, rows), size), np.int32(len(rows))
+                totals = self._run(self._add_piece, clipping, totals, piece, count, ending.denominator, layout)
+        for members in alone:
             own = total_of(members, _Unclipped(None, clipping.is_strict))
             totals = self._run(self._add_microbatch, clipping, totals, own, np.float32(len(members)))
         return totals
@@ -169,9 +179,15 @@ class Step:
         return self.engine.zero_sums()
 
     def _add_piece(
-        self, clipping: Clipping, totals: Sums, piece: Batch, examples: jax.Array, denominator: jax.Array
+        self,
+        clipping: Clipping,
+        totals: Sums,
+        piece: Batch,
+        examples: jax.Array,
+        denominator: jax.Array,
+        groups: Groups | None = None,
     ) -> Sums:
-        return jax.tree.map(jnp.add, totals, self._sum(clipping, piece, examples, denominator))
+        return jax.tree.map(jnp.add, totals, self._sum(clipping, piece, examples, denominator, groups))
 
     def _add_microbatch(self, clipping: Clipping, totals: Sums, own: Sums, size: jax.Array) -> Sums:
         norm = jnp.sqrt(sum(jnp.square(part).sum() for part in own)) / size
@@ -179,7 +195,14 @@ class Step:
         factor = clipping.microbatch_factors(norm, size)
         return [total + jnp.where(factor == 0, 0, factor * part) for total, part in zip(totals, own, strict=True)]
 
-    def _sum(self, clipping: Clipping, batch: Batch, examples: jax.Array, denominator: jax.Array) -> Sums:
+    def _sum(
+        self,
+        clipping: Clipping,
+        batch: Batch,
+        examples: jax.Array,
+        denominator: jax.Array,
+        groups: Groups | None = None,
+    ) -> Sums:
         """Return the clipped sum of the first `examples` rows, and add those rows to the metrics."""
         network, optimizer = self.engine.network, self._model.optimizer
         if batch.seeds is None and self.engine.plan(batch).is_random:
@@ -188,9 +211,28 @@ class Step:
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or optimizer.loss_scale_factor:
             # As in a plain step, so that 16-bit gradients overflow no sooner than they do there.
             scale = optimizer.scale_loss(scale) / denominator
-        totals, report = self.engine.clipped_sum(network.values(), batch, examples, clipping, scale)
-        self._track(clipping, batch, report, examples)
+        tally = Tally(
+            self._metrics_state(), functools.partial(self._with_metrics, functools.partial(self._track, clipping))
+        )
+        totals, state = self.engine.clipped_sum(network.values(), batch, examples, clipping, scale, tally, groups)
+        self._set_metrics_state(state)
         return totals
+
+    def _metrics_state(self) -> dict[int, jax.Array]:
+        measuring = set(map(id, self._model.metrics_variables))
+        return {place: variable.value for place, variable in enumerate(self._state) if id(variable) in measuring}
+
+    def _set_metrics_state(self, state: dict[int, jax.Array]) -> None:
+        for place, value in state.items():
+            self._state[place].assign(value)
+
+    def _with_metrics(
+        self, update: Callable[..., None], state: dict[int, jax.Array], *arguments: Element
+    ) -> dict[int, jax.Array]:
+        """Return the metrics' state after `update`, and assign nothing. That is what a loop's body needs."""
+        values = [state.get(place, variable.value) for place, variable in enumerate(self._state)]
+        _, assigned = self._stateless(update, values, *arguments)
+        return {place: assigned.get(place, value) for place, value in state.items()}
 
     def _update(self, clipping: Clipping, totals: Sums, ending: _Ending) -> Logs:
         model, variables = self._model, self.engine.network.variables
@@ -230,28 +272,31 @@ class Step:
 
     def _compute_metrics(self, rows: tuple[Batch, Prediction], examples: jax.Array) -> None:
         """Show the metrics the first `examples` rows, in blocks and then singly. Not every metric heeds a weight."""
-        model, state = self._model, [variable.value for variable in self._state]
-        measuring = set(map(id, model.metrics_variables))
-        places = [place for place, variable in enumerate(self._state) if id(variable) in measuring]
 
         def show(batch: Batch, prediction: Prediction) -> None:
-            model.compute_metrics(batch.x, batch.y, prediction.outputs(), sample_weight=batch.weight)
+            self._model.compute_metrics(batch.x, batch.y, prediction.outputs(), sample_weight=batch.weight)
 
-        def add_block(size: int, number: jax.Array, sums: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        def add_block(size: int, number: jax.Array, state: dict[int, jax.Array]) -> dict[int, jax.Array]:
             block = jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, number * size, size), rows)
-            _, assigned = self._stateless(show, [sums.get(place, value) for place, value in enumerate(state)], *block)
-            return {place: assigned.get(place, value) for place, value in sums.items()}
+            return self._with_metrics(show, state, *block)
 
         size = math.isqrt(row_count(rows))
-        sums = {place: state[place] for place in places}
-        sums = jax.lax.fori_loop(0, examples // size, functools.partial(add_block, size), sums)
-        sums = jax.lax.fori_loop(examples // size * size, examples, functools.partial(add_block, 1), sums)
-        for place, value in sums.items():
-            self._state[place].assign(value)
+        state = jax.lax.fori_loop(0, examples // size, functools.partial(add_block, size), self._metrics_state())
+        state = jax.lax.fori_loop(examples // size * size, examples, functools.partial(add_block, 1), state)
+        self._set_metrics_state(state)
 
 
 class _Unclipped(Clipping):
     """For the examples of a microbatch, whose own norms are not logged."""
+
+
+def _side_by_side(groups: list[np.ndarray], count: int, width: int, size: int) -> tuple[np.ndarray, Groups]:
+    """Return the groups' rows, and where they are in a piece of `size` rows with room for `count` groups."""
+    sizes = np.zeros(count, np.int32)
+    sizes[: len(groups)] = list(map(len, groups))
+    members = np.minimum((np.cumsum(sizes) - sizes)[:, None] + np.arange(width), size - 1).astype(np.int32)
+    of_rows = np.pad(np.repeat(np.arange(count, dtype=np.int32), sizes), (0, size - sizes.sum()))
+    return np.concatenate(groups), Groups(members, np.arange(width) < sizes[:, None], of_rows)
 
 
 def _pieces(batch: Batch, sizes: Sizes | None, rows: np.ndarray, size: int) -> Iterator[Batch]:

@@ -33,7 +33,9 @@ from dsource.models.privacy.sampling import (
     PoissonSampler,
     examples_of_arrays,
     examples_of_source,
+    preprocessed_examples,
 )
+from dsource.models.step import preprocessing
 from dsource.models.step.recipe import PrivateRecipe
 from dsource.models.step.wrapper import overrides
 from dsource.nest import Element
@@ -214,6 +216,9 @@ class PrivateModel(PerExampleModel):
         size, validates_on_training_data = batch_size or KERAS_BATCH_SIZE, _overlaps(x, validation_data)
         if isinstance(validation_data, DataSource):
             validation_data = _eval_batches(validation_data, options.get("validation_batch_size") or size)
+        are_raw = preprocessing.has_preprocessor(self.network)
+        if are_raw:
+            x, y, sample_weight = preprocessing.as_arrays((x, y, sample_weight))
         examples, arrays = None, (x, y, sample_weight)
         if isinstance(x, DataSource):
             if y is not None or sample_weight is not None or validation_split:
@@ -224,7 +229,7 @@ class PrivateModel(PerExampleModel):
         elif x is not None and keras_compat.are_arrays(arrays):
             if validation_split and validation_data is None:
                 arrays, validation_data = keras_compat.split_for_validation(arrays, validation_split)
-            examples = examples_of_arrays(arrays, class_weight)
+            examples = examples_of_arrays(arrays, class_weight, are_raw=are_raw)
         elif x is None or y is not None or sample_weight is not None:
             raise DsourceError("Give fit a source, a data set, or only arrays. Convert lists with np.asarray.")
 
@@ -245,6 +250,8 @@ class PrivateModel(PerExampleModel):
             callbacks = in_place_of(callbacks, [log_epsilon, *listed(callbacks)])
             return super().fit(x, y, batch_size, callbacks=callbacks, **options)
 
+        if are_raw:
+            examples = preprocessed_examples(examples, self.network)
         sampler = PoissonSampler(examples, batch_size, self._randomness, groups)
         unit = settings.ROW if groups is None else self._name_of_groups
         self._take_on(unit, sampler.population)
@@ -266,7 +273,7 @@ class PrivateModel(PerExampleModel):
             length = steps.steps_before(1)
             dataset = epoch_for_keras(lambda: sampler.preview(length), examples.first, length)
             callbacks = in_place_of(callbacks, steps.with_callbacks([log_epsilon, *listed(callbacks)]))
-            return super().fit(dataset, batch_size=size, shuffle=False, callbacks=callbacks, **options)
+            return self._fit_preprocessed(dataset, batch_size=size, shuffle=False, callbacks=callbacks, **options)
 
     def _take_on(self, unit: str, population: int) -> None:
         """Check that steps on this many of these units can join the ledger."""
@@ -371,6 +378,11 @@ class PrivateModel(PerExampleModel):
         if keras_compat.is_loading_legacy_h5():
             Ledger(self.network).load_without_history()
         return super().layers
+
+    def get_state_tree(self, *args: object, **kwargs: object) -> Config:
+        """Return the state, as for an Orbax checkpoint. The metrics in it start again, since they have no noise."""
+        self.reset_metrics()
+        return super().get_state_tree(*args, **kwargs)
 
     def set_state_tree(self, state_tree: Config) -> None:
         """Set the state, as from an Orbax checkpoint. It has no ledger, so unseen weights end the guarantee."""

@@ -17,6 +17,7 @@ from dsource.errors import DsourceError, NoRandomAccessError
 from dsource.models.backend import SampledStep, densify
 from dsource.models.privacy.randomness import Randomness
 from dsource.models.privacy.source_choices import choice_by_data
+from dsource.models.step import preprocessing
 from dsource.models.step.kept_state import EachAlone
 from dsource.models.step.uneven import Grouped, Uneven, join_examples
 from dsource.nest import Element
@@ -47,9 +48,9 @@ class Examples:
     ) -> None:
         if length == 0:
             raise elements.empty_error()
-        self.length, self.in_memory = length, in_memory
-        self._read, self._class_weight, self._reads_apart = read, class_weight, reads_apart
-        self._each_alone = EachAlone(owner, type(owner).__name__)
+        self.length, self.in_memory, self.owner = length, in_memory, owner
+        self._read, self._class_weight, self.reads_apart = read, class_weight, reads_apart
+        self._each_alone = EachAlone(owner, "The source")
         self.first = keras.tree.lists_to_tuples(self._read_together(np.zeros(1, np.int64)))
         if not reads_apart:
             self._refuse_batch_statistics()
@@ -59,7 +60,7 @@ class Examples:
         if not len(rows):
             # Many a reader cannot stack no examples.
             return nest.map_structure(lambda part: part[:0], self.first)
-        if self._reads_apart:
+        if self.reads_apart:
             return nest.pack_as(self.first, nest.flatten(self._read_together(rows)))
         return join_examples(self._read_each(rows), self.first)
 
@@ -98,7 +99,7 @@ class Examples:
         return elements.pack(x, y, weights)
 
 
-def examples_of_arrays(arrays: Element, class_weight: ClassWeight) -> Examples:
+def examples_of_arrays(arrays: Element, class_weight: ClassWeight, *, are_raw: bool = False) -> Examples:
     x, y, weights = arrays
     length = elements.batch_length(arrays)
     if length is None:
@@ -106,7 +107,7 @@ def examples_of_arrays(arrays: Element, class_weight: ClassWeight) -> Examples:
         raise DsourceError(f"The arrays have the shapes {shapes}. Each needs one row per example.")
     if nest.is_nested(y) and weights is not None and not nest.is_nested(weights):
         weights = nest.map_structure(lambda _: arrays[2], y)
-    read = keras_compat.row_reader((x, y, weights))
+    read = (preprocessing.row_reader if are_raw else keras_compat.row_reader)((x, y, weights))
     return Examples(length, read, class_weight, in_memory=True, reads_apart=True)
 
 
@@ -140,6 +141,17 @@ def examples_of_source(source: DataSource, class_weight: ClassWeight, *, has_gro
     return Examples(
         int(length), read, class_weight, in_memory=False, reads_apart=reads_apart, owner=inspect.unwrap(source)
     )  # type: ignore[arg-type]
+
+
+def preprocessed_examples(raw: Examples, network: keras.Layer) -> Examples:
+    """Return the examples as the preprocessor of a KerasHub task gives them."""
+
+    def read(rows: np.ndarray) -> Element:
+        return preprocessing.preprocessed(network, raw._read_together(rows))
+
+    owners = {"preprocessor": network.preprocessor, "source": raw.owner}
+    reads_apart = raw.reads_apart and preprocessing.treats_examples_apart(network)
+    return Examples(raw.length, read, None, in_memory=False, reads_apart=reads_apart, owner=owners)
 
 
 def numbered_groups(groups: Element, rows: int) -> np.ndarray:

@@ -9,12 +9,13 @@ from keras import losses
 from dsource import keras_compat, nest
 from dsource.errors import DsourceError
 from dsource.keras_compat import CompiledLoss, LossArgument
+from dsource.models.step.stand_ins import standing_in
 from dsource.nest import Element
 
 # A layer, with its inputs and its outputs.
 LayerCall = tuple[keras.Layer, Element, Element]
 
-_NORMALIZE_ALONE = "GroupNormalization or LayerNormalization"
+_LISTED = 5
 # Keras' losses that treat each row on its own, unless their `axis` is the batch's.
 _ROW_WISE = (
     losses.binary_crossentropy,
@@ -84,8 +85,9 @@ def refuse_batch_statistics(model: keras.Model, data_updated_layers: Collection[
     updated = [layer for layer in keras_compat.all_layers(model) if layer.name in data_updated_layers]
     _refuse(
         [layer for layer in updated if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable],
-        f"normalizes by the whole batch in training. Replace it with {_NORMALIZE_ALONE}, or freeze it with "
-        "trainable=False.",
+        "normalizes by the whole batch in training.",
+        "\nCall network = dsource.models.without_batch_statistics(network). It freezes such layers if they are "
+        "pretrained, as trainable=False does, and else replaces them with GroupNormalization.",
     )
 
 
@@ -94,23 +96,15 @@ def recording_layer_calls(model: keras.Model, is_eager: Callable[[Element], bool
     """Yield a list that gets each call of the model's layers whose arrays are `is_eager`, in the order of finishing."""
     calls: list[LayerCall] = []
 
-    def recording(layer: keras.Layer, call: Callable[..., Element]) -> Callable[..., Element]:
-        def record(*args: object, **kwargs: object) -> Element:
-            outputs = call(*args, **kwargs)
-            if is_eager((args, kwargs, outputs)):
-                calls.append((layer, (args, kwargs), outputs))
-            return outputs
-
-        return record
+    def record(layer: keras.Layer, call: Callable[..., Element], *args: object, **kwargs: object) -> Element:
+        outputs = call(*args, **kwargs)
+        if is_eager((args, kwargs, outputs)):
+            calls.append((layer, (args, kwargs), outputs))
+        return outputs
 
     with contextlib.ExitStack() as restore:
         for layer in keras_compat.all_layers(model)[1:]:
-            attributes = vars(layer)
-            if "call" in attributes:
-                restore.callback(attributes.update, call=attributes["call"])
-            else:
-                restore.callback(attributes.pop, "call")
-            attributes["call"] = recording(layer, layer.call)
+            restore.enter_context(standing_in(layer, "call", record))
         yield calls
 
 
@@ -118,11 +112,13 @@ def refuse_mixing_layer(layer: keras.Layer) -> None:
     _refuse(
         [layer],
         "makes an example's output depend on the rest of its batch. "
-        f"Leave axis 0 out of what it reduces; to normalize, use {_NORMALIZE_ALONE}.",
+        "Leave axis 0 out of what it reduces; to normalize, use GroupNormalization or LayerNormalization.",
     )
 
 
-def _refuse(layers: Sequence[keras.Layer], problem: str) -> None:
+def _refuse(layers: Sequence[keras.Layer], problem: str, fix: str = "") -> None:
     if layers:
-        lines = "".join(f"\n- {layer.name!r} ({type(layer).__name__}) {problem}" for layer in layers)
-        raise DsourceError(f"Per-example gradients are undefined where examples affect each other:{lines}")
+        lines = "".join(f"\n- {layer.name!r} ({type(layer).__name__}) {problem}" for layer in layers[:_LISTED])
+        if len(layers) > _LISTED:
+            lines += f"\n- and {len(layers) - _LISTED} more"
+        raise DsourceError(f"Per-example gradients are undefined where examples affect each other:{lines}{fix}")

@@ -7,10 +7,12 @@ from typing import Any, Self
 
 import keras
 
-from dsource import keras_compat, nest
+from dsource import elements, keras_compat, nest
 from dsource.errors import DsourceError
 from dsource.keras_compat import CompiledLoss, Config, Logs, LossArgument
+from dsource.models import keras_parts
 from dsource.models.methods import Choice
+from dsource.models.step import preprocessing
 from dsource.models.step.independence import on_each_example
 from dsource.models.step.recipe import Recipe
 from dsource.nest import Element
@@ -118,9 +120,40 @@ class Wrapper(keras.Model):
             return super().metrics
         return super().metrics + self._untracked.metrics
 
-    def evaluate(self, *args: object, **kwargs: object) -> Element:
+    def fit(
+        self, x: Element = None, y: Element = None, batch_size: int | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not preprocessing.has_preprocessor(self.network):
+            return super().fit(x, y, batch_size, *args, **kwargs)
+        data = x, y, kwargs.pop("sample_weight", None)
+        if kwargs.get("validation_split") and kwargs.get("validation_data") is None:
+            arrays = preprocessing.as_arrays(data)
+            data, kwargs["validation_data"] = keras_compat.split_for_validation(arrays, kwargs.pop("validation_split"))
+        batches = preprocessing.preprocessed_batches(
+            self.network, data, batch_size, shuffle=kwargs.get("shuffle", True)
+        )
+        return self._fit_preprocessed(batches, None, None, *args, **kwargs)
+
+    def _fit_preprocessed(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        validation = kwargs.get("validation_data")
+        if preprocessing.has_preprocessor(self.network) and validation is not None:
+            data, size = elements.unpack(validation), kwargs.pop("validation_batch_size", None)
+            kwargs["validation_data"] = preprocessing.preprocessed_batches(self.network, data, size)
+        return super().fit(*args, **kwargs)
+
+    def evaluate(
+        self, x: Element = None, y: Element = None, batch_size: int | None = None, *args: Any, **kwargs: Any
+    ) -> Element:
+        if preprocessing.has_preprocessor(self.network) and not keras_parts.is_validation_in_fit(kwargs):
+            data = x, y, kwargs.pop("sample_weight", None)
+            x, y, batch_size = preprocessing.preprocessed_batches(self.network, data, batch_size), None, None
         with self._evaluating():
-            return super().evaluate(*args, **kwargs)
+            return super().evaluate(x, y, batch_size, *args, **kwargs)
+
+    def predict(self, x: Element, *args: Any, **kwargs: Any) -> Element:
+        if preprocessing.has_preprocessor(self.network):
+            return self.network.predict(x, *args, **kwargs)
+        return super().predict(x, *args, **kwargs)
 
     def test_on_batch(self, *args: object, **kwargs: object) -> Element:
         with self._evaluating():

@@ -24,6 +24,8 @@ class Batch(NamedTuple):
     """Which rows enter a clipped sum, if some only fill the batch up."""
     sizes: Sizes | None = None
     """The examples' own sizes in the leaves of `x`, `y` and `weight`, if those are padded."""
+    groups: tf.Tensor | None = None
+    """Each row's microbatch, while the batch is being cut into pieces."""
 
 
 def as_batch(data: Element) -> Batch:

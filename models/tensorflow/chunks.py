@@ -124,7 +124,17 @@ def in_groups(compute: Callable[[Batch], Result], batch: Batch, keys: tf.Tensor,
     return Result(totals, batches.gather_rows(rows, tf.math.invert_permutation(tf.argsort(ids, stable=True))))
 
 
-def in_chunks(traced: Traced, size: Size, batch: Batch, *more: Element) -> Result:
+class Observed:
+    """A traced function whose results pass through `observe(batch, result)`, which may drop some of them."""
+
+    def __init__(self, traced: Traced, observe: Callable[[Batch, Result], Result], like: Result) -> None:
+        self._traced, self._observe, self.structured_outputs = traced, observe, like
+
+    def __call__(self, batch: Batch, *more: Element) -> Result:
+        return self._observe(batch, self._traced(batch, *more))
+
+
+def in_chunks(traced: Traced | Observed, size: Size, batch: Batch, *more: Element) -> Result:
     """Combine the results of `traced(chunk, *more)` over chunks of up to `size` examples, none of them padded."""
     if batch.sizes is not None:
         return in_groups(

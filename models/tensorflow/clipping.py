@@ -1,5 +1,6 @@
 """Sums of gradients that are clipped per example or per microbatch."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ class Report(NamedTuple):
 
     norms: tf.Tensor
     """Before clipping. With microbatches, the norm of the mean gradient of the example's microbatch."""
-    prediction: Prediction
+    prediction: Prediction | None
     losses: list[tf.Tensor]
 
 
@@ -36,6 +37,18 @@ class Microbatches(NamedTuple):
         places = tf.range(tf.maximum(tf.reduce_max(sizes), 0))
         sorted_places = tf.minimum(tf.cumsum(sizes, exclusive=True)[:, None] + places, tf.size(ids) - 1)
         return cls(ids, tf.gather(tf.argsort(ids, stable=True), sorted_places), places < sizes[:, None])
+
+
+def pieces_of_whole_groups(ids: tf.Tensor, most_rows: Size) -> tf.Tensor:
+    """Return a key for each row. Rows with one key are whole groups of like sizes, or else a single large group.
+
+    Padded to their largest, such groups have at most `most_rows` rows.
+    """
+    _, numbers, sizes = tf.unique_with_counts(ids)
+    doublings = tf.cast(tf.math.ceil(tf.math.log(tf.cast(sizes, tf.float64)) / math.log(2) - 1e-9), tf.int32)
+    places = tf.math.invert_permutation(tf.argsort(doublings))
+    groups_in_piece = tf.maximum(most_rows // 2**doublings, 1)
+    return tf.gather(tf.stack([doublings, places // groups_in_piece], 1), numbers)
 
 
 def squared_norms(forms: Forms, examples: Size, *, at_least: bool = False) -> tf.Tensor:

@@ -13,10 +13,17 @@ from dsource.models.step import batch_losses, independence
 from dsource.models.step.clipping import Clipping
 from dsource.models.tensorflow import batches
 from dsource.models.tensorflow.batches import Batch, Size, leaves, map_leaves, row_count
-from dsource.models.tensorflow.chunks import Result, dense_sum, in_chunks, whole_or_in_pieces
-from dsource.models.tensorflow.clipping import Microbatches, Report, clip_and_sum, clip_in_turn, squared_norms
+from dsource.models.tensorflow.chunks import Observed, Result, cond, dense_sum, in_chunks, in_groups, whole_or_in_pieces
+from dsource.models.tensorflow.clipping import (
+    Microbatches,
+    Report,
+    clip_and_sum,
+    clip_in_turn,
+    pieces_of_whole_groups,
+    squared_norms,
+)
 from dsource.models.tensorflow.graphs import SCALAR, Traced, in_isolation, trace
-from dsource.models.tensorflow.network import Network, given_gradients, keras_objective
+from dsource.models.tensorflow.network import Network, Prediction, given_gradients, keras_objective
 from dsource.models.tensorflow.passes import MappedPass, PassResult, TracedPass
 from dsource.models.tensorflow.planning import Pass, Progress, describe_failure, make_plan, plan_with_rewrites
 from dsource.models.tensorflow.precision import full_float32
@@ -144,39 +151,67 @@ class Engine:
         factor: Scale = 1.0,
         *,
         at_most: int | None = None,
+        measure: Callable[[Batch, Prediction], object] | None = None,
     ) -> Result:
         """Return `factor` × the sum of clipped gradients, and a `Report`.
 
         Examples with the same entry in `ids` form a microbatch. `scale` is the loss scale; it is divided out again.
         `at_most` promises a batch that is neither empty nor larger, which spares the graph a branch on its size.
+        `measure` gets each chunk's examples and outputs. The report then has none, so they need not all fit in memory.
         """
         scale, factor, size = tf.cast(scale, tf.float32), tf.cast(factor, tf.float32), self._chunk_size(batch)
         groups = map_leaves(Microbatches.of, ids)
 
+        def measured(chunk: Batch, result: Result) -> Result:
+            assert measure
+            rows = chunk._replace(counted=None), result.rows.prediction
+            if chunk.counted is not None:  # Fillers come last.
+                rows = batches.slice_rows(rows, 0, tf.math.count_nonzero(chunk.counted, dtype=tf.int32))
+            measure(*rows)
+            return _without_prediction(result)
+
+        def summing(clipping: Clipping, loss_first: bool, *, grouped: bool = False) -> Traced | Observed:
+            traced = self._summing(clipping, loss_first, batch, grouped=grouped)
+            if measure is None or loss_first:  # Such a pass has no labels, and the loss has had all outputs anyway.
+                return traced
+            return Observed(traced, measured, _without_prediction(traced.structured_outputs))
+
         def whole(batch: Batch, loss_first: bool) -> Result:
-            summing = self._summing(clipping, loss_first, batch, grouped=groups is not None)
-            return summing(batch, scale, factor, groups)
+            return summing(clipping, loss_first, grouped=groups is not None)(batch, scale, factor, groups)
 
         def by_chunk(batch: Batch, loss_first: bool) -> Result:
-            return in_chunks(self._summing(clipping, loss_first, batch), size, batch, scale, factor, None)
+            return in_chunks(summing(clipping, loss_first), size, batch, scale, factor, None)
 
         def by_microbatch(batch: Batch, loss_first: bool) -> Result:
-            unclipped = self._summing(replace(clipping, norm=None), loss_first, batch)
-            return clip_in_turn(
-                lambda members: in_chunks(unclipped, size, members, scale, tf.constant(1.0), None),
-                unclipped.structured_outputs,
-                batch,
-                tf.pad(ids, [[0, row_count(batch) - tf.size(ids)]]),  # For the blank in place of an empty batch.
-                clipping,
-                factor,
-                self.network.variables,
-            )
+            unclipped = summing(replace(clipping, norm=None), loss_first)
+            like = unclipped.structured_outputs
+            batch_ids = tf.pad(ids, [[0, row_count(batch) - tf.size(ids)]])  # For the blank in place of an empty batch.
 
+            def in_turn(rows: Batch, own_ids: tf.Tensor) -> Result:
+                def plain_sum(members: Batch) -> Result:
+                    return in_chunks(unclipped, size, members, scale, tf.constant(1.0), None)
+
+                return clip_in_turn(plain_sum, like, rows, own_ids, clipping, factor, self.network.variables)
+
+            def of_piece(piece: Batch) -> Result:
+                rows, pooling = piece._replace(groups=None), summing(clipping, loss_first, grouped=True)
+                return cond(
+                    row_count(rows) <= size,
+                    lambda: pooling(rows, scale, factor, Microbatches.of(piece.groups)),
+                    lambda: in_turn(rows, piece.groups),
+                )
+
+            if batch.sizes is not None or not clipping.is_strict:
+                return in_turn(batch, batch_ids)
+            return in_groups(of_piece, batch._replace(groups=batch_ids), pieces_of_whole_groups(batch_ids, size), like)
+
+        after_loss = measured if measure else None
         if groups is None and at_most and batch.sizes is None and not tf.is_tensor(size):
-            return self._within_memory(batch, at_most <= size, whole, by_chunk, may_be_empty=False)
+            return self._within_memory(batch, at_most <= size, whole, by_chunk, after_loss, may_be_empty=False)
         if groups is None:
-            return self._within_memory(batch, row_count(batch) <= size, whole, by_chunk)
-        return self._within_memory(batch, tf.size(groups.members) <= size, whole, by_microbatch, regroups=True)
+            return self._within_memory(batch, row_count(batch) <= size, whole, by_chunk, after_loss)
+        fits = tf.size(groups.members) <= size
+        return self._within_memory(batch, fits, whole, by_microbatch, after_loss, regroups=True)
 
     def _summing(self, clipping: Clipping, loss_first: bool, batch: Batch, *, grouped: bool = False) -> Traced:
         def clipped_sum(chunk: Batch, scale: tf.Tensor, factor: tf.Tensor, groups: Microbatches | None) -> Result:
@@ -217,11 +252,15 @@ class Engine:
         fits: bool | tf.Tensor,
         whole: Callable[[Batch, bool], Result],
         in_pieces: Callable[[Batch, bool], Result],
+        after_loss: Callable[[Batch, Result], Result] | None = None,
         *,
         regroups: bool = False,
         may_be_empty: bool = True,
     ) -> Result:
-        """Call one of the two functions with a batch and `loss_first`. With `regroups`, pieces are microbatches."""
+        """Call one of the two functions with a batch and `loss_first`. With `regroups`, pieces are microbatches.
+
+        `after_loss` gets the batch and the result of a pass whose loss ran first.
+        """
 
         def run(compute: Callable[[Batch, bool], Result], batch: Batch, chunked: bool) -> Result:
             is_padded = batch.sizes is not None  # A loss that runs first would see the padding.
@@ -232,7 +271,7 @@ class Engine:
             if isinstance(rows, Report):
                 penalties = tf.cast(rows.losses[0], losses[0].dtype)
                 rows = rows._replace(losses=[losses[0] + penalties, *losses[1:]])
-            return Result(totals, rows)
+            return after_loss(batch, Result(totals, rows)) if after_loss else Result(totals, rows)
 
         if batch.sizes is not None:
             fits = False
@@ -304,6 +343,10 @@ class Engine:
         actual = sum(math.prod(batches.dims(tensor)[1:]) for tensor in leaves(batch.x))
         examples = self._memory_limit / (activations * (tf.cast(actual, tf.float32) / counted) + forms)
         return tf.cast(tf.clip_by_value(examples, 1, _LARGEST_CHUNK), tf.int32)
+
+
+def _without_prediction(result: Result) -> Result:
+    return result._replace(rows=result.rows._replace(prediction=None))
 
 
 def _at_least_32_bits(dtype: tf.DType) -> tf.DType:

@@ -21,7 +21,7 @@ from dsource.models.tensorflow.batches import Batch, Size, as_batch, map_leaves,
 from dsource.models.tensorflow.chunks import Sum, dense_sum, scale_sums
 from dsource.models.tensorflow.engine import Engine
 from dsource.models.tensorflow.graphs import build_scope, runs_on_eigen
-from dsource.models.tensorflow.network import Network
+from dsource.models.tensorflow.network import Network, Prediction
 from dsource.models.tensorflow.precision import full_float32
 from dsource.nest import Element
 
@@ -82,13 +82,20 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
         scale = 1.0
         if isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer) or self.optimizer.loss_scale_factor:
             scale = factor  # As in a plain step, so that 16-bit gradients overflow no sooner than they do there.
+
+        def measure(rows: Batch, prediction: Prediction) -> None:
+            # An empty batch runs as one blank example, which is none to measure.
+            rows, prediction = batches.slice_rows((batches.cut_to_largest(rows), prediction), 0, row_count(batch))
+            self.compute_metrics(rows.x, rows.y, prediction.outputs(), sample_weight=rows.weight)
+
         if isinstance(recipe, PrivateRecipe):
             seeded = engine.seeded(batch, functools.partial(draws.example_seeds, recipe.draws))
-            totals, report = engine.clipped_sum(seeded, recipe.clipping, ids, scale, at_most=at_most)
+            totals, report = engine.clipped_sum(seeded, recipe.clipping, ids, scale, at_most=at_most, measure=measure)
             gradients = _add_noise_once(totals, variables, recipe, drawn_noise, factor)
             x_for_state = batches.blank_rows(batch.x, 1)  # Not even the batch's size may reach the state.
         else:
-            gradients, report = engine.clipped_sum(engine.seeded(batch), recipe.clipping, ids, scale, factor)
+            seeded = engine.seeded(batch)
+            gradients, report = engine.clipped_sum(seeded, recipe.clipping, ids, scale, factor, measure=measure)
             x_for_state = batch.x
         if engine.traits.updates_state:
             # The engine's passes change no state, so layers such as SpectralNormalization get an ordinary call.
@@ -98,14 +105,13 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
         self._apply(gradients, variables)
 
         if is_padded:
-            batch, report = given, batches.slice_rows(report, 0, row_count(given))
+            report = batches.slice_rows(report, 0, row_count(given))
         loss, *losses_of_outputs = report.losses
         if penalty is not None:
             loss += tf.cast(penalty, loss.dtype)
         keras_compat.track_losses(self, loss, losses_of_outputs)
         self._track_norms(report.norms, recipe.clip_norm)
-        batch = batches.cut_to_largest(batch)
-        return self.compute_metrics(batch.x, batch.y, report.prediction.outputs(), sample_weight=batch.weight)
+        return self.get_metrics_result()
 
     def _padded(self, batch: Batch, recipe: Recipe) -> Batch:
         """Add fillers that the sum leaves out, where kernels are generated or tuned for each new shape."""

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, TypeVar
 from dsource.errors import DsourceError
 from dsource.explain import summary
 from dsource.files import atomic_path, write_text
-from dsource.models.saving import load_saved
+from dsource.models.saving import load_saved, saved_config
 from dsource.models.training.settings import RunData, Settings
 
 if TYPE_CHECKING:
@@ -106,7 +106,13 @@ def list_checkpoints(folder: str | os.PathLike[str]) -> list[Checkpoint]:
 
 
 def data_of_run(folder: Path) -> RunData | None:
-    """Return what a run remembers of its data, or None if it has no record or the folder is no run."""
+    """Return what a run remembers of its data, or None if it has no record or the folder is no run.
+
+    A private run's `model.keras` may stand for the folder, since it holds the encoding.
+    """
+    if folder.suffix == ".keras" and zipfile.is_zipfile(folder):
+        encoding = saved_config(folder).get("encoding")
+        return RunData(target="", encoding=json.loads(encoding)) if isinstance(encoding, str) else None
     if not (folder / "run.json").exists():
         return None
     return _read(_RunFile, folder / "run.json").data

@@ -2,29 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 
 import keras
 import tensorflow as tf
 
 from dsource.keras_compat import all_layers, forget_dropout_masks, has_stock_loop
+from dsource.models.step.adapters import factors_apart
+from dsource.models.step.stand_ins import standing_in
 from dsource.models.tensorflow.batches import leaves
 from dsource.models.tensorflow.rewrites import convolution, fronts, normalization, probing, recurrent
 from dsource.nest import Element
-
-
-@contextlib.contextmanager
-def standing_in(layer: keras.Layer, method: str, replacement: Callable[..., Element]) -> Iterator[None]:
-    """Inside the block, a call of the method goes to `replacement(layer, the method, *arguments)`."""
-    attributes = vars(layer)
-    own = attributes.get(method)
-    attributes[method] = functools.partial(replacement, layer, getattr(layer, method))
-    try:
-        yield
-    finally:
-        del attributes[method]
-        if own is not None:
-            attributes[method] = own
 
 
 def needs_batch_rewrites(model: keras.Layer, x: Element) -> bool:
@@ -41,6 +29,7 @@ def rewritten(model: keras.Layer, x: Element, *, for_batch: bool, probed: Collec
     takes_text, padder = _has_text(x), fronts.harmless_padder(model)
     with contextlib.ExitStack() as undo:
         undo.callback(forget_dropout_masks, model)
+        undo.enter_context(factors_apart(model))
         for layer in all_layers(model):
             if convolution.goes_to_xla(layer):
                 undo.enter_context(standing_in(layer, "call", convolution.convolve))
