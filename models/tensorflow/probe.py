@@ -63,8 +63,8 @@ def make_probes(network: Network, spec: Batch, sample_x: Element) -> Iterator[Pr
                 outputs, other_outputs = predict(x).floats(), predict(other_x).floats()
             except tf.errors.OpError:
                 continue
-            if all(np.isfinite(tf.cast(tensor, tf.float64)).all() for tensor in outputs + other_outputs):
-                gradients = [tf.constant(rng.normal(size=tensor.shape), tf.float32) for tensor in outputs]
+            if all(np.isfinite(_as_numpy(tensor)).all() for tensor in outputs + other_outputs):
+                gradients = [tf.constant(rng.standard_normal(tensor.shape, np.float32)) for tensor in outputs]
                 yield Probe(network, size, Batch(x, gradients, None, seeds), other_x, spec, predict, tolerance)
         if batches.has_fixed_examples(sample_x):
             return
@@ -124,6 +124,11 @@ def refuse_mixing(probe: Probe, *, replayable: bool) -> None:
             refuse_mixing_layer(_first_to_mix(network, probe.batch, changed, kept))
 
 
+def _as_numpy(tensor: tf.Tensor) -> np.ndarray:
+    """Return floats of at least 32 bits, without a copy if they are. A language model's outputs are large."""
+    return np.asarray(tensor if tensor.dtype.size >= 4 else tf.cast(tensor, tf.float32))
+
+
 def _keep_one(kept: int, x: Element, others: Element) -> Element:
     is_kept = tf.range(batches.row_count(x)) == kept
     return map_leaves(lambda own, other: tf.where(batches.along_examples(is_kept, own), own, other), x, others)
@@ -134,7 +139,7 @@ def _differs(one: Element, other: Element) -> bool:
         if a.shape != b.shape:
             return True
         if a.dtype.is_floating:
-            a, b = tf.cast(a, tf.float64).numpy(), tf.cast(b, tf.float64).numpy()
+            a, b = _as_numpy(a), _as_numpy(b)
             if not np.allclose(a, b, rtol=0, atol=1e-5 * np.abs(a).max(initial=0)):
                 return True
         elif not np.array_equal(a, b):
