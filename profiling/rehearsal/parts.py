@@ -42,7 +42,7 @@ _PATTERNS = {
     ),
     Kind.FORWARD: (
         r"torch/nn/modules/module.py:Module\._(wrapped_)?call_impl|torch/nn/functional|keras/src/losses/|"
-        r"jax/_src/interpreters/ad\.py|:value_and_grad\.|"
+        r"jax/_src/interpreters/ad\.py|:value_and_grad\.|torch/distributions/|tensorflow_probability/|"
         r"keras/src/layers/layer.py:Layer\.__call|flax/linen/module.py:Module\.apply|:\w+Trainer\.(test|predict)_on_batch"
     ),
     Kind.LEARNING: (
