@@ -10,8 +10,11 @@ import click
 
 from dsource.cli.scripts.loading import MODULE_PREFIX
 from dsource.errors import DsourceError
+from dsource.files import for_real
+from dsource.launchers import job_member
 from dsource.units import to_seconds
 
+_RANK = "{rank}"
 TARGET_HELP = """\b
 TARGET is one of:
   demo                          digits that dsource draws itself
@@ -44,6 +47,12 @@ class OutputFile(click.Path):
         path = str(super().convert(value, param, ctx))
         if path == "-" and self.allow_dash:
             return path
+        member = job_member()
+        if _RANK in path:
+            path = path.replace(_RANK, str(member.rank if member else 0))
+            for_real(functools.partial(Path(path).parent.mkdir, parents=True, exist_ok=True))
+        elif member:
+            self.fail(f"all {member.ranks} ranks would write {path}. Put {_RANK} into its name.", param, ctx)
         if not Path(path).resolve().parent.is_dir():
             self.fail(f"the folder {Path(path).parent} does not exist. Create it first.", param, ctx)
         # Absolute, because a user's script may change the working directory.

@@ -15,6 +15,7 @@ from dsource.cli.running import guarded
 from dsource.cli.service_option import Serve, service_options, serving
 from dsource.cli.target import Target, find_script, load_target, rehearse_script
 from dsource.errors import DsourceError
+from dsource.launchers import job_member
 from dsource.models.methods import METHODS
 
 if TYPE_CHECKING:
@@ -97,6 +98,7 @@ def command(
         else:
             loaded = load_target(target, settings, script_args, loop_timeout=timeout)
             result, source = _profile_data(loaded, step, run, mode, batch_size, timeout, serve), loaded.source
+        result = _as_of_rank(result)
         if html_path and source:
             result = result.with_pictures(source, batch_size=batch_size)
     if max_stall is not None and result.stall_fraction is None:
@@ -105,6 +107,14 @@ def command(
     if max_stall is not None and (result.stall_fraction or 0) > max_stall:
         say(f"The stall fraction, {result.stall_fraction:.3f}, is above --max-stall {max_stall}.")
         raise click.exceptions.Exit(1)
+
+
+def _as_of_rank(result: "Profile") -> "Profile":
+    member = job_member()
+    if member is None:
+        return result
+    waste = tuple(dataclasses.replace(each, rank=member.rank) for each in result.waste)
+    return dataclasses.replace(result, rank=member.rank, ranks=member.ranks, waste=waste)
 
 
 def _profile_script(

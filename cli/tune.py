@@ -15,6 +15,7 @@ from dsource.cli.output import claim_outputs, deliver, print_diff
 from dsource.cli.running import guarded
 from dsource.cli.scripts.rewriting import pin_sources
 from dsource.errors import DsourceError
+from dsource.launchers import job_member
 
 if TYPE_CHECKING:
     from dsource.cli.tune_target import Order
@@ -74,6 +75,8 @@ def command(
 
     if diff and apply:
         raise DsourceError("Give --diff or --apply, not both: --diff changes nothing, and --apply shows its diff too.")
+    if job_member():
+        raise DsourceError("Each rank would patch the same files. Run tune once, with one process.")
     if target == "demo":
         epochs = epochs or DEMO_EPOCHS
         if not (model or step_time):

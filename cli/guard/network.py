@@ -16,6 +16,7 @@ import psutil
 
 from dsource.cli.guard import linux
 from dsource.cli.guard.scratch import Scratch
+from dsource.launchers import job_member
 from dsource.patches import Function, Patches
 from dsource.usercode import Line, collector_paused, frames_from, is_data_library, library_of, user_frames, user_line
 
@@ -200,8 +201,7 @@ def _is_rank(host: str, port: int, frame: FrameType | None, *, is_native: bool) 
     # Collectives choose their own ports. They are made in the framework's own package, or on its native threads.
     if frame is not None:
         return any(part in frame.f_code.co_filename for part in _DISTRIBUTED)
-    has_ranks = bool(cluster) or any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_NTASKS"))
-    return is_native and has_ranks
+    return is_native and (bool(cluster) or job_member() is not None)
 
 
 def _libraries(frame: FrameType) -> set[str | None]:

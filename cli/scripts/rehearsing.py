@@ -20,6 +20,7 @@ from dsource.cli.scripts.stops import Stop, refuse_keras_2, watch_for_training
 from dsource.errors import DsourceError
 from dsource.explain import explain, printable, quote_line
 from dsource.inputs import open_inputs
+from dsource.launchers import job_member
 from dsource.patches import Patches
 from dsource.pipeline.python.stacks import Workers, stacks_here
 from dsource.profiling.rehearsal.endings import Ending
@@ -43,6 +44,7 @@ def rehearse(
     """Return what the script's rehearsal has found. It has at least one fit. `on_loader` hears of each loader."""
     guard = current_guard()
     start_guard(guard)
+    plan = replace(plan, has_ranks=job_member() is not None)
     if not guard.allows_training:
         plan = replace(plan, stops_at_step_of=0)
     host = _Host(guard, script, replace(plan, stops_after_first=bool(guard.cell)), on_loader)
@@ -60,6 +62,8 @@ def rehearse(
     outcome, ending = Outcome(rehearsal), rehearsal.ending
     if ending and ending.reason == "stalled":
         raise DsourceError(f"{target} {host.stall}")
+    if ending and ending.reason == "abandoned":
+        raise DsourceError(f"{target} {_describe_abandoned(ending)}")
     if ending and ending.error:
         rehearsal.ending = replace(ending, detail=guard.cause_of(ending.error))
         is_of_use = bool(outcome.fits) and (plan.only_data or outcome.is_timed(outcome.costliest))
@@ -75,6 +79,11 @@ def rehearse(
         error = never_trained(target, f"{what_it_did} without calling Model.fit or training in a loop")
         raise DsourceError(f"{error}{log.end_of(host.log)}")
     return outcome
+
+
+def _describe_abandoned(ending: Ending) -> str:
+    where = f" It waited at\n{quote_line(*ending.line)}" if ending.line else ""
+    return f"waited in vain for the other ranks.{where}\nLook at their output. If they are only slow, raise --timeout."
 
 
 class _Host:
@@ -137,9 +146,9 @@ class _Host:
 
     def suspend(self) -> None:
         ending = self.rehearsal.ending
-        is_stall = ending is not None and ending.reason == "stalled" and not self.stall
-        if is_stall:
-            self.stall = self._describe_stall()
+        is_stall = ending is not None and ending.reason in ("stalled", "abandoned") and not self.stall
+        if ending and is_stall:
+            self.stall = self._describe_stall() if ending.reason == "stalled" else _describe_abandoned(ending)
         self._run.suspend()
         # A thread that waits inside TensorFlow never comes back to Python.
         if is_stall and not self._guard.cell and not self._run.has_halted.wait(_HALTING_SECONDS):

@@ -23,6 +23,7 @@ Reason = Literal[
     "uncuttable",  # a library runs a loop that cannot be cut
     "slow",  # it is long in coming to another loop
     "stalled",  # no batch arrives
+    "abandoned",  # the other ranks do not come to the step
     "failed",
     "network",
 ]
@@ -30,6 +31,8 @@ _HOLDS_RESOURCES = r"(?i)temporary|file|open|pool|closing|stack"
 _RECENT_SAMPLES = 20
 # What follows the last training gets this part of the duration.
 _AFTER_TRAINING = 0.5
+# A rank waits this many timeouts for the others, so that the one whose loader is stuck reports first.
+_FOR_RANKS = 2
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,9 @@ class Watchdog:
         is_reading = is_fetching or (bool(loops) and all(self._parts.shows(sample, Kind.DATA) for sample in recent))
         if is_reading and self._same >= self._plan.timeout:
             return Ending("stalled", place.line)
+        is_compiling = any(self._parts.shows(sample, Kind.COMPILING) for sample in recent)
+        if self._plan.has_ranks and is_timed and not is_compiling and self._same >= _FOR_RANKS * self._plan.timeout:
+            return Ending("abandoned", place.line)
         if self._outside_training > patience and place.part != "compile":
             return Ending("slow", place.line)
         return None

@@ -13,8 +13,8 @@ _RECENT_ROUNDS = 64
 
 
 class Evaluations:
-    def __init__(self, parts: Parts, outlook: Outlook) -> None:
-        self._parts, self._outlook = parts, outlook
+    def __init__(self, parts: Parts, outlook: Outlook, *, trusts_samples: bool) -> None:
+        self._parts, self._outlook, self._trusts_samples = parts, outlook, trusts_samples
 
     def is_one(self, loop: Loop, *, has_begun: bool) -> bool:
         """Return whether a loop that has taken no step so far evaluates."""
@@ -24,7 +24,7 @@ class Evaluations:
         if block and block.steps:
             return False
         has_loader = reads_loader(loop)
-        is_at_work = loop.calls_model or self._has_run_model(loop)
+        is_at_work = loop.calls_model or (self._trusts_samples and self._has_run_model(loop))
         if block:
             return is_at_work or has_loader
         if training and training.steps:

@@ -28,6 +28,7 @@ from dsource.usercode import Line
 
 _BLOCKS = 6
 _SHORTEST = 1e-7
+_MOST_OF_OWN_WAIT = 2
 _IN_A_LOADER = (
     "The step waits while the loop makes each batch. Move that work into a loader that runs ahead of the step, such "
     "as a DataLoader with num_workers, or a Dataset with prefetch."
@@ -40,6 +41,7 @@ class RehearsedLoop:
     def __init__(self, outcome: Outcome, fit: Fit) -> None:
         self.taker = StepTaker.loop_at(fit.line)
         self.has_cold_cache = False
+        self.wait_for_ranks = 0.0  # in each fetch
         self._outcome, self._fit = outcome, fit
         self._loop = max(fit.passes, key=lambda loop: len(outcome.forecaster.steady_rounds(loop)))
         self._rounds = outcome.forecaster.steady_rounds(self._loop) or self._loop.rounds
@@ -62,6 +64,11 @@ class RehearsedLoop:
         has_cache = any(stage.traits.holds is Holds.STORE for stage in probe.inputs.root.walk())
         self.has_cold_cache = has_cache and self._loop.is_cut and self.training.epochs > 1
         lanes = self._lanes(alone.samples.input_time() if self.has_cold_cache else None)
+        # TensorFlow's distributed iterators, for one, wait until every rank has its batch.
+        is_long_wait = self._waiting > _MOST_OF_OWN_WAIT * alone.samples.input_time()
+        if self._outcome.rehearsal.plan.has_ranks and is_long_wait and not self.makes_batches_itself:
+            self.wait_for_ranks = self._waiting - alone.samples.input_time()
+            lanes = self._lanes(alone.samples.input_time())
         length = self.training.steps_per_epoch or alone.samples.batches_per_epoch
         samples = dataclasses.replace(alone.samples, lanes=alone.samples.lanes | lanes, batches_per_epoch=length)
         timings = Timings(samples, pause=self._pause(samples.input_time()), compiling=self._found.compiling)
@@ -142,7 +149,7 @@ class RehearsedLoop:
             step = self._step * (_seconds(costs, "step") / usual_step if usual_step else 1.0)
             contention = min(self._found.contention, 0.9 * step)
             if longest_wait is not None:
-                wait, step, contention = min(wait, longest_wait), step - contention, 0.0
+                wait, step, contention = min(wait, longest_wait), step - contention + self.wait_for_ranks, 0.0
             spread = _relative([_whole_seconds(round) for round in rounds])
             steps, waits = ([seconds * each for each in spread] for seconds in (wait + step, wait))
             real.append(_block(steps, waits, self._loop.cores_busy))

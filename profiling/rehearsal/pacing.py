@@ -15,6 +15,7 @@ _LATER_LOOP = 0.6
 _LEAST_EVALUATION = 0.1
 _ENOUGH_ROUNDS = 8
 _FEWEST_ROUNDS = 3
+_ROUNDS_A_SECOND = 5  # of the duration, for a job with several ranks
 # The first run of a block may also pay for things that happen once.
 _RUNS_OF_A_BLOCK = 2
 _MOST_ROUNDS_FOR_FORCING = 70
@@ -30,6 +31,12 @@ class Plan:
     only_data: bool = False  # nothing after the last training is of interest
     stops_after_first: bool = False  # nothing after the first training may run
     stops_at_step_of: int | None = None  # the training, counted from 0, that must not take its first step
+    has_ranks: bool = False  # other processes must cut their loops alike, so no clock and no sample may decide
+
+    @property
+    def fixed_rounds(self) -> int:
+        """The rounds of each pass, where no clock decides."""
+        return max(_FEWEST_ROUNDS, round(self.seconds * _ROUNDS_A_SECOND))
 
 
 @dataclass
@@ -102,6 +109,8 @@ class Pacing:
         left = loop.length - len(loop.rounds)
         if left <= 0 or pace.holds_training:
             return left == 0
+        if self.plan.has_ranks:
+            return left < self.plan.fixed_rounds * (0.3 if loop.trains else 1.5)
         usual = pace.seconds / max(1, len(loop.rounds) - 2)
         return left * usual < pace.allowance * (0.3 if loop.trains else 1.5)
 
@@ -134,6 +143,8 @@ class Pacing:
 
     def _has_enough(self, loop: Loop, pace: Pace, latest: float) -> bool:
         rounds = len(loop.rounds)
+        if self.plan.has_ranks:
+            return rounds >= (self.plan.epochs if pace.holds_training else self.plan.fixed_rounds)
         share = _TRAINING if loop.trains else _EVALUATION
         if loop.trains and self._is_later(loop):
             share *= _LATER_LOOP

@@ -43,17 +43,17 @@ _PATTERNS = {
     Kind.FORWARD: (
         r"torch/nn/modules/module.py:Module\._(wrapped_)?call_impl|torch/nn/functional|keras/src/losses/|"
         r"jax/_src/interpreters/ad\.py|:value_and_grad\.|torch/distributions/|tensorflow_probability/|"
-        r"keras/src/layers/layer.py:Layer\.__call|flax/linen/module.py:Module\.apply|:\w+Trainer\.(test|predict)_on_batch"
+        r"keras/src/layers/layer.py:Layer\.__call|flax/linen/module.py:Module\.apply|:\w*Trainer\.(test|predict)_on_batch"
     ),
     Kind.LEARNING: (
         r"torch/autograd/|torch/optim/|torch/amp/|torch/nn/utils/clip_grad|torch/nn/parallel/|:Module\.zero_grad|"
         r"accelerate/(optimizer|scheduler)|:Accelerator\.(backward|clip_grad)|keras/src/optimizers/|"
-        r"tensorflow/python/eager/backprop|:\w+Trainer\.train_(on_batch|step)|optax/|"
+        r"tensorflow/python/eager/backprop|:\w*Trainer\.train_(on_batch|step)|optax/|"
         r"jax/_src/interpreters/ad\.py|:value_and_grad\."
     ),
     Kind.COMPILED: r"tensorflow/python/eager/polymorphic_function/|keras/src/backend/\w+/trainer.py:.*_(step|function)",
     Kind.WAITING: r"jax/_src/array.py|:(block_until_ready|device_get)$|rehearsal/queued_work|cuda/.*:synchronize",
-    Kind.KERAS_CALL: r"keras/src/backend/\w+/trainer.py:\w+Trainer\.(fit|evaluate|predict)$",
+    Kind.KERAS_CALL: r"keras/src/backend/\w+/trainer.py:\w*Trainer\.(fit|evaluate|predict)$",
     Kind.PROGRESS: r"/tqdm/.*:tqdm\.(update|refresh|close)",
 }
 _HOOK = re.compile(

@@ -79,7 +79,7 @@ class Rehearsal:
         self._pacing, self._queued = Pacing(plan), QueuedWork()
         self.trials = TrialSchedule(self._pacing)
         self.outlook = Outlook(self.sources, plan, host.later_code)
-        self._evaluations = Evaluations(self.parts, self.outlook)
+        self._evaluations = Evaluations(self.parts, self.outlook, trusts_samples=not plan.has_ranks)
         self._watchdog = Watchdog(plan, self.timeline, self.parts, self.outlook)
         self._sampler = Sampler(self.timeline, self.thread, self._watch)
         self._counted: dict[Hashable, float | None] = {}

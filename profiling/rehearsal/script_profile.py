@@ -65,7 +65,8 @@ def _look_at(outcome: Outcome, fit: Fit, settings: Settings, timeout: float, run
         assert loop
         return loop.profile_without_loader(settings)
     make_model: Callable[[Inputs], object] | None = None
-    if fit.is_keras and fit.keras_fit:
+    # Timing the model again would take steps that the other ranks do not take.
+    if fit.is_keras and fit.keras_fit and not outcome.rehearsal.plan.has_ranks:
         model = fit.keras_fit.model
         settings = dataclasses.replace(settings, training=Training.of_fit(data.options, fit.line))
         make_model = lambda _: model  # noqa: E731
@@ -81,6 +82,8 @@ def _look_at(outcome: Outcome, fit: Fit, settings: Settings, timeout: float, run
         profile = loop.profile_without_loader(settings)
         note = f"The loader could not be read again after the script, so its stages are not shown. {summary(error)}"
         return dataclasses.replace(profile, notes=(note,))
+    if loop and loop.wait_for_ranks:
+        _move_to_step(outcome.forecast, fit, loop.wait_for_ranks * outcome.forecast.steps[fit])
     if loop:
         _correct(outcome, fit, profile, has_cache=has_cache)
     if loop and not fit.is_keras and loop.makes_batches_itself:
@@ -109,10 +112,16 @@ def _correct(outcome: Outcome, fit: Fit, profile: Profile, *, has_cache: bool) -
         _set(forecast, fit, "step", warm_step)
     elif profile.verdict == "input-bound":
         # Where the batches are fetched inside compiled code, no sample shows the wait either.
-        waiting, stepping = forecast.seconds(fit, "input"), forecast.seconds(fit, "step")
-        lost = max(waiting, (profile.stall_fraction or 0.0) * (waiting + stepping))
-        _set(forecast, fit, "input", lost)
-        _set(forecast, fit, "step", waiting + stepping - lost)
+        lost = (profile.stall_fraction or 0.0) * forecast.seconds(fit, "input", "step")
+        _move_to_step(forecast, fit, min(0.0, forecast.seconds(fit, "input") - lost))
+
+
+def _move_to_step(forecast: Forecast, fit: Fit, seconds: float) -> None:
+    """Count these seconds of the input as the step's. Negative ones go the other way."""
+    waiting, stepping = forecast.seconds(fit, "input"), forecast.seconds(fit, "step")
+    seconds = min(seconds, waiting)
+    _set(forecast, fit, "input", waiting - seconds)
+    _set(forecast, fit, "step", stepping + seconds)
 
 
 def _set(forecast: Forecast, fit: Fit, part: str, seconds: float) -> None:

@@ -26,7 +26,7 @@ class TrialSchedule:
 
     def keeps_going(self, loop: Loop, facts: StepFacts | None, *, is_ripe: bool) -> bool:
         """Start or go on with the loop's trials, if it is time. Return whether it must go on for any trial."""
-        if not self._pacing.plan.seconds or not loop.trains:
+        if not self._pacing.plan.seconds or self._pacing.plan.has_ranks or not loop.trains:
             return False
         tap = _main_tap(loop) if loop.steps else None
         if tap and facts and loop.key not in self._trials and self._is_time(loop, is_ripe=is_ripe):

@@ -18,8 +18,21 @@ _MOST_ROWS = 7
 
 def headline(profile: ProfileRecord) -> str:
     if profile.run_seconds is None:
-        return "The run's length is unknown. The time that was seen goes to:"
-    return f"The run will take about {format_duration(profile.run_seconds)}."
+        return f"{_of_ranks(profile)}The run's length is unknown. The time that was seen goes to:"
+    return f"{_of_ranks(profile)}The run will take about {format_duration(profile.run_seconds)}."
+
+
+def _of_ranks(profile: ProfileRecord) -> str:
+    if profile.rank is not None:
+        return f"Rank {profile.rank} of {profile.ranks}. "
+    if profile.slow_rank is not None:
+        return f"Rank {profile.slow_rank} of {profile.ranks} is the slow one. "
+    return f"{profile.ranks} ranks. " if profile.ranks else ""
+
+
+def label(row: AccountRow) -> str:
+    """Return the callback and the rank that a row is about, as far as it has them."""
+    return ", ".join(filter(None, [row.name, row.rank is not None and f"rank {row.rank}"]))
 
 
 def by_part(account: Sequence[AccountRow]) -> dict[AccountPart, float]:
@@ -45,7 +58,7 @@ def render_account(profile: ProfileRecord) -> RenderableType:
     table.add_column(no_wrap=True, overflow="ellipsis", ratio=1)
     for row in shown_rows(profile.account)[:_MOST_ROWS]:
         colour = _COLOURS.get(row.part, "yellow")
-        table.add_row(plain(row.part, "bold"), *_cells(row, colour, row.name))
+        table.add_row(plain(row.part, "bold"), *_cells(row, colour, label(row)))
     if len(profile.fits) > 1:
         for number, fit in enumerate(profile.fits, 1):
             table.add_row(plain(f"fit {number}{'*' * fit.is_profiled}", "bold"), *_cells(fit, "blue", None))

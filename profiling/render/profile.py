@@ -45,6 +45,11 @@ def headline(profile: ProfileRecord) -> str:
             f"Input-bound: {stall:.0%} of each step is lost to the input ({interval}). "
             f"A perfect pipeline would be up to {profile.max_speedup or 1 / (1 - stall):.1f}× as fast."
         )
+    if profile.verdict == "compute-bound" and profile.rank is not None:
+        return (
+            f"No waiting for its own input: that costs {stall:.0%} of each step. The step includes any waiting for "
+            "other ranks, so merge their profiles with `dsource report`."
+        )
     if profile.verdict == "compute-bound":
         return f"Compute-bound: the input costs {stall:.0%} of each step ({interval}). Nothing needs fixing in it."
     if profile.verdict == "inconclusive":
@@ -59,7 +64,8 @@ def headline(profile: ProfileRecord) -> str:
 
 def describe_waste(waste: Waste) -> str:
     # Rounded down at the top, since some of the time is always spent on its steps.
-    return f"{min(waste.share, 0.99):.0%} of the training is lost to {WASTES[waste.kind][1]}"
+    where = "" if waste.rank is None else f" on rank {waste.rank}"
+    return f"{min(waste.share, 0.99):.0%} of the training is lost{where} to {WASTES[waste.kind][1]}"
 
 
 def _leads_with_waste(profile: ProfileRecord) -> bool:

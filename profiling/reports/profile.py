@@ -79,6 +79,7 @@ class Waste:
     line: int | None = None
     source: str | None = None  # the text of that line
     fix: str
+    rank: int | None = None  # the process that has it; None if there is only one, or all have it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +93,7 @@ class AccountRow:
     line: int | None = None
     source: str | None = None  # the text of that line
     name: str | None = None  # of a callback
+    rank: int | None = None  # in a merged profile, the process that spends far more on it than another
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +153,9 @@ class ProfileRecord(Record):
     target: str
     mode: str
     consumer: str | None = None  # the model's name, or the wait that stood in for one
+    rank: int | None = None  # of the process that was profiled; None once the ranks are merged
+    ranks: int | None = None  # None for a process that runs alone
+    slow_rank: int | None = None  # in a merged profile, the one that the others wait for
     run_seconds: float | None = None  # the forecast length of the whole script
     account: tuple[AccountRow, ...] = ()  # of a script, largest first; the shares add up to 1
     fits: tuple[FitShare, ...] = ()  # in the order that they run
