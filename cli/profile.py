@@ -128,7 +128,7 @@ def _profile_script(
     result, data = profile_run(outcome, run, timeout), outcome.data_of(outcome.costliest)
     if not current_guard().allows_training:
         result = dataclasses.replace(result, notes=(NOT_REHEARSED, *result.notes))
-    return result, data and data.source
+    return result, data.source if data else None
 
 
 def _profile_data(

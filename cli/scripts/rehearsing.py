@@ -76,8 +76,8 @@ def rehearse(
     if not outcome.fits and ending and ending.reason == "network":
         raise DsourceError(f"{ending.detail}.\n{quote_line(*ending.line) if ending.line else ''}".rstrip())
     if not outcome.fits:
-        error = never_trained(target, f"{what_it_did} without calling Model.fit or training in a loop")
-        raise DsourceError(f"{error}{log.end_of(host.log)}")
+        reason = never_trained(target, f"{what_it_did} without calling Model.fit or training in a loop")
+        raise DsourceError(f"{reason}{log.end_of(host.log)}")
     return outcome
 
 

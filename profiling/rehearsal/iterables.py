@@ -19,7 +19,8 @@ from dsource.usercode import is_users_file
 
 # Set on a library's iterator, to the loader that it reads.
 OPENED_FROM = "_dsource_loader"
-_WRAPPERS = (enumerate, zip, itertools.islice, itertools.cycle, itertools.chain, type(iter([])), type(iter(())))
+_SEQUENCE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())))
+_WRAPPERS = (enumerate, zip, itertools.islice, itertools.cycle, itertools.chain, *_SEQUENCE_ITERATORS)
 _NOT_DATA = {"builtins", "itertools", "collections", "_io", "numpy", "pandas", "jax", "jaxlib", "pathlib", "sklearn"}
 _DEEPEST = 6
 
@@ -51,7 +52,7 @@ def origins_of(items: object, depth: int = _DEEPEST) -> list[Origin]:
     if is_loader(loader):
         return [Origin(loader, Rank.LOADER)]
     if type(items) in (list, tuple):
-        return [Origin(items, Rank.LIST)] if items and is_batch(items[0]) else []  # type: ignore[index]
+        return [Origin(items, Rank.LIST)] if items and is_batch(items[0]) else []
     if isinstance(items, GeneratorType) and is_users_file(items.gi_code.co_filename):
         return [Origin(restartable(items), Rank.ITERATOR)]
     inner = [origin for part in _wrapped_by(items) if depth for origin in origins_of(part, depth - 1)]
@@ -129,7 +130,7 @@ def _wrapped_by(items: object) -> list[object]:
         names = items.gi_code.co_varnames[: items.gi_code.co_argcount]
         arguments = (items.gi_frame.f_locals.get(name) for name in names)
         return [value for value in arguments if is_loader(value) or _package_of(value) in ("tqdm", "accelerate")]
-    if isinstance(items, _WRAPPERS[-2:]):
+    if isinstance(items, _SEQUENCE_ITERATORS):
         return gc.get_referents(items)
     if isinstance(items, _WRAPPERS):
         return _referents(items)
@@ -148,7 +149,7 @@ def _attributes(iterator: object) -> list[object]:
     return [part for part in getattr(iterator, "__dict__", {}).values() if isinstance(part, Iterator)]
 
 
-def _stop_of(part: "itertools.islice[object]") -> int | None:
+def _stop_of(part: Any) -> int | None:
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(TypeError, ValueError):
         _, start, stop, stride = part.__reduce__()[1]
         return len(range(start, stop, stride))

@@ -52,7 +52,8 @@ class RehearsedLoop:
     @property
     def training(self) -> Training:
         steps = None if self._loop in self._outcome.forecast.unknown else self._outcome.forecaster.length_of(self._loop)
-        return Training(max(1, round(self._outcome.epochs_of(self._fit) or 1)), steps and round(steps), self._fit.line)
+        epochs = max(1, round(self._outcome.epochs_of(self._fit) or 1))
+        return Training(epochs, round(steps) if steps else None, self._fit.line)
 
     @property
     def makes_batches_itself(self) -> bool:

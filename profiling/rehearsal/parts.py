@@ -25,7 +25,7 @@ class Kind(enum.Flag):
     COMPILING = enum.auto()
     DATA = enum.auto()
     FORWARD = enum.auto()  # calls a model
-    LEARNING = enum.auto()  # takes a gradient, or updates weights
+    LEARNING = enum.auto()  # takes a gradient, updates weights, or exchanges with other ranks
     COMPILED = enum.auto()  # calls a compiled function
     WAITING = enum.auto()  # for a device's queue
     KERAS_CALL = enum.auto()  # fit, evaluate or predict
@@ -49,7 +49,7 @@ _PATTERNS = {
         r"torch/autograd/|torch/optim/|torch/amp/|torch/nn/utils/clip_grad|torch/nn/parallel/|:Module\.zero_grad|"
         r"accelerate/(optimizer|scheduler)|:Accelerator\.(backward|clip_grad)|keras/src/optimizers/|"
         r"tensorflow/python/eager/backprop|:\w*Trainer\.train_(on_batch|step)|optax/|"
-        r"jax/_src/interpreters/ad\.py|:value_and_grad\."
+        r"jax/_src/interpreters/ad\.py|:value_and_grad\.|torch/distributed/distributed_c10d|/multihost_utils"
     ),
     Kind.COMPILED: r"tensorflow/python/eager/polymorphic_function/|keras/src/backend/\w+/trainer.py:.*_(step|function)",
     Kind.WAITING: r"jax/_src/array.py|:(block_until_ready|device_get)$|rehearsal/queued_work|cuda/.*:synchronize",

@@ -46,15 +46,18 @@ def server():
 
 SENDERS = {
     "after training": "train()\nget('upload', b'weights')  # here",
-    "in a step": "def log():\n    steps.append(1)\n    if len(steps) > 8:\n        get('upload', b'loss')\nsteps = []\ntrain(log)",
-    "caught": "train()\ntry:\n    get('upload', b'weights')\nexcept OSError:\n    pass\nprint('WENT ON', file=sys.stderr)",
+    "in a step": "def log():\n    steps.append(1)\n    if len(steps) > 8:\n        get('upload', b'loss')\n"
+    "steps = []\ntrain(log)",
+    "caught": "train()\ntry:\n    get('upload', b'weights')\nexcept OSError:\n    pass\n"
+    "print('WENT ON', file=sys.stderr)",
     "open connection": "hub = http.client.HTTPConnection('127.0.0.1', PORT)\nhub.request('GET', '/login')\n"
     "hub.getresponse().read()\ntrain()\nhub.request('POST', '/upload', b'weights')",
     "thread": "train()\nthread = threading.Thread(target=get, args=['upload', b'x'])\nthread.start()\nthread.join()",
     "earlier thread": "done = threading.Event()\n"
     "thread = threading.Thread(target=lambda: done.wait() and get('upload', b'x'))\nthread.start()\n"
     "train()\ndone.set()\nthread.join()",
-    "program": "train()\nsubprocess.run(['bash', '-c', f'echo GET /upload > /dev/tcp/127.0.0.1/{PORT}'])\ntime.sleep(0.1)",
+    "program": "train()\nsubprocess.run(['bash', '-c', f'echo GET /upload > /dev/tcp/127.0.0.1/{PORT}'])\n"
+    "time.sleep(0.1)",
     "datagram": "train()\nsocket.socket(type=socket.SOCK_DGRAM).sendto(b'loss', ('127.0.0.1', PORT))",
 }
 
@@ -87,7 +90,8 @@ LOADERS = {
     "function": "def get_batch():\n    return np.frombuffer(get('row'), 'uint8')\n"
     "for step in range(12):\n    batch = get_batch()\n    optax.apply_updates(batch)",
     "pool": "import concurrent.futures, multiprocessing\ndef row(n):\n    get('row')\n    return batches[n]\n"
-    "def fetched():\n    with multiprocessing.get_context('fork').Pool(1) as pool:\n        yield from pool.imap(row, range(6))\n"
+    "def fetched():\n    with multiprocessing.get_context('fork').Pool(1) as pool:\n"
+    "        yield from pool.imap(row, range(6))\n"
     "for epoch in range(2):\n    for batch in fetched():\n        optax.apply_updates(batch)",
     "own server": "own = socket.create_server(('127.0.0.1', 0))\n"
     "train(lambda: socket.create_connection(own.getsockname()).close())",

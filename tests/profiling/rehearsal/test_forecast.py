@@ -27,30 +27,37 @@ def whole_run(script):
 
 LOOPS = {
     "epochs": "for epoch in range(20):\n    for x, y in batches(300, 0.01):\n        step(x, y)\n    spend(2)",
-    "wrappers": "for epoch in range(9):\n    for i, (x, y) in enumerate(tqdm(batches(400), disable=True)):\n        step(x)",
-    "list": "data = list(batches(500))\nfor epoch in range(1, 8):\n    for _, (x, y) in zip(range(300), data):\n        step(x)",
+    "wrappers": "for epoch in range(9):\n    for i, (x, y) in enumerate(tqdm(batches(400), disable=True)):\n"
+    "        step(x)",
+    "list": "data = list(batches(500))\nfor epoch in range(1, 8):\n    for _, (x, y) in zip(range(300), data):\n"
+    "        step(x)",
     "islice": "for x, y in itertools.islice(itertools.cycle(batches(9)), 4000):\n    step(x)",
     "next": "it = batches(10**6, 0.02)\nnext(it)\nfor i in range(3000):\n    step(*next(it))",
     "while": "n = 0\nwhile n < 5000:\n    step()\n    n += 2",
     "break": "n = 0\nwhile True:\n    step()\n    n += 1\n    if n > 3000:\n        break",
     "break in each epoch": "for epoch in range(6):\n    for i, b in enumerate(batches(10**5)):\n        if i >= 700:\n"
     "            break\n        step(b)",
-    "steps over epochs": "n = 0\nwhile n < 4000:\n    for b in batches(400):\n        step(b)\n        n += 1\n    spend(3)",
+    "steps over epochs": "n = 0\nwhile n < 4000:\n    for b in batches(400):\n        step(b)\n        n += 1\n"
+    "    spend(3)",
     "most steps": "n = 0\nfor epoch in range(100):\n    for b in batches(400):\n        step(b)\n        n += 1\n"
     "        if n >= 2000:\n            break\n    spend(3)\n    if n >= 2000:\n        break",
     "by the clock": "start = now()\nwhile now() - start < 600.5:\n    step()",
     "rare block": "for i in range(1, 9001):\n    step()\n    if i % 1000 == 0:\n        spend(30)",
     "block at the start": "for epoch in range(5):\n    for i in range(700):\n        step()\n        if not i % 500:\n"
     "            spend(20)",
-    "guard": "def save(n):\n    if n % 800 != 0:\n        return\n    spend(25)\nfor n in range(1, 8001):\n    step()\n    save(n)",
-    "rare epoch": "for epoch in range(40):\n    for b in batches(200):\n        step(b)\n    if (epoch + 1) % 10 == 0:\n"
+    "guard": "def save(n):\n    if n % 800 != 0:\n        return\n    spend(25)\nfor n in range(1, 8001):\n"
+    "    step()\n    save(n)",
+    "rare epoch": "for epoch in range(40):\n    for b in batches(200):\n        step(b)\n"
+    "    if (epoch + 1) % 10 == 0:\n"
     "        spend(60)",
     "short epochs": "n = 0\nfor epoch in range(900):\n    for b in batches(5):\n        step(b)\n        n += 1\n"
     "        if n % 450 == 0:\n            spend(9)",
     "accumulating": "for n in range(400):\n    for part in range(8):\n        step()\n    spend(0.1)",
-    "two trainings": "for b in batches(30):\n    step(b)\nspend(5)\nfor epoch in range(7):\n    for b in batches(600):\n"
+    "two trainings": "for b in batches(30):\n    step(b)\nspend(5)\nfor epoch in range(7):\n"
+    "    for b in batches(600):\n"
     "        step(b)\nspend(1)",
-    "folds": "for fold in range(5):\n    spend(4)\n    for epoch in range(10):\n        for b in batches(200):\n            step(b)",
+    "folds": "for fold in range(5):\n    spend(4)\n    for epoch in range(10):\n        for b in batches(200):\n"
+    "            step(b)",
     "validation": "def validate():\n    return sum(spend(0.02) or 1 for b in batches(900))\nfor epoch in range(12):\n"
     "    for b in batches(200):\n        step(b)\n    validate()",
     "generator that trains": "def training():\n    for b in batches(10**4):\n        step(b)\n        yield 1\n"

@@ -216,7 +216,8 @@ def descend(x):
 
 @pytest.mark.parametrize("library", [pytest.param(name, marks=needs(name)) for name in COMPILED])
 def test_a_step_that_was_compiled_before_its_loop(rehearse, library):
-    script = "descend(np.ones((8, 2), 'float32'))\nfor epoch in range(9):\n    for x, y in batches(500, 0.02):\n        descend(x)"
+    script = "descend(np.ones((8, 2), 'float32'))\n"
+    script += "for epoch in range(9):\n    for x, y in batches(500, 0.02):\n        descend(x)"
     assert rehearse(COMPILED[library] + script).parts == pytest.approx({"input": 90})
 
 
@@ -224,7 +225,8 @@ def test_a_step_that_was_compiled_before_its_loop(rehearse, library):
 def test_the_same_step_without_its_compiler_is_a_slow_mode(rehearse, library):
     eager = COMPILED[library].replace("@tf.function\n", "").replace("@jax.jit\n", "")
     eager = eager.replace("(weight * x)", "(weight * x + wait(weight))").replace("(w * x)", "(w * x + wait(w))")
-    wait = "import time\ndef wait(weight):\n    spend(0.5), time.sleep(0.2)\n    return 0\n"  # A compiler calls it only once.
+    # A compiler would call it only once.
+    wait = "import time\ndef wait(weight):\n    return spend(0.5) or time.sleep(0.2) or 0\n"
     found = rehearse(wait + eager + "for x, y in batches(5000):\n    descend(x)", seconds=0.5)
     [waste] = wastes_beside_input(found.outcome, found.total, ())
     assert (waste.kind, "grad" in waste.source) == ("slow-mode", True)
