@@ -12,6 +12,7 @@ from dsource.inputs.indexed import Indexed
 from dsource.modes import Mode
 from dsource.nest import Element
 from dsource.pipeline.python.batches import ArrayBatches
+from dsource.pipeline.sites import ARRAYS
 from dsource.spec import Spec
 
 # What Keras uses when none is given.
@@ -37,6 +38,7 @@ class Arrays(Indexed):
     """
 
     _missing_hint = _ONLY_TRAIN
+    _called = ARRAYS
 
     def __init__(self, data: Element, *, shuffle: bool | str, fit_batch_size: int | None = None) -> None:
         self.fit_batch_size, self._fit_shuffle = fit_batch_size, shuffle

@@ -44,6 +44,11 @@ class Indexed(abc.ABC):
         self._shuffle = shuffle
         self._seeds = None if seed is None else np.random.default_rng(seed)
 
+    @property
+    @abc.abstractmethod
+    def _called(self) -> str:
+        """Its name in reports, which is one that the user has written or can type."""
+
     @abc.abstractmethod
     def _read(self, split: str, rows: np.ndarray) -> Element:
         """Return the NumPy batch of these examples. Only padding to the longest may depend on the other rows."""
@@ -125,9 +130,11 @@ class Indexed(abc.ABC):
             for batch in map(read, draw_batches()):
                 yield from [batch] if batch_size else elements.examples_in(batch)
 
+        batches = RegeneratedBatches(epoch)
         if batch_size and sys.modules.get("keras"):
-            return _for_keras(epoch, read, draw_batches, math.ceil(self._lengths[split] / batch_size))
-        return RegeneratedBatches(epoch)
+            batches = _for_keras(epoch, read, draw_batches, math.ceil(self._lengths[split] / batch_size))
+        batches.called = self._called
+        return batches
 
     # For tf.data.
 

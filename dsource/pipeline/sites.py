@@ -14,8 +14,13 @@ from dsource.pipeline.construction import constructed_at, end_of_call
 from dsource.usercode import is_framework, library_of
 
 _PACKAGE = Path(__file__).parent.parent
-_READY_MADE = (str(_PACKAGE / "sources"), str(_PACKAGE / "inputs" / "arrays.py"))
+_READY_MADE = (
+    str(_PACKAGE / "sources"),
+    str(_PACKAGE / "inputs" / "arrays.py"),
+    str(_PACKAGE / "inputs" / "indexed.py"),
+)
 DEMO_FILE = str(_PACKAGE / "sources" / "demo.py")  # It stands for a user's own code.
+ARRAYS = "arrays"  # the name of the stage that batches bare arrays, or those of a `fit`
 _DECORATORS = {"wrapper", "wrapped", "new_func", "error_handler", "decorator", "inner", "op_dispatch_handler"}
 _call_numbers = itertools.count()
 
@@ -116,7 +121,7 @@ def _given_to(callee: FrameType) -> dict[str, object]:
 
 def _name_of(callee: FrameType) -> str:
     if _is_ready_made_source(callee):
-        return type(callee.f_locals["self"]).__name__
+        return callee.f_locals["self"]._called
     if callee.f_code.co_name == "__init__":
         return callee.f_code.co_qualname.split(".")[0].removesuffix("V2")
     return callee.f_code.co_name.removesuffix("_v2")
@@ -140,7 +145,8 @@ def _is_ready_made_source(frame: FrameType) -> bool:
     """A ready-made source's stages count as one call. The demo's do not, as it stands for a user's own code."""
     if frame.f_code.co_name != "get_inputs" or not frame.f_code.co_filename.startswith(_READY_MADE):
         return False
-    return not any(kind.__name__ == "DemoSource" for kind in type(frame.f_locals["self"]).__mro__)
+    source = frame.f_locals["self"]
+    return hasattr(source, "_called") and not any(kind.__name__ == "DemoSource" for kind in type(source).__mro__)
 
 
 def _is_plumbing(frame: FrameType) -> bool:

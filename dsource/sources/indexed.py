@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import numpy as np
 
-from dsource import elements, nest
+from dsource import elements, nest, sources
 from dsource.inputs.indexed import Indexed
 from dsource.modes import Mode
 from dsource.nest import Element
@@ -45,6 +45,11 @@ class IndexedSource(Indexed, DataSource):
         self._stored_label: Element = layout.label.spec if layout.label else None
         self.example_spec = elements.pack(features, nest.map_structure(self._label_form.label_spec, self._stored_label))
         record_construction(self)  # That is the user's only line in this source's pipeline.
+
+    @property
+    def _called(self) -> str:
+        is_only_for_from_path = is_ready_made(self) and type(self).__name__ not in sources.__all__
+        return "from_path" if is_only_for_from_path else type(self).__name__
 
     def describe(self) -> str:
         """Return what was read: the format, each split's size, the features, the label and what was left out."""

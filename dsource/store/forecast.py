@@ -6,7 +6,7 @@ import os
 import shlex
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -33,9 +33,9 @@ class Forecast:
     gain: float
     is_random: bool
 
-    def advice(self, target: str, settings: Mapping[str, object]) -> str:
-        options = [word for key, value in settings.items() for word in ("--set", f"{key}={value!r}")]
-        command = shlex.join(["dsource", "prepare", target, *options, "--output", "store"])
+    def advice(self, target: Sequence[str]) -> str:
+        """Return the advice for the data that these words name on a command line. With none it says TARGET."""
+        command = shlex.join(["dsource", "prepare", "--output", "store", *(target or ["TARGET"])])
         advice = (
             f"The decoded data is too large to cache in memory. Decode it once with `{command}`, and read it with "
             f"from_path('store'). That takes {format_bytes(self.size)} of disk, and a sample was read {self.gain:,.1f} "

@@ -11,14 +11,17 @@ from typing import TYPE_CHECKING, Protocol
 from dsource.errors import DsourceError
 from dsource.explain import summary
 from dsource.inputs import Inputs, open_inputs
+from dsource.inputs.indexed import Indexed
 from dsource.modes import Mode
 from dsource.pipeline.construction import watch_constructors
+from dsource.pipeline.python.batches import Batches
 from dsource.profiling.consumers import Consumer, WaitingConsumer, model_consumer
 from dsource.profiling.consumers.base import StepTaker
 from dsource.profiling.consumers.devices import choose_device
 from dsource.profiling.measure.assemble import input_profile, timing_notes, with_steps
 from dsource.profiling.measure.feed import Feed, Survey, survey
 from dsource.profiling.measure.progress import Progress, showing_progress
+from dsource.profiling.measure.storing import with_store_advice
 from dsource.profiling.measure.timing import ROUNDS, Timer, Timings
 from dsource.profiling.measure.waste import LISTED_FROM, Epoch, Training, input_remedy, waste_at
 from dsource.profiling.probes import Probe, probe_for
@@ -52,6 +55,7 @@ class Settings:
     """The arguments of `profile` that `open_inputs` does not take, with times in seconds."""
 
     name: str = "data"
+    target: tuple[str, ...] = ()  # the words that name the data on a command line, for advice that is a command
     step_time: float | None = None
     duration: float = DEFAULT_DURATION
     device: str | None = None
@@ -86,7 +90,7 @@ def profile(
     such steps run at once, for the estimate of the cores and workers that they need. `trace` is a file for Perfetto.
     """
     settings = Settings(
-        name=getattr(data, "__name__", type(data).__name__.lstrip("_")),
+        name=name_of(data),
         step_time=None if step_time is None else to_seconds(step_time),
         duration=to_seconds(duration),
         device=device,
@@ -96,6 +100,15 @@ def profile(
     )
     with open_inputs(data, mode, batch_size, batched=True, timeout=to_seconds(timeout)) as inputs:
         return run_profile(inputs, None if model is None else lambda _: model, settings)
+
+
+def name_of(data: object) -> str:
+    """Return what a report calls data that was given in Python."""
+    if isinstance(data, Indexed):
+        return data._called
+    if isinstance(data, Batches) and data.called:
+        return data.called
+    return getattr(data, "__name__", type(data).__name__.lstrip("_"))
 
 
 def run_profile(
@@ -131,7 +144,7 @@ def run_profile(
             taker, timings = settings.loop.taker, settings.loop.with_input(probe, timings)
         report = report_on(inputs, probe, first, timings, taker, settings)
         probe.run(feed.wait_until_closed)
-        return report
+        return with_store_advice(report, probe.inputs, settings.target, settings.training)
 
 
 def report_on(

@@ -41,7 +41,7 @@ def step_savings(consumer: Consumer, probe: Probe, batches: Sequence[Element], s
     if consumer.backend:
         model_consumer = cast("KerasConsumer", consumer)
         experiments = {
-            "front layers": lambda: preprocessing_saving(model_consumer, batches[0], seconds),
+            "front layers": lambda: preprocessing_saving(model_consumer, probe, batches[0], seconds),
             "debugging switches": lambda: slow_mode_saving(model_consumer, batches[0], seconds),
             **experiments,
         }
@@ -111,7 +111,7 @@ def slow_mode_saving(consumer: KerasConsumer, batch: Element, seconds: float) ->
     return Saving("slow-mode", fraction, Remedy(None, switches[0].fix))
 
 
-def preprocessing_saving(consumer: KerasConsumer, batch: Element, seconds: float) -> Saving | None:
+def preprocessing_saving(consumer: KerasConsumer, probe: Probe, batch: Element, seconds: float) -> Saving | None:
     """Time the step with the model's weightless front layers left out."""
     from dsource.profiling.measure import front_layers
 
@@ -137,8 +137,8 @@ def preprocessing_saving(consumer: KerasConsumer, batch: Element, seconds: float
     if len(names) > 1:
         fix += f" ({type(layer).__name__} costs most)"
     fix += (
-        ". Apply what is not random to the data once, before training. Apply the rest in the loader, as with "
-        ".map(lambda x, y: (augment(x), y), num_parallel_calls=tf.data.AUTOTUNE), which gains only with cores to spare."
+        ". Apply what is not random to the data once, before training. Apply the rest "
+        f"{probe.in_the_loader}, which gains only with cores to spare."
     )
     return Saving("preprocessing", fraction, Remedy(constructed_at(layer) or definition_of(layer.call), fix))
 

@@ -93,8 +93,8 @@ def find_retracing(epochs: list[EpochStall], shapes: list[str]) -> Finding | Non
         code="retracing",
         message=f"The train step was traced or compiled again {len(shapes)} times because the shapes of batches "
         f"change, such as {examples}. With the first, that took {format_ms(seconds * 1000)}.",
-        fix="Pad to one length or to a few (padded_batch with padded_shapes, or bucket_by_sequence_length with "
-        "pad_to_bucket_boundary=True), and batch with drop_remainder=True.",
+        fix="Pad each batch to one length, or to the next of a few, and drop an epoch's last, shorter batch. "
+        "`dsource profile` names the line and the lengths.",
     )
 
 

@@ -21,7 +21,7 @@ from dsource.pipeline.tfdata.hooks import watch_call_sites
 from dsource.profiling.consumers.base import StepTaker
 from dsource.profiling.measure.analysis import Samples, estimate
 from dsource.profiling.measure.feed import Survey
-from dsource.profiling.measure.profiler import DEFAULT_DURATION, Settings, report_on
+from dsource.profiling.measure.profiler import DEFAULT_DURATION, Settings, name_of, report_on
 from dsource.profiling.measure.timing import ROUNDS, Timings
 from dsource.profiling.measure.waste import LEAST_PAUSE, Training
 from dsource.profiling.probes import probe_for
@@ -54,7 +54,7 @@ class ProfiledLoader:
     def __init__(
         self, loader: Iterable[Element] | Callable[[], Iterable[Element]], *, duration: float | str = DEFAULT_DURATION
     ) -> None:
-        self._name = getattr(loader, "__name__", type(loader).__name__.lstrip("_"))
+        self._name = name_of(loader)
         self._loader: Element = loader
         if callable(loader) and not isinstance(loader, Iterable) and not inspect.isclass(loader):
             with watch_call_sites():

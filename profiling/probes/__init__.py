@@ -15,6 +15,7 @@ from dsource.profiling.probes.base import Blame, Probe
 from dsource.profiling.probes.python.grain import GrainProbe
 from dsource.profiling.probes.python.probe import PythonProbe
 from dsource.profiling.probes.python.py_dataset import PyDatasetProbe
+from dsource.profiling.probes.python.ready_made import ReadyMadeProbe
 from dsource.profiling.probes.python.torch import TorchProbe
 
 __all__ = ["Blame", "Probe", "probe_for"]
@@ -31,6 +32,8 @@ def probe_for(inputs: Inputs) -> Probe:
     """Return the probe for the library that makes the data."""
     if isinstance(inputs.loader, PythonLoader):
         loader = inputs.loader
+        if loader.ready_made_name:
+            return ReadyMadeProbe(inputs, loader)
         return _PYTHON_PROBES[type(loader)](inputs, loader, _probe_for_wrapped(inputs, loader))
     from dsource.profiling.probes.tfdata.probe import TfProbe
 

@@ -19,6 +19,11 @@ from dsource.usercode import Line
 
 T = TypeVar("T")
 
+FOR_ARRAYS = (
+    "Each batch is copied out of the arrays. Keep them in a small dtype, such as uint8, and cast in the model. "
+    "If the rows are small, raise batch_size.",
+)
+
 
 @dataclass(frozen=True)
 class Blame:
@@ -64,6 +69,7 @@ class Probe(abc.ABC):
     """Gives the batches to time, and then looks inside their making. Its methods that read belong inside `run`."""
 
     read_ahead_advice = "The data alone is fast enough, but is made only when the step asks. Make it in the background."
+    in_the_loader = "where the batches are made"  # where work on the examples belongs, in the library's terms
 
     def __init__(self, inputs: Inputs) -> None:
         self.inputs = inputs

@@ -13,12 +13,16 @@ from PIL import Image
 
 from dsource import DataSource, DsourceError, MissingModeError, Spec, elements
 from dsource.cli.main import main
+from dsource.cli.prepare import target_words
 from dsource.inputs import open_inputs
 from dsource.models.privacy.sampling import examples_of_source
+from dsource.profiling.measure.profiler import Settings, run_profile
+from dsource.profiling.measure.waste import Training
 from dsource.sources import ArraySource, from_path
 from dsource.sources.summary import ReadingWarning
 from dsource.store.forecast import forecast_of
 from dsource.store.preparing import prepare
+from dsource.usercode import Line
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 9, 8, 3), np.uint8)
 NUMBERS = np.arange(40.0).reshape(10, 4)
@@ -257,9 +261,23 @@ def test_the_forecast_is_only_for_data_that_no_cache_could_hold(photos, monkeypa
         monkeypatch.setattr("dsource.machine.memory_limit", lambda: (1000, "machine"))
         forecast = forecast_of(inputs, seconds_per_batch=60)
     assert forecast.size == 8 * (6 * 6 * 3 + 8)
-    assert "`dsource prepare 'my photos' --set image_size=6 --output store`" in forecast.advice(
-        "my photos", {"image_size": 6}
-    )
+    advice = forecast.advice(target_words("my train.py", {"image_size": 6}, ["--lr", "1"]))
+    assert "`dsource prepare --output store 'my train.py' --set image_size=6 -- --lr 1`" in advice
+    assert "--output store -m package.train`" in forecast.advice(target_words("-m package.train", {}, ()))
+
+
+def test_profile_advises_a_store_in_place_of_a_cache_that_would_not_fit(photos, monkeypatch):
+    def profile(**settings):
+        with open_inputs(photos, "train", 4) as inputs:
+            return run_profile(inputs, None, Settings(duration=0.1, target=("photos",), **settings)).choke.advice
+
+    monkeypatch.setattr("dsource.store.forecast._LEAST_GAIN", 0)
+    assert ".cache()" in profile()[-1]
+    monkeypatch.setattr("dsource.machine.memory_limit", lambda: (1000, "machine"))
+    first, *others = profile()
+    assert "`dsource prepare --output store photos`" in first
+    assert ".cache()" not in " ".join(others)
+    assert "prepare" not in " ".join(profile(training=Training(epochs=1, line=Line("train.py", 9))))
 
 
 def test_the_command_notes_a_scripts_files_and_code():

@@ -10,11 +10,14 @@ from dsource import keras_compat
 from dsource.elements import is_py_dataset, to_numpy
 from dsource.errors import DsourceError
 from dsource.nest import Element
+from dsource.pipeline.sites import ARRAYS
 from dsource.reading import pulse
 
 
 class Batches:
     """A list, a PyTorch DataLoader or anything else that can be iterated again. `original` is the user's object."""
+
+    called: str | None = None  # its name in reports, where `original` is dsource's own
 
     def __init__(self, original: Any) -> None:
         self.original = original
@@ -109,6 +112,7 @@ class ArrayBatches(Batches):
     """Arrays as Keras batches them."""
 
     original: keras_compat.ArrayBatcher
+    called = ARRAYS
 
     @property
     def num_batches(self) -> int | None:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import threading
 from collections.abc import Iterator
 
@@ -39,6 +40,13 @@ class PythonLoader(Loader):
     def root(self) -> PythonStage:
         return self._read_graph()
 
+    @property
+    def ready_made_name(self) -> str | None:
+        """What the user calls the data, if dsource's own code makes its batches."""
+        # A loop of the user's may read such batches through their `__iter__`.
+        batches = getattr(self.original.original, "__self__", self.original)
+        return batches.called if isinstance(batches, Batches) else None
+
     def _read_graph(self) -> PythonStage:
         if self._chain:
             return self._chain
@@ -46,15 +54,18 @@ class PythonLoader(Loader):
         kind = "iterable"
         if isinstance(maker, Iterator) or callable(maker):
             kind = "generator"
+        name = self.ready_made_name or kind
         function = PythonFunction.of(maker, *_ITERATING)
+        if self.ready_made_name or isinstance(maker, Batches | itertools.chain):  # Their names would tell nothing.
+            function = PythonFunction(name)
         return PythonStage(
             kind=kind,
-            name=kind,
+            name=name,
             dataset=self.original,
             functions=(function,),
             code=code_of(maker, *methods_of(maker, *_ITERATING)),
             stated_length=self.original.num_batches,
-            site=site_of(maker, kind, function.defined_at),
+            site=site_of(maker, name, function.defined_at),
         )
 
     def copy(self) -> Batches:

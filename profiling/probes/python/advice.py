@@ -1,7 +1,8 @@
 """What to do about a slow line of Python, whichever library runs it."""
 
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from dsource.machine import usable_cores
@@ -39,6 +40,30 @@ def wanted_workers(cause: Cause, present: int) -> int:
     return max(present, usable_cores())
 
 
+def more_iterators(cause: Cause, count: int, running: Collection[str | None]) -> str:
+    """Return how to spread a plain iterator's work over `count` workers, with a loader that the user has.
+
+    `running` are the libraries that were seen making its batches. Failing those, the imported ones decide.
+    """
+    processes = ", use_multiprocessing=True" * (cause == "gil")
+    ways = {
+        "grain": "Iterate a Grain data set that ends with "
+        f"`.to_iter_dataset().mp_prefetch(grain.MultiprocessingOptions(num_workers={count}))`.",
+        "keras": f"For fit, make it a keras.utils.PyDataset(workers={count}{processes}).",
+        "torch": f"Read a Dataset with __getitem__ in a PyTorch DataLoader(num_workers={count}).",
+    }
+    chosen = [way for library, way in ways.items() if sys.modules.get(library)]
+    if "grain" in running:
+        chosen = [ways["grain"]]
+    pool = "ThreadPool" if cause == "io" else "Pool"
+    plain = f"Make several at once, with multiprocessing.pool.{pool}({count}).imap(make_batch, indices)."
+    return " ".join(["One iterator makes one batch at a time.", *(chosen or [plain])])
+
+
+def decodes_images(slow: Slowness) -> bool:
+    return bool(_DECODING.search(f"{slow.source} {slow.library_function}"))
+
+
 def known_cure(slow: Slowness) -> list[str]:
     """Return the fix that removes the work altogether, if the line is of a kind that has one."""
     for pattern, cure in _BY_CALL.items():
@@ -55,7 +80,7 @@ def less_work(slow: Slowness) -> list[str]:
     ideas = []
     if slow.cause == "io":
         ideas.append("It waits. Copy the data to a local disk or into memory once, or fetch a whole batch at a time.")
-    elif _DECODING.search(f"{slow.source} {slow.library_function}"):
+    elif decodes_images(slow):
         ideas.append(SAVE_SMALLER)
     elif slow.cause == "overhead":
         ideas.append("The examples are tiny, so the cost is in handling each. Index arrays with a whole batch at once.")

@@ -14,6 +14,7 @@ _READ_BUFFER = 500  # Grain's default
 
 class GrainProbe(PythonProbe):
     loader: GrainLoader
+    in_the_loader = "in a Grain map, ahead of the workers"
 
     def parallel_advice(self, slow: Slowness) -> list[str]:
         if slow.stage.kind == "workers" or slow.cause == "overhead":

@@ -17,7 +17,14 @@ from dsource.pipeline.lengths import examples_per_epoch
 from dsource.pipeline.python.loader import PythonLoader
 from dsource.pipeline.python.stage import PythonStage
 from dsource.profiling.probes.base import Blame, InputTime, Pause, Probe, Remedy, dense_bytes
-from dsource.profiling.probes.python.advice import Slowness, how_to_pad, known_cure, less_work, wanted_workers
+from dsource.profiling.probes.python.advice import (
+    Slowness,
+    how_to_pad,
+    known_cure,
+    less_work,
+    more_iterators,
+    wanted_workers,
+)
 from dsource.profiling.probes.python.attribution import (
     Sample,
     attribute,
@@ -30,7 +37,7 @@ from dsource.profiling.probes.python.recording import Recorder, Recording
 from dsource.profiling.probes.sampling import WAITS_BELOW, computing_cause
 from dsource.profiling.reports.profile import Cause, Choke, StageReport
 from dsource.reading import BackgroundPass
-from dsource.usercode import Line
+from dsource.usercode import Line, library_of
 
 # A process that keeps this many cores busy is not waiting: its threads queue for Python's lock or for a core.
 _BUSY_CORES = 0.75
@@ -66,6 +73,7 @@ class PythonProbe(Probe):
         if inner:
             feeders = (inner.root, *self.root.inputs)
             self.root = dataclasses.replace(self.root, kind="chained_generator", inputs=feeders)
+            self.in_the_loader = inner.in_the_loader
         # For a stage whose code and call are both unknown or a library's.
         self._asked_at = constructed_at(inputs.source) or inputs.defined_at
         self._recording = Recording()
@@ -158,11 +166,12 @@ class PythonProbe(Probe):
         elif times.by_cpu:
             overlap = max(1, self.processes_of(stage))
         line = stage.line or self._asked_at
+        function = stage.function.name if stage.function else stage.name
         return StageReport(
             id=stages.index(stage),
             feeds=stages.index(later[0]) if later else None,
             stage=stage.name,
-            function=stage.function.name if stage.function else None,
+            function=None if function == stage.name else function,
             file=line and line.file,
             line=line and line.number,
             source=line and source_line(*line),
@@ -253,14 +262,13 @@ class PythonProbe(Probe):
     def parallel_advice(self, slow: Slowness) -> list[str]:
         """Return how to run the slow stage on more threads or processes, if that would help."""
         count = wanted_workers(slow.cause, 1)
-        is_parallel = any(sample.thread != self._recording.reader for sample in self._samples)
-        if count == 1 or is_parallel or self._inner:
+        running = {library_of(code.file) for stack in self._recording.stacks for code, _ in stack.frames}
+        workers = {sample.thread for sample in self._samples} - {self._recording.reader}
+        if "grain" in running and slow.cause == "gil":  # The threads that it starts by default only take turns.
+            workers = {(process, thread) for process, thread in workers if process != self._recording.reader[0]}
+        if count == 1 or workers or self._inner:
             return []
-        processes = ", use_multiprocessing=True" * (slow.cause == "gil")
-        return [
-            f"One iterator makes one batch at a time. For fit, make it a keras.utils.PyDataset(workers={count}"
-            f"{processes}). Any loop can read a Dataset with __getitem__ in a PyTorch DataLoader(num_workers={count})."
-        ]
+        return [more_iterators(slow.cause, count, running)]
 
     def cheaper_advice(self, slow: Slowness) -> list[str]:
         return less_work(slow)
@@ -280,7 +288,10 @@ class PythonProbe(Probe):
 
     def padding_advice(self, stage: PythonStage, lengths: Sequence[int]) -> str:
         """Return how to pad to the next of `lengths`, or with none to the batch's longest example."""
-        return how_to_pad(stage.function.name if stage.function else stage.name, lengths)
+        return how_to_pad(self.padding_place(stage), lengths)
+
+    def padding_place(self, stage: PythonStage) -> str:
+        return stage.function.name if stage.function else stage.name
 
 
 def _elements_per_batch(later: list[PythonStage]) -> float | None:

@@ -23,6 +23,7 @@ _LAYERS = {
 
 class PyDatasetProbe(PythonProbe):
     loader: PyDatasetLoader
+    in_the_loader = "in the PyDataset's __getitem__, with workers"
 
     def count_examples(self, observed: int | None) -> int | None:
         if self.loader.is_flow:

@@ -16,6 +16,7 @@ _MUST_SHARD = (
 
 class TorchProbe(PythonProbe):
     loader: TorchLoader
+    in_the_loader = "in the Dataset's transform, under a DataLoader with num_workers"
 
     @property
     def _is_iterable(self) -> bool:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from dsource.pipeline.sites import ARRAYS
 from dsource.pipeline.tfdata.stage import TfStage
+from dsource.profiling.probes.base import FOR_ARRAYS
 from dsource.profiling.probes.tfdata.costs import Cost
 
 _READERS = {"TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset"}
@@ -48,6 +50,8 @@ def advise_on_call(root: TfStage, node: TfStage, cost: Cost, called: str) -> lis
         return [_for_time_series(call)]
     if library == "tensorflow_datasets" and (called in _TFDS_CALLS or cost.cause == "overhead"):
         return list(_for_tfds(call))
+    if called == ARRAYS:
+        return list(FOR_ARRAYS)
     if library == "dsource":
         return list(_for_ready_made_source(call))
     if node.kind == "data_service":

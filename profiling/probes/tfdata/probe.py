@@ -14,14 +14,17 @@ from dsource.pipeline.tfdata.stage import TfStage
 from dsource.profiling.probes.base import Blame, InputTime, Pause, Probe, Remedy, T
 from dsource.profiling.probes.tfdata.advice import advise_on_cold_store, advise_prefetch
 from dsource.profiling.probes.tfdata.costs import Cost, costs_of
-from dsource.profiling.probes.tfdata.remedies import filling_shuffle, setting_up, shaping
+from dsource.profiling.probes.tfdata.remedies import filling_shuffle, setting_up
 from dsource.profiling.probes.tfdata.report import report_stages
+from dsource.profiling.probes.tfdata.shaping import few_shapes, less_padding
 from dsource.profiling.probes.tfdata.stand_in import StandIn, instant_dataset, second_epoch
 
 _TRACED_BATCHES = 24
 
 
 class TfProbe(Probe):
+    in_the_loader = "in a .map(lambda x, y: (augment(x), y), num_parallel_calls=tf.data.AUTOTUNE)"
+
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs)
         with inputs.explaining_errors():
@@ -87,7 +90,9 @@ class TfProbe(Probe):
         return filling_shuffle(root, self._costs, pause * 1000) or setting_up(root, pause)
 
     def blame_shapes(self, lengths: Sequence[int]) -> Remedy:
-        return shaping(self._loader.root, lengths)
+        if lengths:
+            return few_shapes(self._loader.root, lengths)
+        return less_padding(self._loader.root)
 
     def count_examples(self, observed: int | None) -> int | None:
         if is_endless(self.inputs.root):

@@ -1,13 +1,11 @@
-"""The lines of a tf.data pipeline that hold back an epoch's first batch or shape its batches, and their fixes."""
+"""The lines of a tf.data pipeline that hold back an epoch's first batch, and their fixes."""
 
 import statistics
-from collections.abc import Mapping, Sequence
-
-import tensorflow as tf
+from collections.abc import Mapping
 
 from dsource.pipeline.lengths import finite_length, yields_batches
 from dsource.pipeline.tfdata.stage import TfStage
-from dsource.profiling.probes.base import Pause, Remedy, line_of
+from dsource.profiling.probes.base import Pause, line_of
 from dsource.profiling.probes.sampling import hot_lines
 from dsource.profiling.probes.tfdata.costs import Cost
 from dsource.reading import BackgroundPass
@@ -80,62 +78,3 @@ def _fill_ms(shuffle: TfStage, costs: Mapping[TfStage, Cost]) -> float:
     if not earlier:
         return 0.0
     return _held(shuffle) * sum(cost.own_ms for cost in earlier) / (earlier[-1].elements or 1)
-
-
-def shaping(root: TfStage, lengths: Sequence[int]) -> Remedy:
-    """Return the stage that gives the batches their length, and how to pad to `lengths` or to the longest example."""
-    trunk = root.trunk()
-    batching = next(
-        (stage for stage in reversed(trunk) if stage.traits.batches or stage.kind == "group_by_window"), None
-    )
-    stage = batching or trunk[0]
-    size = (batching and batching.arguments.get("batch_size")) or 32
-    if not lengths:
-        stage = _fixes_length(trunk) or stage
-        if stage.kind == "padded_batch":
-            fix = "Pad to each batch's longest example: remove padded_shapes, or give None for the length."
-        elif stage.kind == "from_tensor_slices" or not (stage.site and stage.site.is_users):
-            fix = (
-                "Keep the sequences unpadded, and pad each batch to its longest: tf.data.Dataset.from_tensor_slices("
-                f"(tf.ragged.constant(sequences), labels)).map(lambda x, y: (x, y)).padded_batch({size})."
-            )
-        else:
-            fix = f"Leave the examples unpadded here, and batch them with .padded_batch({size})."
-        return Remedy(line_of(stage), fix)
-    if batching is None or batching.kind not in ("padded_batch", "group_by_window"):
-        fix = (
-            f"Pad each batch to the next of the lengths {list(lengths)}, with tf.pad in a .map after this stage, so "
-            "that the step compiles once for each."
-        )
-        return Remedy(line_of(stage), fix)
-    fix = (
-        "Pad to a few lengths: batch with .bucket_by_sequence_length(lambda x, *_: tf.shape(x)[0], "
-        f"{[length + 1 for length in lengths]}, [{size}] * {len(lengths) + 1}, pad_to_bucket_boundary=True). "
-        "The last boundary must exceed your longest example."
-    )
-    return Remedy(line_of(stage), fix)
-
-
-def _fixes_length(trunk: list[TfStage]) -> TfStage | None:
-    """Return the last stage at which the elements take the fixed size that they end with."""
-    final = _sizes(trunk[-1])
-    if not final:
-        return None
-    longest = max(final)
-    for stage in reversed(trunk):
-        if not stage.inputs or longest not in _sizes(stage.inputs[0]) + _first_sizes(stage.inputs[0]):
-            return stage
-    return None
-
-
-def _shapes(stage: TfStage) -> list[list[int | None]]:
-    specs = tf.nest.flatten(stage.dataset.element_spec)
-    return [spec.shape.as_list() for spec in specs if isinstance(spec, tf.TensorSpec) and spec.shape.rank]
-
-
-def _sizes(stage: TfStage) -> list[int]:
-    return [shape[1] for shape in _shapes(stage) if len(shape) > 1 and shape[1]]
-
-
-def _first_sizes(stage: TfStage) -> list[int]:
-    return [shape[0] for shape in _shapes(stage) if shape[0]]
