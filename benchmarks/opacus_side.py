@@ -17,6 +17,10 @@ from torch import nn
 
 BATCH_SIZE, EXAMPLES = int(sys.argv[1]), int(sys.argv[2])
 DEVICE = torch.device(sys.argv[3])
+CLOCK = time.perf_counter
+if "--one-thread" in sys.argv:
+    CLOCK = time.process_time
+    torch.set_num_threads(1)
 VOCABULARY, LENGTH, WIDTH = 1000, 32, 64
 
 
@@ -90,18 +94,19 @@ def private_training(name: str, mode: str):
     return network, optimizer, rest[0] if mode == "ghost" else criterion, x, y
 
 
-def step_ms(name: str, mode: str, steps: int) -> float:
+def step_ms(name: str, mode: str, steps: int, is_secure: bool = False) -> float:
     network, optimizer, criterion, x, y = private_training(name, mode)
+    optimizer.secure_mode = is_secure
     # In Opacus' favour, its batches are ready before the clock starts, and all of one size.
     batches = [(x[rows].to(DEVICE), y[rows].to(DEVICE)) for rows in torch.randint(EXAMPLES, (steps, BATCH_SIZE))]
-    start = time.perf_counter()
+    start = CLOCK()
     for features, labels in batches:
         optimizer.zero_grad()
         criterion(network(features), labels).backward()
         optimizer.step()
     if DEVICE.type == "cuda":
         torch.cuda.synchronize(DEVICE)
-    return (time.perf_counter() - start) / steps * 1000
+    return (CLOCK() - start) / steps * 1000
 
 
 warnings.simplefilter("ignore")

@@ -26,6 +26,7 @@ from dsource.models.tensorflow.graphs import (
     trace,
     with_nested,
 )
+from dsource.models.tensorflow.kernels import WithOneDnn
 from dsource.models.tensorflow.precision import full_float32
 from dsource.models.tensorflow.trainer import Trainer
 from dsource.nest import Element
@@ -105,6 +106,9 @@ class SampledStep:
         traced = trace(step, specs_of(nest.flatten(first_batch)), noise_spec)
         if len(list(with_nested(traced.graph.get_operations()))) > _MANY_OPS:
             self._options = optimizer_options(meta_optimizer_iterations=RewriterConfig.ONE, **_SLOW_OPTIMIZERS)
+        if self._at_most and self._model._brings_kernels(first_batch, self._recipe):
+            faster = WithOneDnn(traced)
+            return lambda batch, noise: faster([*nest.flatten(batch), *noise])
         return lambda batch, noise: traced._call_flat([*nest.flatten(batch), *noise], traced.captured_inputs)
 
     def __call__(self, batch: Element, noise_multiplier: float) -> Logs:
@@ -173,8 +177,15 @@ def as_train_function(take_steps: Callable[[Iterator[Element]], Logs]) -> Callab
 
 def epoch_for_keras(batches: Callable[[], Iterator[Element]], first_batch: Element, steps: int) -> tf.data.Dataset:
     """Return data from which Keras' `fit` learns an epoch's length and shapes. No step is taken on it."""
-    dataset = tf.data.Dataset.from_generator(batches, output_signature=specs_of(first_batch))
-    return dataset.apply(tf.data.experimental.assert_cardinality(steps))
+    specs = nest.flatten(specs_of(first_batch))
+
+    @tf.autograph.experimental.do_not_convert
+    def draw(_: tf.Tensor) -> Element:
+        parts = tf.numpy_function(lambda: nest.flatten(next(batches())), [], [spec.dtype for spec in specs])
+        return nest.pack_as(first_batch, map(tf.ensure_shape, nest.flatten(parts), (spec.shape for spec in specs)))
+
+    # `from_generator` would make the C library give freed memory back at once, which slows every later step.
+    return tf.data.Dataset.range(steps).map(draw)
 
 
 def check_private_devices(model: Trainer) -> None:

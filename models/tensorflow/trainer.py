@@ -21,6 +21,7 @@ from dsource.models.tensorflow.batches import Batch, Size, as_batch, map_leaves,
 from dsource.models.tensorflow.chunks import Sum, dense_sum, scale_sums
 from dsource.models.tensorflow.engine import Engine
 from dsource.models.tensorflow.graphs import build_scope, runs_on_eigen
+from dsource.models.tensorflow.kernels import gains_from_onednn
 from dsource.models.tensorflow.network import Network, Prediction
 from dsource.models.tensorflow.precision import full_float32
 from dsource.nest import Element
@@ -113,12 +114,15 @@ class Trainer(keras_compat.TensorFlowTrainerHooks, Wrapper):
         self._track_norms(report.norms, recipe.clip_norm)
         return self.get_metrics_result()
 
+    def _brings_kernels(self, batch: Element, recipe: Recipe) -> bool:
+        return gains_from_onednn(self._plan_step(batch, recipe).traits.op_types)
+
     def _padded(self, batch: Batch, recipe: Recipe) -> Batch:
         """Add fillers that the sum leaves out, where kernels are generated or tuned for each new shape."""
-        if runs_on_eigen() and not self.jit_compile:
-            return batch
         is_distributed = self.distribute_strategy.num_replicas_in_sync > 1
         if not recipe.size_multiple or is_distributed or batch.sizes is not None or runs_in_python(self.loss):
+            return batch
+        if runs_on_eigen() and not self.jit_compile and not self._brings_kernels(batch, recipe):
             return batch
         size = row_count(batch)
         rows = tf.range(size + -size % recipe.size_multiple)

@@ -47,6 +47,7 @@ class Traits:
     obstacles: dict[int, str]
     """By a variable's number, why it has no rule. A variable that is in neither has no effect on the loss."""
     activation_bytes: int
+    op_types: frozenset[str]
 
 
 def read_traits(network: Network, objective: Objective, spec: Batch) -> Traits:
@@ -94,6 +95,7 @@ def _read_graph(network: Network, objective: Objective, example: Batch) -> Trait
         rule_ops=rule_ops,
         obstacles=obstacles,
         activation_bytes=sum(map(_output_bytes, forward & from_data)),
+        op_types=frozenset(op.type for op in nested),
     )
 
 

@@ -12,7 +12,7 @@ if keras.backend.backend() == "jax":
     jax.config.update("jax_disable_most_optimizations", True)
     collect_ignore = ["test_forward_backward.py"]
     collect_ignore += [
-        f"gradients/test_{name}.py" for name in ("gpu_conditions", "replicas", "rewrites", "rows", "rules")
+        f"gradients/test_{name}.py" for name in ("gpu_conditions", "kernels", "replicas", "rewrites", "rows", "rules")
     ]
 else:
     collect_ignore = ["jax"]
