@@ -64,7 +64,7 @@ class Uses:
             site = Site(here, equation, min(used), loops)
             if name == "convert_element_type" and jnp.issubdtype(site.result.dtype, jnp.floating):
                 weights[equation.outvars[0]] = used[0]
-            elif name in _CALLS or (name == "scan" and max(used) < equation.params.get("num_consts", 0)):
+            elif name in _CALLS or (name == "scan" and max(used) < _scan_counts(equation)[0]):
                 body = equation.params["jaxpr"].jaxpr
                 inner_loops = loops
                 if name == "scan":
@@ -75,6 +75,14 @@ class Uses:
             else:
                 self.obstacles |= dict.fromkeys(used.values(), f"there is no rule for this use of {name}")
         self.obstacles |= dict.fromkeys(_weights_among(jaxpr.outvars, weights).values(), "a function returns it")
+
+
+def _scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
+    """Return how many of a scan's operands are the same at each step, and how many after those are carried."""
+    if "num_consts" in equation.params:  # JAX 0.10 and earlier.
+        return equation.params["num_consts"], equation.params["num_carry"]
+    fixed, carried, _ = equation.params["ft_in"].unpack()
+    return len(fixed), len(carried)
 
 
 def _weights_among(atoms: Sequence[core.Var | core.Literal], weights: Mapping[core.Var, int]) -> dict[int, int]:
@@ -117,7 +125,7 @@ def _scan_with_taps(
     equation: core.JaxprEqn, inputs: list[jax.Array], sites: Mapping[Path, Site], taps: Taps, path: Path
 ) -> tuple[list[jax.Array], Taps]:
     options = equation.params
-    fixed, carried = options["num_consts"], options["num_carry"]
+    fixed, carried = _scan_counts(equation)
 
     def step(
         carry: list[jax.Array], own: tuple[list[jax.Array], Taps]
