@@ -108,5 +108,6 @@ class Watchdog:
         if self._plan.has_ranks and is_timed and not is_compiling and self._same >= _FOR_RANKS * self._plan.timeout:
             return Ending("abandoned", place.line)
         if self._outside_training > patience and place.part != "compile":
-            return Ending("slow", place.line)
+            # Past the script's last line, only threads linger, such as those of a compiler's pool.
+            return Ending("slow" if place.line else "enough", place.line)
         return None

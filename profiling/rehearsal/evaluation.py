@@ -30,7 +30,7 @@ class Evaluations:
         if training and training.steps:
             return has_loader and is_at_work
         if training:
-            return is_at_work or has_loader
+            return is_at_work or has_loader or (_sounds_like_one(loop) and bool(_batches_of(loop)))
         if loop.parent or not has_begun:  # That one may yet turn out to train.
             return is_at_work and loop.parent is not None and _sounds_like_one(loop) and bool(_batches_of(loop))
         return is_at_work

@@ -97,6 +97,14 @@ class Forecaster:
             self._steady[loop] = _after_warm_up(rounds) if loop.is_cut else rounds
         return self._steady[loop]
 
+    def steadiest(self, passes: Sequence[Loop]) -> Loop:
+        """Return the pass with the most steady rounds, and of several the latest, which has the least to compile."""
+        return max(reversed(passes), key=lambda loop: len(self.steady_rounds(loop)))
+
+    def compiles_usually(self, fit: Fit) -> bool:
+        rounds = [round for loop in fit.passes for round in loop.rounds[1:] if not round.is_trial]
+        return 2 * sum(map(self._has_compiled, rounds)) >= len(rounds)
+
     def costs_of(self, loop: Loop, rounds: Sequence[Round]) -> dict[Place, float]:
         """Return the mean seconds of these rounds of a loop that trains, without the periodic blocks."""
         if not rounds:
@@ -149,7 +157,7 @@ class Forecaster:
         further = max(0.0, length - 1 - len(special))
         holder, typical_context = loop, context
         if len(steady) < 2 and not any(each.trains for round in steady for each in loops_in(round)):
-            holder = max(self._passes[loop.key], key=lambda each: len(self.steady_rounds(each)))
+            holder = self.steadiest(self._passes[loop.key])
             steady = self.steady_rounds(holder)
         if not steady:
             steady, typical_context = loop.rounds[:1], context._replace(repeats_compiling=False)

@@ -43,7 +43,7 @@ class RehearsedLoop:
         self.has_cold_cache = False
         self.wait_for_ranks = 0.0  # in each fetch
         self._outcome, self._fit = outcome, fit
-        self._loop = max(fit.passes, key=lambda loop: len(outcome.forecaster.steady_rounds(loop)))
+        self._loop = outcome.forecaster.steadiest(fit.passes)
         self._rounds = outcome.forecaster.steady_rounds(self._loop) or self._loop.rounds
         self._found = outcome.rehearsal.trials.findings(self._loop)
         self._costs = outcome.forecaster.costs_of(self._loop, self._rounds)

@@ -128,7 +128,9 @@ def _slow_modes(outcome: Outcome, fit: Fit, in_all: float) -> Iterator[Waste]:
 
 def _recompiling(outcome: Outcome, fit: Fit, in_all: float) -> Iterator[Waste]:
     """Yield the compiling that goes on in the loop's usual rounds."""
-    loop = max(fit.passes, key=lambda each: len(outcome.forecaster.steady_rounds(each)))
+    if not outcome.forecaster.compiles_usually(fit):
+        return
+    loop = outcome.forecaster.steadiest(fit.passes)
     costs = outcome.forecaster.costs_of(loop, outcome.forecaster.steady_rounds(loop))
     compiling = {place: seconds for place, seconds in costs.items() if place.part == "compile"}
     if compiling:

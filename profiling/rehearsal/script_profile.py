@@ -19,11 +19,13 @@ from dsource.profiling.rehearsal.parts import Place
 from dsource.profiling.rehearsal.run_waste import wastes_beside_input, with_line_of_switch
 from dsource.profiling.reports.profile import Waste
 from dsource.profiling.results import Profile
+from dsource.units import format_ms
 from dsource.usercode import Line
 
 # The rehearsal has had its share of the duration.
 _CLOSE_LOOK = 0.7
 _MOST_FITS = 3
+_DOUBT_FACTOR, _DOUBT_MS = 1.5, 3.0
 
 
 def profile_run(
@@ -82,6 +84,8 @@ def _look_at(outcome: Outcome, fit: Fit, settings: Settings, timeout: float, run
         profile = loop.profile_without_loader(settings)
         note = f"The loader could not be read again after the script, so its stages are not shown. {summary(error)}"
         return dataclasses.replace(profile, notes=(note,))
+    if make_model and loop and not has_cache:
+        profile = _with_doubt(outcome, fit, profile)
     if loop and loop.wait_for_ranks:
         _move_to_step(outcome.forecast, fit, loop.wait_for_ranks * outcome.forecast.steps[fit])
     if loop:
@@ -90,6 +94,20 @@ def _look_at(outcome: Outcome, fit: Fit, settings: Settings, timeout: float, run
         waste = tuple(each for each in profile.waste if each.kind != "input")
         profile = loop.with_own_choke(dataclasses.replace(profile, waste=waste))
     return dataclasses.replace(profile, notes=(*data.notes, *profile.notes))
+
+
+def _with_doubt(outcome: Outcome, fit: Fit, profile: Profile) -> Profile:
+    """Say so if the same steps took very different times in the script and afterwards."""
+    steps, again = outcome.forecast.steps[fit], profile.step_ms.real
+    rehearsed = 1000 * outcome.forecast.seconds(fit, "input", "step") / max(1.0, steps)
+    is_explained = any(waste.kind in ("recompile", "epoch-start") for waste in profile.waste)
+    if again is None or is_explained or max(again, rehearsed) < _DOUBT_FACTOR * min(again, rehearsed) + _DOUBT_MS:
+        return profile
+    note = (
+        f"The forecast is uncertain: a step took {format_ms(rehearsed)} in the script, and {format_ms(again)} when it "
+        "was timed again. Run again on a quiet machine."
+    )
+    return dataclasses.replace(profile, notes=(note, *profile.notes))
 
 
 def _correct(outcome: Outcome, fit: Fit, profile: Profile, *, has_cache: bool) -> None:

@@ -97,3 +97,30 @@ def test_compare_takes_only_profiles():
     result = dsource("compare", "profile.json", "check.json")
     assert result.exit_code == 2
     assert "check.json is a result of `check`, not a profile" in result.stderr
+
+
+def save_with_account(name, steps, **seconds):
+    total = sum(seconds.values())
+    profile = json.loads((SAMPLES / "profile.json").read_text())
+    profile["account"] = [
+        {"part": part, "share": each / total, "seconds": each, "file": "t.py", "line": 7, "source": "save(<b>)"}
+        for part, each in seconds.items()
+    ]
+    profile |= {"run_seconds": total, "fits": [{"share": 1.0, "seconds": total, "steps": steps}]}
+    Path(name).write_text(json.dumps(profile))
+
+
+def test_a_report_opens_with_its_account():
+    save_with_account("run.json", 1000, callback=5400, step=1800)
+    lines = dsource("report", "run.json", "--html", "page.html").stdout.splitlines()
+    assert lines[0] == "The run will take about 2 h."
+    assert lines[1].split()[:2] == ["callback", "75%"]
+    assert "save(&lt;b&gt;)" in Path("page.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("steps", "basis", "slowdown"), [(1000, "run", -0.5), (500, "real", 0.0)])
+def test_whole_runs_are_compared_unless_one_trains_less(steps, basis, slowdown):
+    save_with_account("before.json", 1000, callback=300, step=300)
+    save_with_account("after.json", steps, step=300)
+    found = json.loads(dsource("compare", "before.json", "after.json", "--json", "-").stdout)
+    assert (found["basis"], found["slowdown"]) == (basis, pytest.approx(slowdown))

@@ -43,7 +43,7 @@ class Project:
         for folder in (self.folder, self.temporary, self.home):
             folder.mkdir()
         self.level = level
-        self.write({"optax.py": "def apply_updates():\n    pass\n", "best.keras": "trained"})
+        self.write({"optax.py": "def apply_updates(*values):\n    pass\n", "best.keras": "trained"})
 
     def write(self, files):
         for name, text in files.items():

@@ -183,6 +183,11 @@ def test_a_stall_that_noise_explains_is_inconclusive():
     assert found.verdict == "inconclusive"
 
 
+def test_real_steps_that_beat_the_dummy_ones_give_no_verdict():
+    found = analysis.estimate(recorded([4] * 6, [10] * 6, alone=0.1))
+    assert (found.is_contradictory, found.verdict) == (True, "inconclusive")
+
+
 def test_noise_does_not_hide_that_a_cheap_pipeline_is_harmless():
     found = analysis.estimate(recorded([8, 13, 8, 13, 9, 10], [10, 10, 11, 9, 10, 10], alone=0.1))
     assert found.verdict == "compute-bound"
