@@ -4,7 +4,8 @@ import contextlib
 import functools
 import os
 import pkgutil
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from types import ModuleType
 
 import wrapt
@@ -63,6 +64,56 @@ class Patches(contextlib.ExitStack):
                 self.set(owner, name, replacement)
 
         self.when_imported(module_name, patch)
+
+
+@contextlib.contextmanager
+def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """Replace an attribute of a module or class inside the block."""
+    with Patches() as patches:
+        patches.set(owner, name, replacement)
+        yield
+
+
+class SharedPatch:
+    """A change to the whole process, which is in place while an `applied` block of any thread is open.
+
+    With `once_imported`, the change waits until that module is imported.
+    """
+
+    def __init__(
+        self, patch: Callable[[], contextlib.AbstractContextManager[None]], *, once_imported: str | None = None
+    ) -> None:
+        self._patch, self._module = patch, once_imported
+        self._patches = Patches()
+        self._lock = threading.RLock()
+        self._open_blocks = 0
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._open_blocks += 1
+                if self._open_blocks == 1:
+                    self._begin()
+            yield
+        finally:
+            with self._lock:
+                self._open_blocks -= 1
+                if not self._open_blocks:
+                    self._patches.close()
+
+    def _begin(self) -> None:
+        self._patches = patches = Patches()
+
+        def apply() -> None:
+            with self._lock:  # Another thread may import the module just as the last block ends.
+                if patches.is_open:
+                    patches.enter_context(self._patch())
+
+        if self._module:
+            patches.when_imported(self._module, lambda _: apply())
+        else:
+            apply()
 
 
 class _Wrapped(wrapt.FunctionWrapper):

@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -44,6 +44,8 @@ _DATA_LIBRARIES = re.compile(
     r"/(tensorflow/python/(ops/script_ops|distribute/input_lib)|accelerate/data_loader|keras/src/trainers/epoch_iterator)"
 )
 _FRAME_IN_MESSAGE = re.compile(r'File "([^"]+)", line (\d+)')
+# What must outlive a script that is suspended for good. Its greenlet would be unwound if it were collected.
+kept_alive: list[object] = []
 
 
 class Line(NamedTuple):
@@ -103,6 +105,33 @@ def user_lines(frame: FrameType | None) -> tuple[Line, ...]:
     return tuple(Line(each.f_code.co_filename, each.f_lineno) for each in user_frames(frame))[::-1]
 
 
+def innermost_user_line(stack: Iterable[tuple[str, int]]) -> Line | None:
+    """Return the first of a recorded stack's files and lines, innermost first, that is the user's."""
+    return next((Line(file, number) for file, number in stack if is_users_file(file)), None)
+
+
+def line_as_written(frame: FrameType) -> Line:
+    """Return the frame's file and line, also where AutoGraph has rewritten the function."""
+    line = Line(frame.f_code.co_filename, frame.f_lineno)
+    if "__autograph_generated_" not in line.file:
+        return line
+    for outer in frames_from(frame.f_back):
+        source_map = getattr(outer.f_locals.get("converted_f"), "ag_source_map", {})
+        if origin := source_map.get(line):
+            return Line(origin.loc.filename, origin.loc.lineno)
+    return line
+
+
+def making_line(made: object) -> Line | None:
+    """Return the user's line that is making this object. Its own `super().__init__()` is only the last resort."""
+    line = None
+    for frame in user_frames(sys._getframe()):
+        line = Line(frame.f_code.co_filename, frame.f_lineno)
+        if frame.f_code.co_name != "__init__" or frame.f_locals.get("self") is not made:
+            break
+    return line
+
+
 def failing_line(error: BaseException) -> Line | None:
     """Return the innermost line of the user's code behind an error."""
     lines = [Line(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
@@ -110,10 +139,7 @@ def failing_line(error: BaseException) -> Line | None:
     lines += [Line(file, int(number)) for file, number in _FRAME_IN_MESSAGE.findall(str(error))]
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         lines.append(Line(error.filename, error.lineno))
-    for line in reversed(lines):
-        if library_of(line.file) is None and (is_cell(line.file) or Path(line.file).is_file()):
-            return line
-    return None
+    return innermost_user_line(line for line in reversed(lines) if is_cell(line.file) or Path(line.file).is_file())
 
 
 @contextlib.contextmanager
@@ -134,12 +160,12 @@ def collector_paused() -> Iterator[None]:
 @collector_paused()
 def user_line(frame: FrameType | None) -> Line | None:
     """Return the innermost line of a stack in the user's files, or else in a package that is no framework."""
-    in_packages = (each for each in frames_from(frame) if not _is_framework_or_own(each.f_code.co_filename))
+    in_packages = (each for each in frames_from(frame) if not is_framework_or_own(each.f_code.co_filename))
     found = next(itertools.chain(user_frames(frame), in_packages), None)
     return found and Line(found.f_code.co_filename, found.f_lineno)
 
 
-def _is_framework_or_own(file: str) -> bool:
+def is_framework_or_own(file: str) -> bool:
     return is_framework(file) or library_of(file) == "dsource"
 
 

@@ -25,12 +25,11 @@ from dsource.cli.guard import exits
 from dsource.cli.guard.protection import Guard
 from dsource.patches import Function
 from dsource.usercode import frames_from, library_of
+from dsource.usercode import kept_alive as _kept_alive
 
 # Interrupts whatever the main thread waits for, and is otherwise ignored. Windows has no such signal.
 WAKE_UP: int | None = getattr(signal, "SIGURG", None)
 _PARKING_SECONDS = 10.0
-# A greenlet is unwound when it is collected.
-_kept_alive: list[object] = []
 _never_left = contextlib.ExitStack()
 
 

@@ -6,7 +6,6 @@ import inspect
 import itertools
 import os
 import sys
-import traceback
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,8 +14,8 @@ from types import CodeType, FrameType
 
 from dsource import keras_compat
 from dsource.cells import is_cell
-from dsource.pipeline.patching import ImportPatch, patched
-from dsource.usercode import Line, is_users_file, library_of
+from dsource.patches import SharedPatch, patched
+from dsource.usercode import Line, frames_from, is_users_file, library_of, making_line
 
 # By module, the classes whose objects are recorded. Those of their subclasses are too.
 _CLASSES = {
@@ -78,9 +77,9 @@ def keep(made: object) -> None:
     if not _records:
         return
     callers, callee = [], None
-    for frame, line in traceback.walk_stack(sys._getframe(1)):
+    for frame in frames_from(sys._getframe(1)):
         if is_users_file(frame.f_code.co_filename):
-            callers.append(Caller(frame, line, frame.f_lasti, callee))
+            callers.append(Caller(frame, frame.f_lineno, frame.f_lasti, callee))
         elif library_of(frame.f_code.co_filename) != "dsource":
             callee = frame.f_code.co_name
     if callers:
@@ -103,16 +102,8 @@ def end_of_call(code: CodeType, instruction: int) -> tuple[int, int] | None:
 
 
 def record_construction(made: object) -> None:
-    """Remember the user's line that is making this object. Its own `super().__init__()` is only the last resort."""
-    frame: FrameType | None = sys._getframe(1)
-    line = None
-    while frame:
-        code = frame.f_code
-        if is_users_file(code.co_filename):
-            line = Line(code.co_filename, frame.f_lineno)
-            if code.co_name != "__init__" or frame.f_locals.get("self") is not made:
-                break
-        frame = frame.f_back
+    """Remember the user's line that is making this object."""
+    line = making_line(made)
     if line and id(made) not in _lines:
         if not is_cell(line.file):
             line = Line(str(Path(line.file).absolute()), line.number)
@@ -161,4 +152,4 @@ def _recording(kind: type[object]) -> contextlib.AbstractContextManager[None]:
     return patched(kind, method, init)
 
 
-_patches = [ImportPatch(module, functools.partial(_recording_classes, module)) for module in _CLASSES]
+_patches = [SharedPatch(functools.partial(_recording_classes, module), once_imported=module) for module in _CLASSES]

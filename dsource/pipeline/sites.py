@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from types import FrameType
 
 from dsource.cells import is_cell
 from dsource.pipeline.construction import constructed_at, end_of_call
-from dsource.usercode import is_framework, library_of
+from dsource.usercode import frames_from, is_framework, library_of, line_as_written
 
 _PACKAGE = Path(__file__).parent.parent
 _READY_MADE = (
@@ -66,9 +65,10 @@ class SiteFinder:
         callee = None  # the function that the frame in hand has called
         ready_made_call = None
         package_call = None
-        frame: FrameType | None = sys._getframe(2)
-        while frame and frame not in self._boundaries:
-            file, line = _position_as_written(frame)
+        for frame in frames_from(sys._getframe(2)):
+            if frame in self._boundaries:
+                break
+            file, line = line_as_written(frame)
             library = library_of(file)
             if callee and library is None:
                 return self._site(file, line, ready_made_call or callee, end_of_call(frame.f_code, frame.f_lasti))
@@ -79,7 +79,6 @@ class SiteFinder:
                 package_call = (file, line, callee)
             if not _is_plumbing(frame):
                 callee = frame
-            frame = frame.f_back
         if ready_made_call:
             made_at = constructed_at(ready_made_call.f_locals["self"])
             file, line = made_at or (ready_made_call.f_code.co_filename, ready_made_call.f_lineno)
@@ -96,7 +95,7 @@ class SiteFinder:
             if not is_cell(file):
                 file = str(Path(file).absolute())
             # A finished call's frame would keep its arguments alive for as long as a kernel's cell runs.
-            running = {frame for frame, _ in traceback.walk_stack(callee)}
+            running = set(frames_from(callee))
             self._calls = {frame: call for frame, call in list(self._calls.items()) if frame in running}
             site = CallSite(file, line, _name_of(callee), library, number, _given_to(callee), end)
             self._calls[callee] = site
@@ -125,20 +124,6 @@ def _name_of(callee: FrameType) -> str:
     if callee.f_code.co_name == "__init__":
         return callee.f_code.co_qualname.split(".")[0].removesuffix("V2")
     return callee.f_code.co_name.removesuffix("_v2")
-
-
-def _position_as_written(frame: FrameType) -> tuple[str, int]:
-    """Return the frame's file and line, also where AutoGraph has rewritten the function."""
-    position = (frame.f_code.co_filename, frame.f_lineno)
-    if "__autograph_generated_" not in position[0]:
-        return position
-    outer = frame.f_back
-    while outer:
-        source_map = getattr(outer.f_locals.get("converted_f"), "ag_source_map", {})
-        if origin := source_map.get(position):
-            return origin.loc.filename, origin.loc.lineno
-        outer = outer.f_back
-    return position
 
 
 def _is_ready_made_source(frame: FrameType) -> bool:

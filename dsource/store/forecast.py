@@ -32,14 +32,15 @@ class Forecast:
     size: float
     gain: float
     is_random: bool
+    batch_size: int
 
     def advice(self, target: Sequence[str]) -> str:
         """Return the advice for the data that these words name on a command line. With none it says TARGET."""
         command = shlex.join(["dsource", "prepare", "--output", "store", *(target or ["TARGET"])])
         advice = (
             f"The decoded data is too large to cache in memory. Decode it once with `{command}`, and read it with "
-            f"from_path('store'). That takes {format_bytes(self.size)} of disk, and a sample was read {self.gain:,.1f} "
-            "times as fast."
+            f"`from_path('store').get_inputs('train', {self.batch_size})`. That takes {format_bytes(self.size)} of "
+            f"disk, and a sample was read {self.gain:,.1f} times as fast."
         )
         return advice + " Move the random steps after the store first." * self.is_random
 
@@ -69,7 +70,7 @@ def forecast_of(inputs: Inputs, seconds_per_batch: float) -> Forecast | None:
         is_cached = size < machine.memory_limit()[0] / 2
         gain = seconds_per_batch / _seconds_per_batch(Path(folder), writer.finish(None, None), batch_size, is_cached)
         if gain >= _LEAST_GAIN:
-            return Forecast(size, gain, any(stage.effects.draws for stage in stages))
+            return Forecast(size, gain, any(stage.effects.draws for stage in stages), batch_size)
     return None
 
 

@@ -2,16 +2,16 @@
 
 import contextlib
 import dataclasses
-import gc
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from dsource.elements import is_a
 from dsource.usercode import is_users_file
+from dsource.variables import user_namespaces
 
 _NAME = re.compile(r"(?i)vocab|token|stoi|itos|word|char|lexicon|(2|to_?)(id|ix|index)|(id|ix|idx|index)(2|_?to)")
 _MOST_DEPTH = 3
@@ -55,24 +55,10 @@ def find_vocabularies(source: object) -> list[Vocabulary]:
             for key, part in _parts_of(value):
                 visit(key, part, depth + 1)
 
-    for namespace in [{"source": source}, *_namespaces()]:
+    for namespace in [{"source": source}, *user_namespaces()]:
         for name, value in list(namespace.items()):
             visit(name, value, 0)
     return list(filter(None, found.values()))
-
-
-def _namespaces() -> Iterator[Mapping[str, Any]]:
-    for name, module in list(sys.modules.items()):
-        variables = getattr(module, "__dict__", {}) if type(module) is type(sys) else {}
-        if name == "__main__" or is_users_file(variables.get("__file__") or "<frozen>"):
-            yield variables
-    greenlet = getattr(sys.modules.get("greenlet"), "greenlet", None)
-    for suspended in (one for one in gc.get_objects() if type(one) is greenlet) if greenlet else ():
-        frame = suspended.gr_frame
-        while frame:
-            if is_users_file(frame.f_code.co_filename):
-                yield from (frame.f_locals, frame.f_globals)
-            frame = frame.f_back
 
 
 def _parts_of(value: Any) -> list[tuple[str, object]]:

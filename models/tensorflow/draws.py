@@ -13,7 +13,7 @@ from tensorflow.python.framework import random_seed
 from dsource.models.step.recipe import PrivateRecipe, SecretDraws
 from dsource.models.tensorflow.batches import Size
 from dsource.models.tensorflow.graphs import is_random
-from dsource.pipeline.patching import SharedPatch
+from dsource.patches import SharedPatch
 
 Shapes = Sequence[Sequence[int]]
 # Rows of 64 bytes can be split off a tensor without a copy.

@@ -15,7 +15,7 @@ from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 from dsource.errors import DsourceError
 from dsource.models.tensorflow.batches import leaves, with_leaves
 from dsource.nest import Element
-from dsource.pipeline.patching import SharedPatch
+from dsource.patches import SharedPatch
 
 Traced: TypeAlias = tf.types.experimental.ConcreteFunction
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from dsource.pipeline.patching import SharedPatch
+from dsource.patches import SharedPatch
 
 
 @contextlib.contextmanager

@@ -155,7 +155,7 @@ WORDS = ["", "[UNK]", "the", "cat", "sat"]
 )
 def test_token_ids_are_shown_as_words(monkeypatch, make):
     script = {"vocab": make(), "word_counts": {"a": 1, "b": 1, "c": 4}}
-    monkeypatch.setattr("dsource.vis.vocabularies._namespaces", lambda: [script])
+    monkeypatch.setattr("dsource.vis.vocabularies.user_namespaces", lambda: [script])
     example = example_panel({"ids": np.array([2, 3, 4, 0, 0, 0]), "segment": np.array([2, 2])}, 1)
     (panel,) = with_words([example], lambda: find_vocabularies(None))
     assert texts(panel) == [("ids by vocab", "the cat sat [3 × id 0]"), ("segment", "2 2"), ("label", "1")]

@@ -18,9 +18,9 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import NamedTuple
 
-from dsource.pipeline.patching import ImportPatch, patched
+from dsource.patches import SharedPatch, patched
 from dsource.pipeline.python.stage import Code
-from dsource.usercode import Line, collector_paused, is_users_file
+from dsource.usercode import Line, collector_paused, innermost_user_line
 
 # With the usual 5 ms, a sample would nearly always land where the code gives up Python's lock by itself.
 QUICK_SWITCH = 0.00005
@@ -38,10 +38,7 @@ class Stack(NamedTuple):
 
     @property
     def user_line(self) -> Line | None:
-        for code, number in self.frames:
-            if is_users_file(code.file):
-                return Line(code.file, number)
-        return None
+        return innermost_user_line((code.file, number) for code, number in self.frames)
 
 
 @collector_paused()
@@ -194,4 +191,4 @@ def _forget_ended_workers() -> None:
                 _forget(worker)
 
 
-_watching = ImportPatch("multiprocessing.process", _watching_new_processes)
+_watching = SharedPatch(_watching_new_processes, once_imported="multiprocessing.process")

@@ -8,7 +8,7 @@ from tensorflow.python.data.util import nest
 from tensorflow.python.ops.parallel_for import pfor
 
 from dsource.nest import Element
-from dsource.pipeline.patching import patched
+from dsource.patches import patched
 from dsource.pipeline.tfdata.components import arguments_of, call_flat, flat_function, results_of
 from dsource.pipeline.tfdata.functions import TracedFunction
 

@@ -1,13 +1,13 @@
 """Where values come from and go: what a map's features are computed from, and who else reads a cache."""
 
-import gc
-
 import tensorflow as tf
 
 from dsource import elements, nest
 from dsource.pipeline.lengths import demand_on
 from dsource.pipeline.tfdata.functions import PYTHON_OPS, RANDOM_OPS
+from dsource.pipeline.tfdata.hooks import watched_datasets
 from dsource.pipeline.tfdata.stage import TfStage
+from dsource.variables import reachable, user_namespaces
 
 _CALLS = {"If", "StatelessIf", "While", "StatelessWhile", "Case", "StatelessCase"}
 _CALLS |= {"PartitionedCall", "StatefulPartitionedCall"}
@@ -30,12 +30,21 @@ def has_other_readers(root: TfStage, cache: TfStage) -> bool:
         return False
     own = {id(stage.dataset) for stage in root.walk()}
     shared = {id(stage.dataset) for stage in limiter.path_to(cache)[1:]}
-    for other in gc.get_objects():
+    others = (other for other in _users_datasets() if id(other) not in own)
+    return any(not shared.isdisjoint(map(id, vars(other).values())) for other in others)
+
+
+def _users_datasets() -> list[tf.data.Dataset]:
+    """Return those that dsource saw being built or that the user's variables hold, and all that feed them."""
+    waiting = [*watched_datasets.values(), *reachable(user_namespaces())]
+    found = {}
+    while waiting:
+        value = waiting.pop()
         # Not `isinstance`, which would wake lazy modules and proxies.
-        is_dataset = type.__subclasscheck__(tf.data.Dataset, type(other))
-        if is_dataset and id(other) not in own and not shared.isdisjoint(map(id, vars(other).values())):
-            return True
-    return False
+        if type.__subclasscheck__(tf.data.Dataset, type(value)) and id(value) not in found:
+            found[id(value)] = value
+            waiting += vars(value).values()
+    return list(found.values())
 
 
 def _ops_behind_features(stage: TfStage) -> set[tf.Operation]:

@@ -16,7 +16,7 @@ from tensorflow.python.framework import op_def_registry
 from dsource.nest import Element
 from dsource.pipeline.stage import Effects
 from dsource.pipeline.tfdata.hooks import returned_dataset, watch_call_sites
-from dsource.usercode import Line, library_of
+from dsource.usercode import Line, innermost_user_line
 
 PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 FILE_OPS = re.compile(r"ReadFile|MatchingFiles|WriteFile|(TFRecord|TextLine|FixedLengthRecord)Dataset.*")
@@ -157,10 +157,7 @@ class TracedFunction:
 
 def line_of_op(op: tf.Operation) -> Line | None:
     """Return the innermost line of the user's code that made an op."""
-    for frame in reversed(list(op.traceback)):
-        if library_of(frame.filename) is None:
-            return Line(frame.filename, frame.lineno)
-    return None
+    return innermost_user_line((frame.filename, frame.lineno) for frame in reversed(list(op.traceback)))
 
 
 def _has_seed(node: NodeDef) -> bool:

@@ -13,8 +13,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from dsource.patches import SharedPatch, patched
 from dsource.pipeline.loader import Workspace
-from dsource.pipeline.patching import ImportPatch, patched
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -85,7 +85,7 @@ def _reading_twins() -> Iterator[None]:
         yield
 
 
-_patch = ImportPatch("tensorflow", _reading_twins)
+_patch = SharedPatch(_reading_twins, once_imported="tensorflow")
 
 
 @contextlib.contextmanager

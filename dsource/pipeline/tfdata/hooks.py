@@ -9,13 +9,14 @@ import contextlib
 import functools
 import itertools
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dsource.elements import is_a
 from dsource.nest import Element
+from dsource.patches import SharedPatch, patched
 from dsource.pipeline.construction import keep, watch_constructors
-from dsource.pipeline.patching import ImportPatch, patched
 from dsource.pipeline.sites import CallSite, SiteFinder
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 _SITE = "_dsource_site"
 _BUILT_IN_GRAPH = "_dsource_datasets"
+# Those that were built while calls were watched, for as long as anything holds them.
+watched_datasets: weakref.WeakValueDictionary[int, tf.data.Dataset] = weakref.WeakValueDictionary()
 
 
 def _tagging_datasets() -> contextlib.AbstractContextManager[None]:
@@ -39,6 +42,7 @@ def _tagging_datasets() -> contextlib.AbstractContextManager[None]:
             setattr(graph, _BUILT_IN_GRAPH, [*getattr(graph, _BUILT_IN_GRAPH, []), dataset])
         else:
             keep(dataset)
+            watched_datasets[id(dataset)] = dataset
 
     return patched(tf.data.Dataset, "__init__", init)
 
@@ -60,7 +64,7 @@ def seeding_eager_ops() -> contextlib.AbstractContextManager[None]:
 
 
 _finder = SiteFinder()
-_tagging = ImportPatch("tensorflow", _tagging_datasets)
+_tagging = SharedPatch(_tagging_datasets, once_imported="tensorflow")
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from tensorflow.python.data.ops import dataset_ops, interleave_op, map_op, struc
 from tensorflow.python.data.util import nest, random_seed
 
 from dsource.nest import Element
-from dsource.pipeline.patching import patched
+from dsource.patches import patched
 from dsource.pipeline.tfdata.hooks import set_site
 from dsource.pipeline.tfdata.stage import TfStage, stored_arguments
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import inspect
 import pickle
 import random
@@ -12,11 +11,12 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from dsource.pipeline.patching import patched
+from dsource.patches import patched
 from dsource.pipeline.randomness import BakedDraws
 from dsource.pipeline.tfdata.functions import TracedFunction
 from dsource.reading import pulse
-from dsource.usercode import is_framework, library_of
+from dsource.usercode import is_framework_or_own
+from dsource.variables import reachable
 
 Generator = np.random.Generator | np.random.RandomState | random.Random
 Fingerprint = list[tuple[str, int]]
@@ -32,8 +32,7 @@ def baked_draws(functions: Iterable[TracedFunction]) -> dict[TracedFunction, Bak
     own = [function for function in functions if _is_users(function.python)]
     if not own:
         return {}
-    generators = [found for found in gc.get_objects() if type(found) in _GENERATOR_TYPES]
-    # The global ones by name too, as gc.freeze hides what was made before it.
+    generators = [held for held in reachable(function.python for function in own) if type(held) in _GENERATOR_TYPES]
     generators += [random.random.__self__, np.random.get_state.__self__]  # type: ignore[attr-defined]
     found = {}
     for function in own:
@@ -89,7 +88,7 @@ def _is_users(function: Callable[..., object]) -> bool:
     file = getattr(inspect.getmodule(type(function)), "__file__", "")
     if code := getattr(inspect.unwrap(function), "__code__", None):
         file = code.co_filename
-    return not is_framework(file) and library_of(file) != "dsource"
+    return not is_framework_or_own(file)
 
 
 @contextlib.contextmanager

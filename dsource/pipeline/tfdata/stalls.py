@@ -11,7 +11,7 @@ from dsource.explain import quote_line, summary
 from dsource.pipeline.tfdata.iterators import match_iterator
 from dsource.pipeline.tfdata.stage import TfStage
 from dsource.pipeline.tfdata.trace import record
-from dsource.usercode import failing_line, other_frames, user_line
+from dsource.usercode import failing_line, frames_from, other_frames, user_line
 
 _WATCH_SECONDS = 0.3
 _CALLBACK_DISPATCH = script_ops.FuncRegistry.__call__.__code__
@@ -80,11 +80,9 @@ def _running_callbacks() -> dict[str, FrameType]:
     """Return the innermost frame of each Python callback that is running now, by its token."""
     running = {}
     for innermost in other_frames().values():
-        frame: FrameType | None = innermost
-        while frame and frame.f_code is not _CALLBACK_DISPATCH:
-            frame = frame.f_back
-        if frame:
-            running[frame.f_locals["token"]] = innermost
+        dispatch = next((frame for frame in frames_from(innermost) if frame.f_code is _CALLBACK_DISPATCH), None)
+        if dispatch:
+            running[dispatch.f_locals["token"]] = innermost
     return running
 
 

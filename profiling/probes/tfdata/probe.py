@@ -71,7 +71,7 @@ class TfProbe(Probe):
                 least = seconds / 6
             seconds = max(least, min(seconds, _TRACED_BATCHES * alone.ms / 1000))
         self._costs = costs = costs_of(root, seconds, None if alone.includes_start else alone.ms)
-        joins = [stage for stage in costs if stage.kind == "concatenate"]
+        joins = [stage for stage in costs if stage.kind == stage.called == "concatenate"]
         if any(costs.keys().isdisjoint(branch.walk()) for join in joins for branch in join.inputs):
             self.notes.append("Stages were timed in only one part of a concatenate. Profile the idle part by itself.")
         stages, choke = report_stages(root, costs)

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dsource.pipeline.patching import patched
+from dsource.patches import patched
 from dsource.profiling.tuning.safety import generators
 from dsource.profiling.tuning.safety.generators import Generator
 from dsource.profiling.tuning.safety.reach import is_generated

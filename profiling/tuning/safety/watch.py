@@ -11,7 +11,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from dsource.pipeline.patching import patched
+from dsource.patches import patched
 from dsource.profiling.tuning.safety import generators
 from dsource.profiling.tuning.safety.probe import hearing_opens
 from dsource.profiling.tuning.safety.reach import Change, Reach

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops_v2, script_ops
 
-from dsource.pipeline.patching import patched
+from dsource.patches import patched
 from dsource.pipeline.tfdata.stage import TfStage
 from dsource.profiling.tuning.safety.draws import contention
 from dsource.profiling.tuning.safety.reach import Reach, is_generated
