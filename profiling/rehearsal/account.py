@@ -17,6 +17,8 @@ from dsource.usercode import Line, failing_line
 
 # Smaller rows of one part become one, without a line.
 _LEAST_SHARE = 0.005
+# With more trainings than this, they share the rows of their input, step and validation.
+_MOST_FITS_APART = 3
 
 
 def account_of(outcome: Outcome, input_lines: Mapping[Fit, Line | None]) -> tuple[AccountRow, ...]:
@@ -25,7 +27,7 @@ def account_of(outcome: Outcome, input_lines: Mapping[Fit, Line | None]) -> tupl
     total = forecast.seconds()
     groups: dict[Hashable, dict[Entry, float]] = collections.defaultdict(dict)
     for entry, seconds in forecast.costs.items():
-        groups[_row_of(entry)][entry] = seconds
+        groups[_row_of(entry, is_by_fit=len(outcome.fits) <= _MOST_FITS_APART)][entry] = seconds
     for key in [key for key in groups if sum(groups[key].values()) < _LEAST_SHARE * total]:
         small = groups.pop(key)
         groups[next(iter(small)).place.part, "small"] |= small
@@ -101,7 +103,9 @@ def describe_ending(ending: Ending, *, has_meddled: bool) -> str:
     if ending.reason == "failed" and ending.error:
         line = _named(failing_line(ending.error) or ending.line)
         cause = ending.detail or "The loops that were cut short may be the cause." * has_meddled
-        return " ".join(filter(None, [f"The script failed at {line}: {summary(ending.error)}.", cause, rest]))
+        return " ".join(
+            filter(None, [f"The script failed at {line}: {summary(ending.error).rstrip('.')}.", cause, rest])
+        )
     return {
         "network": f"The run was ended at {line}. {ending.detail}. {rest}",
         "cleans-up": f"The script was followed to the end of the training at {line}, since it then cleans up. {rest}",
@@ -123,13 +127,13 @@ def _repetitions(outcome: Outcome) -> Iterator[str]:
             )
 
 
-def _row_of(entry: Entry) -> Hashable:
+def _row_of(entry: Entry, *, is_by_fit: bool) -> Hashable:
     place = entry.place
     if place.part == "callback":
         return place.part, place.name
-    if place.part in ("loop", "validation"):
+    if place.part == "loop" or (place.part == "validation" and is_by_fit):
         return place.part, place.line
-    if place.part in ("input", "step"):
+    if place.part in ("input", "step") and is_by_fit:
         return place.part, entry.fit
     return place.part
 

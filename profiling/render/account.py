@@ -60,11 +60,14 @@ def render_account(profile: ProfileRecord) -> RenderableType:
         colour = _COLOURS.get(row.part, "yellow")
         table.add_row(plain(row.part, "bold"), *_cells(row, colour, label(row)))
     if len(profile.fits) > 1:
+        largest = sorted(profile.fits, key=lambda fit: -fit.share)[:_MOST_ROWS]
         for number, fit in enumerate(profile.fits, 1):
-            table.add_row(plain(f"fit {number}{'*' * fit.is_profiled}", "bold"), *_cells(fit, "blue", None))
+            if fit in largest:
+                table.add_row(plain(f"fit {number}{'*' * fit.is_profiled}", "bold"), *_cells(fit, "blue", None))
     lines: list[RenderableType] = [plain(headline(profile), "bold"), table]
     if len(profile.fits) > 1:
-        lines.append(plain("* The times of single steps below are this one's.", "dim"))
+        more = f" --json and --html list all {len(profile.fits)} fits." if len(profile.fits) > _MOST_ROWS else ""
+        lines.append(plain(f"* The times of single steps below are this one's.{more}", "dim"))
     return Group(*lines, "")
 
 
