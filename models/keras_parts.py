@@ -43,6 +43,6 @@ def learnt_statistics(layer: keras.Layer) -> list[Element] | None:
         mean, variance = layer.adapt_mean.numpy(), layer.adapt_variance.numpy()
         if mean.any() or (variance != 1).any():
             return [mean.tolist(), variance.tolist()]
-    if isinstance(layer, layers.Discretization) and np.size(getattr(layer, "summary", None)) > 1:
+    if isinstance(layer, layers.Discretization) and np.size(getattr(layer, "summary", 0)) > 1:
         return np.asarray(layer.summary).tolist()
     return None

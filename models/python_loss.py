@@ -103,7 +103,7 @@ class PythonLoss(keras.losses.Loss):
         def gradient(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
             nonlocal is_known_to_work
             rows = np.concatenate(each_alone(of_one, list(zip(scores[:, None], labels[:, None], strict=True))))
-            is_known_to_work = is_known_to_work or rows.any()
+            is_known_to_work = is_known_to_work or bool(rows.any())
             if not is_known_to_work and np.any(self.gradient(scores, labels)):
                 raise BatchLossError(name)
             return rows

@@ -126,7 +126,9 @@ class Step:
         zeros = self._run(self._zeros, clipping)
         if ids is None:
             return total_of(np.arange(examples), clipping)
-        totals, alike, alone = zeros, collections.defaultdict(list), []
+        totals = zeros
+        alike: dict[int, list[np.ndarray]] = collections.defaultdict(list)
+        alone: list[np.ndarray] = []
         for members in batches.groups(ids):
             width = 1 << (len(members) - 1).bit_length()
             (alike[width] if sizes is None and width <= size else alone).append(members)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import jax
 import keras
@@ -56,7 +57,7 @@ class Trainer(keras_compat.JaxTrainerHooks, Wrapper):
         finally:
             self.train_function = running
 
-    def evaluate(self, *args: object, **kwargs: object) -> Element:
+    def evaluate(self, *args: Any, **kwargs: Any) -> Element:
         with keras_compat.forgetting_jax_state(self):
             return super().evaluate(*args, **kwargs)
 

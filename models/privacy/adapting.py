@@ -107,7 +107,7 @@ def _learn_vocabulary(layer: keras.Layer, data: np.ndarray, units: np.ndarray, r
     rows: Iterable[Sequence[object]] = data.reshape(len(data), -1).tolist()
     if lookup is not layer:
         rows = keras_parts.tokens_of(layer, data)
-    tokens = collections.defaultdict(list)
+    tokens: dict[int, list[object]] = collections.defaultdict(list)
     for unit, row in zip(units.tolist(), rows, strict=True):
         tokens[unit] += [token.decode(lookup.encoding) if isinstance(token, bytes) else token for token in row]
     counts = statistics.common_keys(tokens.values(), record.noise_multiplier, record.delta, Randomness())

@@ -10,7 +10,7 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +29,7 @@ _FURTHEST = 3  # deviations
 # A number whose column has a scale enters three times: standardized, in bins of that, and in bins of its logarithm.
 _WEIGHT_OF_AMOUNT, _WEIGHT_OF_RANK, _WEIGHT_OF_SIZE = 0.9, 0.6, 0.5
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # Chinese and Japanese have no spaces.
-Cells = pa.Array | pa.ChunkedArray
+Cells: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 class _Entries(NamedTuple):
@@ -45,6 +45,8 @@ class ColumnEncoder:
     columns: tuple[str, ...]
     decimal: str = "."
     scales: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    as_words: tuple[str, ...] = ()
+    """The columns whose numbers are codes, as the user has said."""
 
     @property
     def width(self) -> int:
@@ -80,7 +82,7 @@ class ColumnEncoder:
         if pa.types.is_nested(cells.type):
             yield self._of_lists(key, cells)
             return
-        numbers = numbers_in(cells, self.decimal)
+        numbers = np.full(len(cells), np.nan) if key in self.as_words else numbers_in(cells, self.decimal)
         rows = np.flatnonzero(np.isfinite(numbers))
         found, weight_of_size = numbers[rows], 1.0
         if key in self.scales:
@@ -142,7 +144,7 @@ def numbers_in(cells: Cells, decimal: str) -> np.ndarray:
 
 
 def _as_cells(column: Element) -> Cells:
-    if isinstance(column, Cells):
+    if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
     array = np.asarray(column, object if isinstance(column, list) else None)
     if array.ndim == 2 and array.shape[1] == 1:

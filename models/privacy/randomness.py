@@ -16,7 +16,7 @@ _VALUES_PER_THREAD = 2**22
 
 
 class Randomness:
-    """Makes each draw from AES-256 in counter mode, under a new key from the operating system.
+    """Draws from the operating system's generator, and noise from AES-256 in counter mode under a new key from it.
 
     No state is kept, so there is none to save, to set with a global seed, or to share with a forked process.
     With a `seed`, for tests, each purpose has one repeatable row of keys.
@@ -73,6 +73,8 @@ class Randomness:
         return (self._stream(purpose)(8 * count).view(np.uint64) % np.uint64(limit)).astype(np.int64)
 
     def _stream(self, purpose: str) -> RandomBytes:
+        if self.seed is None and purpose != "noise":  # For a few bytes, making a cipher takes longer.
+            return lambda count: np.frombuffer(os.urandom(count), np.uint8)
         encryptor = Cipher(algorithms.AES(self._new_key(purpose)), modes.CTR(bytes(16))).encryptor()
         return lambda count: np.frombuffer(encryptor.update(bytes(count)), np.uint8)
 

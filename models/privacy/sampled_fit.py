@@ -79,7 +79,7 @@ class SampledFit(keras.callbacks.Callback):
         controls = (
             model.stop_training,
             float(keras.ops.convert_to_numpy(model.optimizer.learning_rate)),
-            self._circumstances(),
+            self._settings(),
         )
         if not with_weights:
             return controls
@@ -167,9 +167,9 @@ class SampledFit(keras.callbacks.Callback):
         if self._steps_taken.bit_count() > 1:  # Looking at steps 1, 2, 4 and so on costs next to nothing.
             return self._step(batch, self._record.noise_multiplier)
         code = _users_code(self._private)
-        before = kept_state.Snapshot(code)
+        before = kept_state.Snapshot(code, with_tensors=False)
         logs = self._step(batch, self._record.noise_multiplier)
-        kept = kept_state.Snapshot(code).changed_since(before)
+        kept = kept_state.Snapshot(code, with_tensors=False).changed_since(before)
         if kept:
             self._ledger.end_guarantee("kept-state")
             warnings.warn(f"A step changed {kept[0]}, so the model has no privacy guarantee.", stacklevel=2)
@@ -177,9 +177,12 @@ class SampledFit(keras.callbacks.Callback):
 
     def _circumstances(self) -> tuple[object, ...]:
         """Return what a callback may change between two steps."""
+        return Ledger.revision, self._settings()
+
+    def _settings(self) -> tuple[object, ...]:
         model = self._private
         budget = model.target_epsilon, model.delta, model.accountant
-        return Ledger.revision, model.noise_multiplier, budget, model.clip_norm, model.microbatches, model.method
+        return model.noise_multiplier, budget, model.clip_norm, model.microbatches, model.method
 
     def _plan(self) -> None:
         model, rate = self._private, self._sampler.rate

@@ -6,7 +6,6 @@ for one example at a time.
 
 import concurrent.futures
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 
 import keras
@@ -60,6 +59,8 @@ class Examples:
         if not len(rows):
             # Many a reader cannot stack no examples.
             return nest.map_structure(lambda part: part[:0], self.first)
+        if self.in_memory and self._class_weight is None:  # Arrays need no checks, which show in a short step.
+            return nest.pack_as(self.first, map(_dense, nest.flatten(self._read(rows))))
         if self.reads_apart:
             return nest.pack_as(self.first, nest.flatten(self._read_together(rows)))
         return join_examples(self._read_each(rows), self.first)
@@ -138,9 +139,8 @@ def examples_of_source(source: DataSource, class_weight: ClassWeight, *, has_gro
     # A subclass of a ready-made source may have changed how it reads.
     is_ready_made = type(source).__module__.startswith("dsource.") and "get_examples" not in vars(source)
     reads_apart = is_ready_made and getattr(source, "_reads_examples_apart", False)
-    return Examples(
-        int(length), read, class_weight, in_memory=False, reads_apart=reads_apart, owner=inspect.unwrap(source)
-    )  # type: ignore[arg-type]
+    owner = getattr(source, "__wrapped__", source)
+    return Examples(int(length), read, class_weight, in_memory=False, reads_apart=reads_apart, owner=owner)
 
 
 def preprocessed_examples(raw: Examples, network: keras.Layer) -> Examples:

@@ -70,7 +70,7 @@ def noisy_moments(
     if units is not None:
         weights /= np.bincount(units)[units]
 
-    def noisy(totals: Sequence[np.ndarray], moved_in_column: int) -> np.ndarray:
+    def noisy(totals: Sequence[object], moved_in_column: int) -> np.ndarray:
         return randomness.noisy(np.array(totals), noise_multiplier, moved=moved_in_column * columns)
 
     def filled_bins(edges: np.ndarray) -> np.ndarray:

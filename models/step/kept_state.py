@@ -8,6 +8,7 @@ import collections
 import functools
 import inspect
 import itertools
+import math
 import random
 import secrets
 import sys
@@ -31,7 +32,8 @@ _LAST_ITEMS, _SPREAD_VALUES = 16, 1024
 class Snapshot:
     """What can be reached from an object, a function or a dict of those, by the path that leads there."""
 
-    def __init__(self, owner: object) -> None:
+    def __init__(self, owner: object, *, with_tensors: bool = True) -> None:
+        self._with_tensors = with_tensors
         self.values: dict[str, object] = {}  # floats and arrays, which may come from examples
         self.counters: dict[str, int] = {}
         self.generators: dict[int, object] = {}
@@ -48,7 +50,9 @@ class Snapshot:
         return [path.lstrip(".") for path in paths]
 
     def _visit(self, item: object, path: str, depth: int) -> None:
-        if isinstance(item, float | np.generic | np.ndarray):
+        if self._with_tensors and _is_small_tensor(item):
+            self.values[path] = repr(item)
+        elif isinstance(item, float | np.generic | np.ndarray):
             array = np.asarray(item)
             self.values[path] = array.flat[:: 1 + array.size // _SPREAD_VALUES].tobytes()
         elif isinstance(item, int):
@@ -61,7 +65,16 @@ class Snapshot:
                 self._visit(part, path + name, depth - 1)
 
 
+def _is_small_tensor(item: Element) -> bool:
+    is_tensor = type(item).__module__.startswith(("tensorflow.", "keras.", "torch", "jaxlib.")) and hasattr(
+        item, "shape"
+    )
+    return is_tensor and None not in tuple(item.shape) and math.prod(item.shape) <= _SPREAD_VALUES
+
+
 def _parts(item: object) -> Iterable[tuple[str, object]]:
+    if inspect.ismodule(item):
+        return []
     if isinstance(item, dict):
         return [(f"[{key!r}]", item[key]) for key in list(itertools.islice(reversed(item), _LAST_ITEMS))]
     if isinstance(item, list | tuple | collections.deque):
@@ -82,7 +95,8 @@ def _parts(item: object) -> Iterable[tuple[str, object]]:
 def _seen_by(function: Callable[..., object]) -> Mapping[str, object]:
     if not _is_users(function):
         return {}
-    names, pending = [], [function.__code__]
+    names: list[str] = []
+    pending = [function.__code__]
     for code in pending:
         names += code.co_names
         pending += filter(inspect.iscode, code.co_consts)

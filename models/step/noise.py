@@ -17,6 +17,8 @@ from dsource.nest import Element
 CELLS_PER_DEVIATION = 2**20
 # On a finer grid, a sum could overflow float32.
 _FINEST_CELL = 2.0**-80
+# A sum is up to `terms` clip norms long. This allows two sums an error of four roundings of that length each.
+_ERROR_OF_ADDING = 8 * 2.0**-24
 
 
 class Grid(NamedTuple):
@@ -26,11 +28,16 @@ class Grid(NamedTuple):
     cell: Element
 
     @classmethod
-    def for_sum(cls, size: int, sensitivity: float, noise_multiplier: float) -> "Grid":
-        """Return the grid for a sum of `size` values, which one example moves by an L2 norm of `sensitivity`."""
+    def for_sum(cls, size: int, sensitivity: float, noise_multiplier: float, terms: int = 0) -> "Grid":
+        """Return the grid for a sum of `size` values, which one example moves by an L2 norm of `sensitivity`.
+
+        `terms` is about how many examples were added up in float32.
+        """
         cell = max(sensitivity * noise_multiplier / CELLS_PER_DEVIATION, _FINEST_CELL)
         # Rounding can set two sums one more cell apart in each value. Shrinking them makes room for that.
         shrinking = max(0.0, 1 - cell * math.sqrt(size) / sensitivity)
+        if noise_multiplier:
+            shrinking /= 1 + terms * _ERROR_OF_ADDING
         return cls(np.float32(shrinking / cell), np.float32(cell))
 
     def noisy_cells(self, total: Element, noise: Element) -> Element:

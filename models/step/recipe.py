@@ -77,7 +77,7 @@ class PrivateRecipe(Recipe):
         return 2 ** int(math.log2(self.expected_size) / 2)
 
     def grid(self, size: int) -> Grid:
-        return Grid.for_sum(size, self.clip_norm, self.noise_multiplier())
+        return Grid.for_sum(size, self.clip_norm, self.noise_multiplier(), self.denominator or 0)
 
     def noise(self, size: int) -> np.ndarray:
         """Return new noise, in the grid's cells."""

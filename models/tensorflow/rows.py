@@ -9,7 +9,7 @@ import inspect
 import math
 import string
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -263,7 +263,7 @@ def _tile(op: tf.Operation, inputs: list[State]) -> State:
     return rows
 
 
-def _entry(vector: tf.Tensor, place: int) -> object:
+def _entry(vector: tf.Tensor, place: int) -> Any:
     """Return one entry of a tensor whose others may be unknown, or None."""
     known = tf.get_static_value(vector, partial=True)
     if known is None:

@@ -164,7 +164,7 @@ class _EarlierData(DataSource):
     def __init__(self, inputs: Inputs) -> None:
         self._inputs, self.__wrapped__ = inputs, inputs.source
         self._reads_examples_apart = isinstance(inputs.source, Arrays) or (
-            is_ready_made(inputs.source) and inputs.source._reads_examples_apart
+            is_ready_made(inputs.source) and getattr(inputs.source, "_reads_examples_apart", False)
         )
 
     def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Element:

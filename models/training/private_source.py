@@ -33,10 +33,10 @@ _PICTURE_OPTIONS = {"image_size": SIDE, "channels": 3}
 class RawExamples:
     """One mode of a source, opened so that no example has a say in how another is read."""
 
-    def __init__(self, source: Source, mode: Mode, *, shrinks_pictures: bool) -> None:
-        options = source._arguments[1] if is_ready_made(source) else {}  # type: ignore[attr-defined]
+    def __init__(self, source: Element, mode: Mode, *, shrinks_pictures: bool) -> None:
+        options = source._arguments[1] if is_ready_made(source) else {}
         self.given = {name: value for name, value in options.items() if value is not None}
-        self.source: Element = _with_public_options(source, self.given, shrinks_pictures)
+        self.source = _with_public_options(source, self.given, shrinks_pictures)
         self.mode = mode
         self.layout: Element = self.source.layout if is_ready_made(source) else None
         if not hasattr(source, "get_examples"):
@@ -111,6 +111,8 @@ class RawExamples:
 class PrivateSource(Indexed, DataSource):
     """The encoded examples of one mode, as its own train mode."""
 
+    _called = "the encoded examples"
+
     def __init__(self, raw: RawExamples, encoding: Encoding) -> None:
         super().__init__({"train": raw.length}, shuffle=False, seed=None)
         self._raw, self._encoding = raw, encoding
@@ -131,11 +133,14 @@ class PrivateSource(Indexed, DataSource):
 
     def _read(self, split: str, rows: np.ndarray) -> Element:
         x = y = weight = None
-        if not (self._encoding.features and self._encoding.label) or self._raw.specs[2] is not None:
+        _, label_spec, weight_spec = self._raw.specs
+        if not self._encoding.features or not isinstance(label_spec, Spec) or weight_spec is not None:
             x, y, weight = elements.unpack(self._raw.read(rows))
+        elif not self._encoding.label:
+            y = self._raw.labels[rows]
         if self._encoding.features:
             x = self._features(rows)
-        if self._encoding.label and self._raw.specs[1] is not None:
+        if self._encoding.label and label_spec is not None:
             labels, is_known = self._labels
             y, weight = labels[rows], is_known[rows] * np.ravel(1 if weight is None else weight).astype(np.float32)
         return elements.pack(x, y, weight)
@@ -158,7 +163,7 @@ class PrivateSource(Indexed, DataSource):
         kept = np.empty((raw.length, encoder.width), np.float32)
         for rows, (x, _, _) in raw.in_parts("Encoding"):
             kept[rows] = encoder(x)
-        return functools.partial(kept.take, axis=0)
+        return lambda rows: kept.take(rows, axis=0)
 
 
 class PrivateData(Delegate):
@@ -187,7 +192,7 @@ def open_raw(data: Source, mode: Mode, *, shrinks_pictures: bool) -> RawExamples
         return RawExamples(inputs.source, inputs.source_mode, shrinks_pictures=shrinks_pictures)
 
 
-def _with_public_options(source: Element, given: dict[str, object], shrinks_pictures: bool) -> Source:
+def _with_public_options(source: Element, given: dict[str, object], shrinks_pictures: bool) -> Element:
     """Return a ready-made source with fixed values for the options that it would settle by looking at examples."""
     if not is_ready_made(source):
         return source

@@ -1,6 +1,7 @@
 """Chooses a private run's `Encoding`. What it needs to know of the examples, it estimates with noise."""
 
 import collections
+import dataclasses
 import math
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -63,7 +64,7 @@ class Study:
         numbers: dict[str | None, np.ndarray] = {}
         if isinstance(features, ColumnEncoder) and not self._raw.is_text_files:
             cells = features.cells_of(self._raw.features())
-            numbers |= {key: numbers_in(own, decimal) for key, own in cells.items()}
+            numbers |= {key: numbers_in(own, decimal) for key, own in cells.items() if key not in features.as_words}
         if label and label.form == "quantity":
             numbers[None] = amounts_of(self._raw.label_names(decimal))
         scales = self._scales(numbers)
@@ -72,7 +73,7 @@ class Study:
                 raise self._too_few_error()
             label = LabelEncoder("quantity", scale=scales.pop(None))
         if isinstance(features, ColumnEncoder):
-            features = ColumnEncoder(features.columns, decimal, {str(key): own for key, own in scales.items()})
+            features = dataclasses.replace(features, decimal=decimal, scales={str(key): scales[key] for key in scales})
         return Encoding(features, label)
 
     # Features, from names, shapes and types alone
@@ -85,7 +86,9 @@ class Study:
             columns = [key for key in raw.cells if key not in left_out and (is_listed or not people.is_id(key))]
             if not columns:
                 raise DsourceError("The table has no columns beside its label and ids. Name some with feature_key.")
-            return ColumnEncoder(tuple(sorted(columns)))
+            kinds = raw.given.get("kinds", {})
+            as_words = tuple(key for key in columns if kinds.get(key) in ("category", "text"))
+            return ColumnEncoder(tuple(sorted(columns)), as_words=as_words)
         if isinstance(raw.source, EncodableSource) and not set(raw.layout.features.values()) <= {"picture", "text"}:
             raise DsourceError(
                 "With encode=false a table's categories are numbered, and its gaps filled, from all its rows, so no "

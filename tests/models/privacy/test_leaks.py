@@ -95,6 +95,14 @@ def test_private_moments_are_near_the_true_ones_and_a_later_adapt_is_noticed():
     assert model.epsilon() == math.inf
 
 
+def test_private_bins_share_the_rows_out_and_survive_a_file(tmp_path):
+    layer, x = layers.Discretization(num_bins=4, output_mode="one_hot"), NUMBERS[:, :1]
+    private_adapt(layer, x, epsilon=2)
+    np.testing.assert_allclose(np.mean(layer(x), 0).ravel(), 0.25, atol=0.06)
+    one_step(private(keras.Input((1,)), layer, layers.Flatten()), x).save(tmp_path / "m.keras")
+    assert 2 < keras.saving.load_model(tmp_path / "m.keras").epsilon() < math.inf
+
+
 def test_the_words_of_one_unit_show_no_more_often_than_delta():
     randomness = Randomness(0)
     for words in (1, 5, 500):
@@ -140,6 +148,8 @@ def test_exact_metrics_are_shown_but_not_written(linear, data, tmp_path):
     used = [show, callbacks.CSVLogger(tmp_path / "log.csv"), callbacks.ReduceLROnPlateau("val_loss")]
     model.fit(*data, epochs=2, validation_data=(data[0] + 1, data[1]), verbose=0, callbacks=used)
     assert shown == model.history.history["loss"] and model.no_guarantee is None
+    model.fit(*data, verbose=0)
+    assert not np.any(keras.tree.flatten(model.get_state_tree("numpy_array")["metrics_variables"]))
     with (tmp_path / "log.csv").open() as log:
         assert set(next(csv.reader(log))) == {"epoch", "epsilon", "val_loss"}
 
