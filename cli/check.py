@@ -5,8 +5,7 @@ import click
 from dsource.cli.options import TARGET_HELP, Duration, batch_size_option, html_option, json_option, target_arguments
 from dsource.cli.output import claim_outputs, deliver
 from dsource.cli.running import guarded
-from dsource.cli.target import _NO_LOADER, Target, load_target
-from dsource.errors import DsourceError
+from dsource.cli.target import NoLoaderError, Target, load_target
 
 
 @click.command(epilog=TARGET_HELP)
@@ -61,8 +60,8 @@ def command(
             with watched.training():
                 on_loader = watched.before_first_read
                 loaded = load_target(target, settings, script_args, loop_timeout=timeout, on_loader=on_loader)
-        except DsourceError as error:
-            if _NO_LOADER not in str(error) or not watched.losses.calls:
+        except NoLoaderError:
+            if not watched.losses.calls:
                 raise
             result = audit_losses(watched, target, options)
         else:

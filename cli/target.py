@@ -36,6 +36,10 @@ if TYPE_CHECKING:
 _NO_LOADER = "makes its batches in its own loop, and so has no loader that dsource could read"
 
 
+class NoLoaderError(DsourceError):
+    """The script has trained, but on batches that no loader gave it."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Target:
     """What a TARGET stands for. The fields after `source` describe one training of a script, by default its costliest.
@@ -116,7 +120,8 @@ def target_of(target: str, outcome: "Outcome") -> Target:
     fits = sorted(outcome.fits, key=lambda fit: fit is not outcome.costliest)
     found = [loaded for fit in fits if (loaded := _from_rehearsed(target, outcome, fit))]
     if not found:
-        raise cannot_follow(target, Stop([line for line in [outcome.costliest.line] if line], problem=_NO_LOADER))
+        stop = Stop([line for line in [outcome.costliest.line] if line], problem=_NO_LOADER)
+        raise NoLoaderError(str(cannot_follow(target, stop)))
     return dataclasses.replace(found[0], others=tuple(found[1:]))
 
 

@@ -107,7 +107,10 @@ def data_of(fit: Fit, top: list[Round], parts: Parts, epochs: float | None) -> F
     if train is None:
         return None
     held_out = (_loader_of(loop, parts, []) for loop in _evaluations(fit, top))
-    validation = next((loader for loader in held_out if loader is not None and loader is not train), None)
+    loaders = [loader for loader in held_out if loader is not None and loader is not train]
+    # A script may also evaluate on its training set, through another loader.
+    own = getattr(train, "dataset", train)
+    validation = min(loaders, key=lambda loader: getattr(loader, "dataset", None) is own, default=None)
     source = as_source(train, validation_data=validation)
     return FitData(source, None, {"epochs": max(1, round(epochs or 1))}, tuple(notes))
 
