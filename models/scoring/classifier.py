@@ -15,6 +15,7 @@ from scipy.special import log_softmax, softmax
 from dsource.models.scoring.features import describe_all, descriptions
 
 _SAMPLE_SIZE = 1000  # examples on which the description and the kernel are chosen
+_MOST_MIRRORED = 10_000  # It doubles the time, and helps most where examples are few.
 _SAMPLE_VALUES = 20_000_000
 _MAX_LANDMARKS, _MAX_KERNEL_VALUES = 2000, 100_000_000
 _SHARPNESSES = (0.2, 0.8, 3.0)
@@ -58,8 +59,12 @@ def predict_held_out(
     targets = np.eye(classes, dtype=np.float32)[labels]
     size = min(_SAMPLE_SIZE, max(_SAMPLE_VALUES // examples[0].size, 50))
     chosen = np.sort(rng.permutation(len(labels))[:size])
+    may_mirror = len(examples) <= _MOST_MIRRORED
     candidates = descriptions(
-        np.stack([examples[index] for index in chosen]).astype(np.float32), rng, are_features=are_features
+        np.stack([examples[index] for index in chosen]).astype(np.float32),
+        rng,
+        are_features=are_features,
+        may_mirror=may_mirror,
     )
     description, sharpness = min(
         itertools.product(candidates, _SHARPNESSES),

@@ -5,7 +5,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-import keras
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import sparse
@@ -28,7 +27,7 @@ _COMPONENTS = 300
 # The strongest directions are mostly lighting and outline. Damping them brings out what tells similar classes apart.
 # A small sample has few directions that are more than noise.
 _EXAMPLES_PER_DAMPED_COMPONENT = 50
-_BATCH_SIZE = 32
+_BATCH_SIZE, _PICTURES_IN_CACHE = 128, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +56,9 @@ def resized_by_area(pictures: np.ndarray, height: int, width: int) -> np.ndarray
     return np.ascontiguousarray(pictures)
 
 
-def descriptions(sample: np.ndarray, rng: np.random.Generator, *, are_features: bool = False) -> list[Description]:
+def descriptions(
+    sample: np.ndarray, rng: np.random.Generator, *, are_features: bool, may_mirror: bool
+) -> list[Description]:
     """Return the descriptions that may suit examples of the shape (values,) or (side, side, channels).
 
     A model's features are never a flattened picture, whatever their number.
@@ -73,25 +74,32 @@ def descriptions(sample: np.ndarray, rng: np.random.Generator, *, are_features: 
         return np.arcsinh(values(batch) / spread)  # A long tail would drown the other columns.
 
     if sample.ndim > 2:
-        return [_compact("pixels", values, sample), *_picture_descriptions(sample, sample.shape[1:], rng)]
+        return [
+            _compact("pixels", values, sample),
+            *_picture_descriptions(sample, sample.shape[1:], rng, may_mirror=may_mirror),
+        ]
     found = [_compact("standardized values", standardized, sample), _compact("values", values, sample)]
     square = unflattened(sample.shape[1])
     if square and not are_features:
-        found += _picture_descriptions(sample, square, rng)
+        found += _picture_descriptions(sample, square, rng, may_mirror=may_mirror)
     return found
 
 
-def _picture_descriptions(sample: np.ndarray, shape: tuple[int, ...], rng: np.random.Generator) -> list[Description]:
-    """Return each mix of measures twice: as they are, and blind to mirroring, which suits objects but not letters."""
+def _picture_descriptions(
+    sample: np.ndarray, shape: tuple[int, ...], rng: np.random.Generator, *, may_mirror: bool
+) -> list[Description]:
+    """Return each mix of measures as it is, and perhaps blind to mirroring, which suits objects but not letters."""
     measure = _PictureMeasures(sample, shape, rng)
-    batches = [sample[start : start + _BATCH_SIZE] for start in range(0, len(sample), _BATCH_SIZE)]
-    plain, mirrored = (_concatenated([measure(batch, mirrored=flag) for batch in batches]) for flag in (False, True))
 
     def either_way(batch: np.ndarray) -> Measures:
         return _mean(measure(batch), measure(batch, mirrored=True))
 
+    plain = measure(sample)
+    ways: list[tuple[str, Callable[[np.ndarray], Measures], Measures]] = [("", measure, plain)]
+    if may_mirror:
+        ways.append((", mirrored or not", either_way, _mean(plain, measure(sample, mirrored=True))))
     found = []
-    for suffix, function, measures in (("", measure, plain), (", mirrored or not", either_way, _mean(plain, mirrored))):
+    for suffix, function, measures in ways:
         projections = {name: _projection(rows, damp=name != "colours") for name, rows in measures.items()}
         projected = {name: projections[name](rows) for name, rows in measures.items()}
         for mix in _MIXES:
@@ -114,12 +122,18 @@ class _PictureMeasures:
         if mirrored:
             batch = batch.reshape(-1, *self._shape)[:, :, ::-1]
         pictures = {side: self._pictures(batch, side) for side in self._filters}
-        responses = {side: _responses(pictures[side], filters) for side, filters in self._filters.items()}
         small, large = min(pictures), max(pictures)
+        patches, textures, edges = [], [], []
+        for start in range(0, len(batch), _PICTURES_IN_CACHE):
+            part = slice(start, start + _PICTURES_IN_CACHE)
+            responses = {side: _responses(pictures[side][part], filters) for side, filters in self._filters.items()}
+            patches.append(_pooled(responses[small], 5))
+            textures.append(_pooled(responses[large], 2))
+            edges.append(_pooled(_edge_directions(pictures[small][part]), 8))
         return {
-            "patches": _pooled(responses[small], 5),
-            "edges": _pooled(_edge_directions(pictures[small]), 8),
-            "textures": _pooled(responses[large], 2),
+            "patches": np.concatenate(patches),
+            "edges": np.concatenate(edges),
+            "textures": np.concatenate(textures),
             "colours": _colours(pictures[small]),
         }
 
@@ -130,10 +144,6 @@ class _PictureMeasures:
         if self._shape[0] > side:
             batch = resized_by_area(batch, side, side)
         return batch
-
-
-def _concatenated(batches: list[Measures]) -> Measures:
-    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def _mean(one: Measures, other: Measures) -> Measures:
@@ -186,7 +196,10 @@ def _projection(full: np.ndarray, *, damp: bool = False) -> Describe:
 
 
 def _patch_filters(pictures: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return convolution filters that are the typical whitened patches of the pictures (Coates and Ng, 2012)."""
+    """Return the typical whitened patches of the pictures (Coates and Ng, 2012), and their negatives, as columns.
+
+    The last row is a threshold.
+    """
     windows = sliding_window_view(pictures, (_PATCH_SIDE, _PATCH_SIDE), axis=(1, 2))
     places = tuple(rng.integers(size, size=10_000) for size in windows.shape[:3])
     patches = np.moveaxis(windows[places], 1, 3).reshape(10_000, -1).astype(np.float64)
@@ -206,19 +219,24 @@ def _patch_filters(pictures: np.ndarray, rng: np.random.Generator) -> np.ndarray
     filters = whiten @ centres.T
     filters -= filters.mean(axis=0)
     filters /= (patches @ filters).std() or 1
-    return filters.reshape(_PATCH_SIDE, _PATCH_SIDE, -1, _FILTERS).astype(np.float32)
+    signed = np.hstack([filters, -filters])
+    return np.vstack([signed, np.full(2 * _FILTERS, -0.5)]).astype(np.float32)
 
 
 def _responses(pictures: np.ndarray, filters: np.ndarray) -> np.ndarray:
-    """Return how much each place looks like each filter, or like its negative, whatever the contrast there."""
+    """Return how much each place looks like each filter, whatever the contrast there."""
     stride, margin = math.ceil(pictures.shape[1] / _SHAPE_SIDE), (_PATCH_SIDE // 2,) * 2
     pictures = np.pad(pictures, [(0, 0), margin, margin, (0, 0)], "edge")
-    box = np.full((*filters.shape[:3], 1), 1 / filters[..., 0].size, np.float32)
-    ops = keras.ops
-    variance = ops.conv(pictures**2, box, stride, data_format="channels_last")
-    variance -= ops.conv(pictures, box, stride, data_format="channels_last") ** 2
-    matches = ops.conv(pictures, np.concatenate([filters, -filters], axis=3), stride, data_format="channels_last")
-    return np.asarray(ops.relu(matches * ops.rsqrt(ops.abs(variance) + 1e-3) - 0.5))
+    # With the places last, each step works on long rows.
+    windows = sliding_window_view(np.moveaxis(pictures, 3, 1), (_PATCH_SIDE, _PATCH_SIDE), axis=(2, 3))
+    windows = windows[:, :, ::stride, ::stride].transpose(4, 5, 1, 0, 2, 3)
+    patches = np.ones((len(filters), math.prod(windows.shape[3:])), np.float32)
+    values = patches[:-1]
+    values.reshape(windows.shape)[:] = windows
+    values -= values.mean(axis=0)
+    values /= np.sqrt(np.einsum("ij,ij->j", values, values) / len(values) + 1e-3)
+    matches = patches.T @ filters
+    return np.maximum(matches, 0, out=matches).reshape(*windows.shape[3:], -1)
 
 
 def _edge_directions(pictures: np.ndarray) -> np.ndarray:

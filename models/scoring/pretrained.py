@@ -19,7 +19,7 @@ from dsource.nest import Element
 PRESETS = {"dinov2-small": "facebook/dinov2-small"}
 _FILES = ("config.json", "model.safetensors")
 # ImageNet's, with which DINOv2 was trained.
-_MEAN, _DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 # Pictures are enlarged fourfold, within these limits. The time grows with the square of the side.
 _LEAST_SIDE, _MOST_SIDE = 112, 224
 _BATCH_SIZE = 16

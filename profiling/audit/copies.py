@@ -1,5 +1,6 @@
 """The pairs of an eval and a training example that are the same, with the indices by which the user finds them."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -116,7 +117,7 @@ class _Side:
         if self._path is None or thumbnails is None:
             return []
         places = [place for place in self._places[:_MOST_DRAWN] if place < len(thumbnails)]
-        whole = [self.data.inputs.run(lambda index=index: self._whole(index)) for index in self.indices[: len(places)]]
+        whole = [self.data.inputs.run(functools.partial(self._whole, each)) for each in self.indices[: len(places)]]
         return [thumbnails[place] if each is None else each for place, each in zip(places, whole, strict=True)]
 
     def _whole(self, index: int) -> np.ndarray | None:

@@ -103,18 +103,22 @@ class Holdings:
                 room -= self.arrays[-1].saved.nbytes
         self._draws = [_state_restorer(generator) for generator in self._generators]
 
+    @property
+    def everything(self) -> list[HeldArray | HeldCollection]:
+        return [*self.arrays, *self.collections]
+
     def restore(self, keep: Callable[[HeldArray | HeldCollection], bool] = lambda held: False) -> None:
         """Put back the random generators, and all that is held unless `keep` says otherwise."""
         for restore in self._draws:
             restore()
-        for held in [*self.arrays, *self.collections]:
+        for held in self.everything:
             if not keep(held):
                 held.restore()
 
     def _walk(self, holders: tuple[object, ...]) -> Iterator[tuple[str, int, np.ndarray]]:
         """Yield the arrays that can be written to, and note the collections and generators on the way."""
         waiting: list[tuple[str, int, Any]] = [(type(holder).__name__, 0, holder) for holder in holders]
-        seen = {}
+        seen: dict[int, object] = {}
         while waiting and len(seen) < _MOST_OBJECTS:
             name, spread, value = waiting.pop()
             if id(value) in seen:

@@ -110,8 +110,8 @@ class Losses:
         return vectors
 
     def _torch_loss(self, name: str, original: Function, *args: Any, **kwargs: Any) -> object:
-        predicted, target = (*args, *(kwargs[key] for key in ("input", "target") if key in kwargs), None, None)[:2]
         result = original(*args, **kwargs)
+        predicted, target, *_ = *args, *(kwargs[key] for key in ("input", "target") if key in kwargs)
         if not getattr(predicted, "requires_grad", False):
             return result
         call = self._note(name, predicted, target)

@@ -51,8 +51,8 @@ def compare_with_inputs(
             steps, rest = divmod(target.numel(), max(len(inputs), 1))
             if rest or steps < _LEAST_STEPS or not 0 <= inputs.shape[1] - steps <= _SHIFTS[-1]:
                 continue
-            places = np.arange(target.numel())
-            places = places.reshape(steps, -1).T if is_time_first else places.reshape(-1, steps)
+            flat = np.arange(target.numel())
+            places = flat.reshape(steps, -1).T if is_time_first else flat.reshape(-1, steps)
             targets = to_array(target).ravel()[places]
             counts = (targets >= 0) & (targets != ignored)
             shift = shift_between(inputs, targets, counts)

@@ -67,7 +67,9 @@ class Verdict:
             self._findings.setdefault(finding, finding)
 
     def report(self, target: str, *, ignored: tuple[str, ...], strict: bool) -> Audit:
-        passed, inapplicable, notes = [], [], list(self._notes)
+        notes = list(self._notes)
+        passed: list[str] = []
+        inapplicable: list[str] = []
         skipped: list[Skipped] = []
         exhibits: list[Exhibit] = []
         copies: tuple[Copy, ...] = ()

@@ -90,7 +90,7 @@ class Watched:
 
 
 def _is_stirred(holdings: Holdings) -> bool:
-    if any(held.is_reordered() for held in (*holdings.arrays, *holdings.collections)):
+    if any(held.is_reordered() for held in holdings.everything):
         return True
     return any(_SETS_THE_ORDER.search(key) for held in holdings.collections for key in held.changed_keys())
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dsource.nest import KeyPath
 from dsource.profiling.audit.boxes import CORNERS, FORMS, SIDE, Scenes, covered, fits, scenes_in
 from dsource.profiling.audit.epoch import path_name
 from dsource.profiling.audit.evidence import Evidence, ModeData
@@ -25,7 +26,7 @@ _LINES = (f"{_CHANGES}.*box|box.*{_CHANGES}", r"box\w*\[.*\] [-+*/]?= ", _CHANGE
 
 @check("boxes-misaligned", follows_from=("source-mutated",))
 def boxes_misaligned(evidence: Evidence) -> Outcomes:
-    forms = {}  # Eval must have the form that train has.
+    forms: dict[KeyPath, str] = {}  # Eval must have the form that train has.
     for data in evidence.labelled:
         for scenes in scenes_in(data.first):
             is_named = "box" in path_name(scenes.path).lower()
@@ -39,8 +40,10 @@ def boxes_misaligned(evidence: Evidence) -> Outcomes:
             if form:
                 forms[scenes.path] = form
             faults = list(_impossible(data, scenes, form))
-            if faults or len(scenes.images) < _LEAST_EXAMPLES:
-                yield from faults or [CannotTell(f"too few pictures have boxes in {path_name(scenes.path)}")]
+            if faults:
+                yield from faults
+            elif len(scenes.images) < _LEAST_EXAMPLES:
+                yield CannotTell(f"too few pictures have boxes in {path_name(scenes.path)}")
             elif form and shown and _mean_fit(scenes, shown) > max(_mean_fit(scenes, form) + 0.125, _GOOD_FIT):
                 yield _suspicion(data, scenes, form, f"fit their pictures as {shown}, where {form} is expected")
             else:

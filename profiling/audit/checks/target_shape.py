@@ -25,7 +25,7 @@ def in_calls(losses: Losses, calls: list[LossCall], train: ModeData | None = Non
         yield APPLIED
         yield from _broadcast(call)
         if "binary_" in call.name:
-            yield from _outside_0_to_1(call, losses.ranges.get(call) or (train and _range_of_labels(train, call)))
+            yield from _outside_0_to_1(call, losses.ranges.get(call) or _range_of_labels(train, call))
         if call.name == "keras.categorical_crossentropy" and call.predicted[-1:] == (1,):
             yield Fault(
                 "categorical_crossentropy is given one prediction for each example, which it takes for the only class.",
@@ -68,9 +68,11 @@ def _squeezed(shape: Shape, other: Shape) -> Shape:
     return shape[:-1] if len(shape) == len(other) + 1 and shape[-1] == 1 else shape
 
 
-def _range_of_labels(train: ModeData, call: LossCall) -> tuple[float, float] | None:
+def _range_of_labels(train: ModeData | None, call: LossCall) -> tuple[float, float] | None:
     """Return the range of the only label, if Keras' `fit` hands that to the loss as it is."""
-    labels = train.first.of_role("labels") if train.epochs else []
+    if train is None or not train.epochs:
+        return None
+    labels = train.first.of_role("labels")
     if len(labels) != 1 or not labels[0]["low"].size or call.line not in (None, train.call):
         return None
     return float(labels[0]["low"].min()), float(labels[0]["high"].max())
