@@ -134,6 +134,14 @@ def test_an_own_loop_is_checked_with_what_it_does_itself(run, tmp_path, start, b
     assert alarms(run("train.py", "--json", "-")) == expected
 
 
+def test_a_score_on_the_training_set_is_no_finding(run, tmp_path):
+    pytest.importorskip("torch")
+    script = LOOP.replace("TensorDataset(x[START:], y[START:])", "rows").replace("BEFORE", "sampler.set_epoch(epoch)")
+    (tmp_path / "train.py").write_text(script.replace("INSIDE", "pass"))
+    result = run("train.py", "--json", "-")
+    assert (result.exit_code, alarms(result)) == (0, [("split-leak", 8)])
+
+
 def test_a_loop_with_no_loader_still_has_its_loss_checked(run, tmp_path):
     pytest.importorskip("torch")
     step = "    torch.nn.functional.l1_loss(model(x)[:, :1], x[:, 0]).backward()\n    optimizer.step()\n"

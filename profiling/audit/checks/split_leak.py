@@ -26,6 +26,7 @@ from dsource.profiling.audit.registry import (
     check,
     out_of,
 )
+from dsource.profiling.audit.watch import holder_of
 from dsource.profiling.audit.windows import overlapping_windows
 
 # Public data sets have a few exact duplicates across their splits. More than this is a fault of the splitting.
@@ -80,7 +81,14 @@ def split_leak(evidence: Evidence) -> Outcomes:
     are_exact_named = worst.excess > 0 or (is_rich and most.beyond_chance > 0)
     found = _Found(train, held_out, with_exact=are_exact_named)
     yield from found.listed()
-    if worst.excess > 0:
+    if worst.excess > 0 and _may_be_training_score(evidence, held_out, worst):
+        yield Suspicion(
+            f"The loop evaluates on the data set that it trains on. {worst}",
+            "If that is only to report a training score, it is sound. To validate, give that loader other examples.",
+            _where_split(held_out),
+            "eval",
+        )
+    elif worst.excess > 0:
         yield Fault(
             str(worst),
             "Split once, into parts that do not overlap, before any shuffle without a seed; remove duplicates first.",
@@ -103,6 +111,14 @@ def split_leak(evidence: Evidence) -> Outcomes:
             yield Remark(f"{found} That is few enough to be natural duplicates.", found.picture)
         elif most.shared > most.by_chance:
             yield Remark(f"{most} That is few enough to be natural duplicates.")
+
+
+def _may_be_training_score(evidence: Evidence, held_out: ModeData, overlap: Overlap) -> bool:
+    """Return whether a script's own loop reads its training set a second time, which nothing there calls validation."""
+    is_own_loop = evidence.training.call is not None and evidence.training.model is None
+    is_same_data = holder_of(held_out.users_object) is holder_of(evidence.train.users_object)
+    is_all_of_it = overlap.shared == overlap.distinct or not evidence.train.seen_all
+    return is_own_loop and is_same_data and is_all_of_it
 
 
 class _Found:
