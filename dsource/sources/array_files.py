@@ -163,9 +163,8 @@ def _key_of(member: Member, *, is_alone: bool) -> str:
     """Return an array's name without its split. One that is alone in its file may go by the file's name."""
     stem = "_".join(word for word in names.words_in(stem_of(member.file)) if not word.isdigit() and word != "of")
     stem = names.without_split(stem) or "x"
-    if not member.name or (
-        is_alone and (member.name == "arr_0" or names.label_keys([stem]) or names.feature_keys([stem]))
-    ):
+    file_says_more = member.name == "arr_0" or names.label_keys([stem]) or names.feature_keys([stem])
+    if not member.name or (is_alone and file_says_more):
         folder = names.without_split(folder_of(member.file).rpartition("/")[2])
         if stem == "x" and names.label_keys([folder]):  # such as labels/train.npy
             return folder
@@ -322,20 +321,30 @@ def _load_split(split: str, arrays: _Arrays, feature_keys: Element, label: str |
         if label and rivals:
             raise DsourceError(f"The {split} split has {rivals[0]!r} where train has {label!r}. Name them alike.")
         return features, None, weights
-    shards, length = arrays[str(label)], nest.flatten(features)[0].shape[0]
-    if [member.shape[0] for member in shards] != [member.shape[0] for member in arrays[wanted[0]]] and len(shards) > 1:
-        raise DsourceError(f"The shards of {label!r} and {wanted[0]!r} in the {split} split differ in length.")
-    for one, other in zip(shards, arrays[wanted[0]], strict=False):
-        numbers = [re.findall(r"\d+", stem_of(member.file))[-1:] for member in (one, other)]
-        if len(shards) > 1 and numbers[0] != numbers[1]:
+    shards = arrays[str(label)]
+    if len(shards) > 1:
+        _check_paired(shards, arrays[wanted[0]], f"{label!r} and {wanted[0]!r} in the {split} split")
+    return features, _labels_in(shards, length=nest.flatten(features)[0].shape[0]), weights
+
+
+def _check_paired(labels: Sequence[Member], features: Sequence[Member], described: str) -> None:
+    if [member.shape[0] for member in labels] != [member.shape[0] for member in features]:
+        raise DsourceError(f"The shards of {described} differ in length.")
+    for one, other in zip(labels, features, strict=True):
+        own_number, other_number = (re.findall(r"\d+", stem_of(member.file))[-1:] for member in (one, other))
+        if own_number != other_number:
             raise DsourceError(f"{one} would hold the labels of {other}. Number the shards of both alike.")
-    if math.prod(shards[0].shape[1:]) > 1 and shards[0].shape != (1, length):
-        return features, _opened(shards), weights
+
+
+def _labels_in(shards: Sequence[Member], *, length: int) -> Element:
+    is_one_row = shards[0].shape == (1, length)
+    if math.prod(shards[0].shape[1:]) > 1 and not is_one_row:
+        return _opened(shards)
     labels = _loaded(shards)
     # MATLAB writes a row, and some write a 1×1×1 picture for each example.
     if labels.size == length and (labels.ndim > 2 or len(labels) != length or labels.dtype.kind == "O"):
-        labels = labels.ravel()
-    return features, labels, weights
+        return labels.ravel()
+    return labels
 
 
 def _opened(shards: Sequence[Member]) -> Element:

@@ -29,6 +29,7 @@ _NO_LABEL = ["", "#n/a", "<na>", "?", "\\n"]
 # Programs write these for a missing value, but they also name North America, a language and a hypothesis.
 _DOUBTFUL_WORDS = ("na", "n/a", "nan", "null")
 _QUANTITY = Spec((), "float32", value_range=(-np.inf, np.inf))
+_TaskAndSpec = tuple[str | None, Spec]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +119,9 @@ def task_of(distinct: np.ndarray, rows: int, key: str) -> str | None:
     is_few, is_so_named = len(distinct) <= _FEW_CLASSES, not _CLASS_WORDS.isdisjoint(words)
     starts_low = distinct[0] in (0, 1)
     counts_up = starts_low and distinct[-1] - distinct[0] == len(distinct) - 1
-    if (is_few and (repeats or counts_up or is_so_named)) or (repeats and is_so_named):
+    if is_few and (repeats or counts_up or is_so_named):
+        return "classes"
+    if repeats and is_so_named:
         return "classes"
     if repeats and counts_up and not {"target", "targets", "y", "id"}.isdisjoint(words):
         return "classes"
@@ -157,8 +160,12 @@ def read_labels(column: pa.ChunkedArray, origin: str, labeling: Labeling, summar
         if task is None:
             summary.remarks.append("An example may have several classes. For one, pass --set task=classes.")
         return _multi_hot(lists, origin, class_names, summary)
-    column = tags.joined(column)
+    return _one_label_each(tags.joined(column), origin, labeling, summary, decimal)
 
+
+def _one_label_each(column: pa.ChunkedArray, origin: str, labeling: Labeling, summary: Summary, decimal: str) -> Labels:
+    """Return a class or a quantity for each row."""
+    task, class_names = labeling.task, labeling.class_names
     found = _distinct(column)
     is_declared = task == "classes" or (task is None and class_names is not None)
     could_be_measured = task == "regression" or (not is_declared and len(found) > _FEW_CLASSES)
@@ -168,26 +175,17 @@ def read_labels(column: pa.ChunkedArray, origin: str, labeling: Labeling, summar
     numbers = values.to_numbers(found, decimal, unit)
     words = found.filter(np.isnan(numbers) & ~values.is_among(found, values.NO_VALUE))
     distinct = np.unique(numbers[~np.isnan(numbers)])
-    if len(words) and (task == "regression" or (len(distinct) > _FEW_CLASSES * len(words) and not is_declared)):
-        raise DsourceError(
-            f"The label {origin!r} holds words where numbers are expected, such as {words[0].as_py()[:40]!r}. "
-            "Correct or empty those cells, or pass --set task=classes."
-        )
-    if len(words) and not is_declared and _is_free_text(column):
-        raise DsourceError(
-            f"The label {origin!r} differs in nearly every row, as captions do: {words[0].as_py()[:40]!r}. Choose "
-            "another with --set label_key=NAME or none with --set label_key='', or pass --set task=classes."
-        )
+    if len(words) and not is_declared:
+        expects_numbers = task == "regression" or len(distinct) > _FEW_CLASSES * len(words)
+        _refuse_unlikely_classes(column, origin, words[0].as_py()[:40], expects_numbers=expects_numbers)
+
     # As numbers, the codes 007 and 1.10 would lose their spelling, and could merge with 7 and 1.1.
     is_whole = bool((distinct == np.round(distinct)).all())
-    is_padded = is_whole and class_names is None and pc.any(pc.match_substring_regex(found, r"^0\d+$")).as_py()
-    if len(words) or not len(distinct) or (is_padded and task != "regression") or (is_declared and not is_whole):
-        texts, codes = values.distinct_texts(column)
-        if class_names is None:
-            _remark_on_doubtful_words(texts, summary)
-            if {text.lower() for text in texts} <= {"true", "false"}:
-                texts, codes = values.distinct_texts(pc.utf8_lower(column))
-        return class_labels(texts, codes, origin, class_names, summary)
+    has_leading_zeros = is_whole and pc.any(pc.match_substring_regex(found, r"^0\d+$")).as_py()
+    are_padded_codes = has_leading_zeros and class_names is None and task != "regression"
+    are_dotted_codes = is_declared and not is_whole
+    if len(words) or not len(distinct) or are_padded_codes or are_dotted_codes:
+        return _classes_as_spelled(column, origin, class_names, summary)
 
     task = "classes" if is_declared else task or task_of(distinct, len(column) - column.null_count, origin)
     if task is None:
@@ -201,6 +199,31 @@ def read_labels(column: pa.ChunkedArray, origin: str, labeling: Labeling, summar
         return Labels(Label(origin, task, _QUANTITY), np.isfinite(amounts), amounts.__getitem__)
     codes = np.where(np.isnan(numbers), -1, np.searchsorted(distinct, numbers)).astype(np.int32)
     return class_labels([f"{number:.15g}" for number in distinct], codes[places], origin, class_names, summary)
+
+
+def _refuse_unlikely_classes(column: pa.ChunkedArray, origin: str, word: str, *, expects_numbers: bool) -> None:
+    """Words are classes, unless they are strays among numbers or are captions."""
+    if expects_numbers:
+        raise DsourceError(
+            f"The label {origin!r} holds words where numbers are expected, such as {word!r}. "
+            "Correct or empty those cells, or pass --set task=classes."
+        )
+    if _is_free_text(column):
+        raise DsourceError(
+            f"The label {origin!r} differs in nearly every row, as captions do: {word!r}. Choose "
+            "another with --set label_key=NAME or none with --set label_key='', or pass --set task=classes."
+        )
+
+
+def _classes_as_spelled(
+    column: pa.ChunkedArray, origin: str, class_names: Sequence[str] | None, summary: Summary
+) -> Labels:
+    texts, codes = values.distinct_texts(column)
+    if class_names is None:
+        _remark_on_doubtful_words(texts, summary)
+        if {text.lower() for text in texts} <= {"true", "false"}:
+            texts, codes = values.distinct_texts(pc.utf8_lower(column))
+    return class_labels(texts, codes, origin, class_names, summary)
 
 
 def class_labels(
@@ -330,47 +353,76 @@ def stored_label(
     spec: Spec, stored: Sequence[Element], key: str, labeling: Labeling, summary: Summary, *, rows: int
 ) -> Label:
     """Return what a label of this spec is. `stored` holds all values that it has, in `rows` examples."""
-    task, class_names, keys = labeling.task, labeling.class_names, (key,) if key else ()
     arrays = [one for one in stored if isinstance(one, np.ndarray) and one.size and one.dtype.kind in "biuf"]
-    if task == "regression":
-        return Label(key, task, dataclasses.replace(_QUANTITY, shape=spec.shape), keys)
-    if not arrays:
-        is_multi_hot = task == "multi_label"
-        if is_multi_hot and spec.shape and spec.shape[-1]:
-            class_names = class_names or numbered(spec.shape[-1])
-        spec = dataclasses.replace(
-            spec, class_names=tuple(class_names or ()) or spec.class_names, multi_hot=is_multi_hot
-        )
-        return Label(key, task or ("classes" if spec.class_names else None), spec, keys)
-    low, high = min(one.min() for one in arrays), max(one.max() for one in arrays)
-    width = (spec.shape[-1] or 0) if spec.shape else 0
+    if labeling.task == "regression":
+        task, spec = _as_quantity(spec)
+    elif arrays:
+        task, spec = _by_stored_numbers(spec, arrays, key, labeling, summary, rows)
+    else:
+        task, spec = _by_options_alone(spec, labeling)
+    return Label(key, task, spec, (key,) if key else ())
+
+
+def _as_quantity(spec: Spec) -> _TaskAndSpec:
+    return "regression", dataclasses.replace(_QUANTITY, shape=spec.shape)
+
+
+def _by_options_alone(spec: Spec, labeling: Labeling) -> _TaskAndSpec:
+    class_names, is_multi_hot = labeling.class_names, labeling.task == "multi_label"
+    if is_multi_hot and not class_names:
+        class_names = numbered(_width(spec))
+    spec = dataclasses.replace(spec, class_names=tuple(class_names or ()) or spec.class_names, multi_hot=is_multi_hot)
+    return labeling.task or ("classes" if spec.class_names else None), spec
+
+
+def _by_stored_numbers(
+    spec: Spec, arrays: Sequence[np.ndarray], key: str, labeling: Labeling, summary: Summary, rows: int
+) -> _TaskAndSpec:
+    task, class_names, width = labeling.task, labeling.class_names, _width(spec)
     are_flags = width > 1 and all(((one == 0) | (one == 1)).all() for one in arrays)
     is_one_hot = are_flags and all((one.sum(axis=-1) == 1).all() for one in arrays)
     has_flag_for_each_class = are_flags and len(spec.shape) == 1 and len(class_names or ()) == width
+    if task == "multi_label" and not are_flags:
+        raise DsourceError("task=multi_label needs a row of zeros and ones for each example. Leave it out.")
     if task == "multi_label" or (task is None and has_flag_for_each_class and not is_one_hot):
-        if not are_flags:
-            raise DsourceError("task=multi_label needs a row of zeros and ones for each example. Leave it out.")
-        spec = Spec(spec.shape, spec.dtype, class_names=class_names or numbered(width), multi_hot=True)
-        return Label(key, "multi_label", spec, keys)
-    if class_names is None and is_one_hot:
-        class_names = numbered(width)
-    elif class_names is None and spec.dtype.kind in "biu":
-        summary.chose_unless_given(class_names=None, task=task)
-        if task is None and width <= 1 and _are_amounts(arrays, rows, key):
-            summary.remarks.append("The label is read as a quantity. For classes, pass --set task=classes.")
-            return stored_label(spec, stored, key, Labeling(task="regression"), summary, rows=rows)
-        count = max(2, int(high) + 1)
-        if low >= 0 and count <= MAX_CLASSES and count != width:  # Else the numbers would be taken for one-hot rows.
-            class_names = numbered(count)
-    if class_names is None:
-        return Label(key, None, spec, keys)
+        return "multi_label", Spec(spec.shape, spec.dtype, class_names=class_names or numbered(width), multi_hot=True)
+    if class_names is not None:
+        return _as_classes(spec, arrays, class_names)
+    if is_one_hot:
+        return _as_classes(spec, arrays, numbered(width))
+    if spec.dtype.kind not in "biu":
+        return None, spec
+
+    summary.chose_unless_given(class_names=None, task=task)
+    if task is None and width <= 1 and _are_amounts(arrays, rows, key):
+        summary.remarks.append("The label is read as a quantity. For classes, pass --set task=classes.")
+        return _as_quantity(spec)
+    low, high = _extremes(arrays)
+    count = max(2, int(high) + 1)
+    would_pass_for_one_hot = count == width
+    if low < 0 or count > MAX_CLASSES or would_pass_for_one_hot:
+        return None, spec
+    return _as_classes(spec, arrays, numbered(count))
+
+
+def _as_classes(spec: Spec, arrays: Sequence[np.ndarray], class_names: Sequence[str]) -> _TaskAndSpec:
     spec = Spec(spec.shape, spec.dtype, class_names=class_names)
+    low, high = _extremes(arrays)
     if not spec.one_hot and not 0 <= low <= high < len(class_names):
         raise DsourceError(
             f"Labels run from {low} to {high}, but class_names has {len(class_names)} names. Give one for each class, "
             "counted from 0."
         )
-    return Label(key, "classes", spec, keys)
+    return "classes", spec
+
+
+def _width(spec: Spec) -> int:
+    """Return the size of the last axis, or 0 if there is none or it varies."""
+    return (spec.shape[-1] or 0) if spec.shape else 0
+
+
+def _extremes(arrays: Sequence[np.ndarray]) -> tuple[float, float]:
+    return min(one.min() for one in arrays), max(one.max() for one in arrays)
 
 
 def numbered(classes: int) -> tuple[str, ...]:

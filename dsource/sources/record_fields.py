@@ -83,22 +83,27 @@ def declared_field(
         spec = as_specs(declared)
     stored = tf.as_dtype(_DTYPES[kind])
     if kind == "bytes_list" and spec.dtype.kind != "O":
-        parser = tf.io.FixedLenFeature((), tf.string)
-        if any(values and starts_like_image(values[0]) for values in lists):
-            height, width, channels = (*spec.shape, 1, None, None)[:3]
-            if len(spec.shape) not in (2, 3) or channels not in (1, 3):
-                raise DsourceError(f"{key!r} holds image files. Declare its shape as (height, width, 1 or 3).")
-            size = decoding.size or ((height, width) if height and width else DEFAULT_SIZE)
-            decoding = Decoding(size, channels, decoding.bit_depth).fitted([one[0] for one in lists if one], summary)
-            return Field(decoding.spec, parser, "image", decoding)
-        if None in spec.shape:
-            raise DsourceError(f"{key!r} holds an array's raw bytes, so its declared shape must give every size.")
-        return Field(spec, parser, "raw")
+        return _declared_in_bytes(key, spec, [values[0] for values in lists if values], decoding, summary)
     if None in spec.shape[1:] or (spec.dtype.kind == "O" and kind != "bytes_list"):
         raise DsourceError(f"{key!r} is stored as a flat list of {stored.name}, which cannot be read as {spec}.")
     if spec.shape[:1] == (None,):
         return Field(spec, tf.io.FixedLenSequenceFeature(spec.shape[1:], stored, allow_missing=True))
     return Field(spec, tf.io.FixedLenFeature(spec.shape, stored))
+
+
+def _declared_in_bytes(key: str, spec: Spec, blobs: list[bytes], decoding: Decoding, summary: Summary) -> Field:
+    """Return the field for numbers that are stored as image files, or as an array's raw bytes."""
+    parser = tf.io.FixedLenFeature((), tf.string)
+    if not any(map(starts_like_image, blobs)):
+        if None in spec.shape:
+            raise DsourceError(f"{key!r} holds an array's raw bytes, so its declared shape must give every size.")
+        return Field(spec, parser, "raw")
+    height, width, channels = (*spec.shape, 1, None, None)[:3]
+    if len(spec.shape) not in (2, 3) or channels not in (1, 3):
+        raise DsourceError(f"{key!r} holds image files. Declare its shape as (height, width, 1 or 3).")
+    size = decoding.size or ((height, width) if height and width else DEFAULT_SIZE)
+    decoding = Decoding(size, channels, decoding.bit_depth).fitted(blobs, summary)
+    return Field(decoding.spec, parser, "image", decoding)
 
 
 def _stored(key: str, sample: Sequence[Example]) -> tuple[str, list[Element]]:

@@ -139,15 +139,18 @@ class _FolderReader:
         is_deep = any(folder.inner for folder in named)
         # What is left of `train_cats` and `test_cats` agrees, and of `toy_train` and `test_tube` does not.
         rests = {frozenset(_rest(folder.name) for folder in folders) for folders in by_split.values()}
-        if len(by_split) > 1 and (is_deep or (not rivals and len(rests) == 1)):
-            return True
-        if len(by_split) == 1 and not rivals:
-            return is_deep or rests == {frozenset([""])}
-        inner_names = {name for folder in named for name in folder.inner}
-        own_subfolders = all(folder.inner and not inner_names.intersection(folder.inner) for folder in rivals)
-        if len(by_split) == 1 and (not is_deep or own_subfolders):
-            return False
-        if (len(by_split) == 1 or (not is_deep and len(rests) > 1)) and any(_rest(folder.name) for folder in named):
+        has_rests = any(_rest(folder.name) for folder in named)
+        if len(by_split) > 1:
+            if is_deep or (not rivals and len(rests) == 1):
+                return True
+            are_classes = has_rests and len(rests) > 1
+        elif not rivals:
+            return is_deep or not has_rests
+        else:
+            inner_names = {name for folder in named for name in folder.inner}
+            own_subfolders = all(folder.inner and inner_names.isdisjoint(folder.inner) for folder in rivals)
+            are_classes = has_rests or not is_deep or own_subfolders
+        if are_classes:
             return False
         level = named[0].path.count("/") + 1
         raise DsourceError(

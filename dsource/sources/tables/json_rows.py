@@ -84,11 +84,16 @@ def _records(document: Any, path: Path) -> list[Any]:
         return [{"file": file, "label": label} for file, label in document.items()]
     if all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
         return [dict(zip(document, row, strict=True)) for row in zip(*parts, strict=True)]
-    if not all(isinstance(part, dict) for part in parts):
-        return [document]
-    if all(map(str.isdigit, document)):  # records by their index
-        return parts
-    rows = dict.fromkeys(row for part in parts for row in part)  # columns, each by the rows' index
+    if all(isinstance(part, dict) for part in parts):
+        return _indexed_records(document, path)
+    return [document]
+
+
+def _indexed_records(document: dict[str, dict[str, Any]], path: Path) -> list[Any]:
+    """Return the records of `{"0": {"age": 7}}`, or of `{"age": {"0": 7}}`, as pandas writes them."""
+    if all(map(str.isdigit, document)):
+        return list(document.values())
+    rows = dict.fromkeys(row for column in document.values() for row in column)
     if not all(map(str.isdigit, rows)):
         raise DsourceError(f"The objects in {path} could be rows or columns. Save a list of records.")
     return [{key: part.get(row) for key, part in document.items()} for row in rows]

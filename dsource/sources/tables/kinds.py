@@ -109,6 +109,9 @@ class ColumnReader:
         if kind is None:
             self._summary.chose_unless_given(kinds=None)
             kind = self._kind_of(key, column, sample)
+        return self._read_as(kind, key, column, sample, is_alone=is_alone)
+
+    def _read_as(self, kind: str, key: str, column: pa.ChunkedArray, sample: pa.Array, *, is_alone: bool) -> Column:
         if kind in ("number", "bounded"):
             return self._measures(key, column, sample, is_bounded=kind == "bounded")
         if kind == "date":
@@ -146,6 +149,10 @@ class ColumnReader:
             return "number" if values.without_bounds(known).equals(known) else "bounded"
         if values.date_formats(sample, self._dialect.day_first):
             return "date"
+        return self._kind_of_words(key, column, sample, known)
+
+    def _kind_of_words(self, key: str, column: pa.ChunkedArray, sample: pa.Array, known: pa.Array) -> str:
+        """Return the kind of cells that are neither dates nor plain numbers, such as `7 kg`, `<0.1` or `007`."""
         unit = values.only_unit(known)
         measures = values.without_bounds(values.without_unit(known, unit))
         is_bounded = not values.without_bounds(known).equals(known)

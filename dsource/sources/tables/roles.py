@@ -82,7 +82,8 @@ def split_column(table: pa.Table) -> tuple[str | None, np.ndarray | None]:
         elif key == "partition" and texts == ["0", "1", "2"] and table.num_columns == 2:  # as CelebA lists them
             splits = ["train", "val", "test"]
         divides = "train" in splits and len(splits) > 1
-        if splits and all(splits) and codes.min() >= 0 and (is_so_named or divides):
+        covers_every_row = bool(splits) and all(splits) and codes.min() >= 0
+        if covers_every_row and (is_so_named or divides):
             return key, np.array([names.SPLITS.index(str(split)) for split in splits], np.int8)[codes]
         if is_so_named and len(set(splits) - {None}) > 1:
             raise DsourceError(

@@ -225,16 +225,7 @@ class _SplitReader:
             shared = [key for key in answers.table.column_names if key in features.table.column_names]
         added = answers.table.drop_columns(shared)
         if shared:
-            ids, own = as_text(answers.table[shared[0]]), as_text(features.table[shared[0]])
-            if len(shared) > 1 or len(ids.unique()) < len(ids):
-                raise DsourceError(
-                    f"{answers.file} cannot be joined to {features.file}, since they share no single column of "
-                    "distinct ids. Give one of them as the path."
-                )
-            added = added.take(pc.index_in(own, ids.combine_chunks()))
-            unused = answers.numbers[~as_mask(pc.is_in(ids, own.combine_chunks()))].tolist()
-            if unused:
-                self._summary.leave_out(f"{answers.file} row {names.listed(unused, 5)} (not in {features.file})")
+            added = added.take(self._rows_by_id(features, answers, shared))
         elif len(added) == len(features.table) + 1 and features.has_header and not answers.has_header:
             added = added.slice(1)  # pandas heads a Series with a 0, which looks like data.
         elif len(added) == len(features.table) - 1 and answers.has_header and not features.has_header:
@@ -253,6 +244,19 @@ class _SplitReader:
         for key in added.column_names:
             table = table.append_column(key, added[key])
         return dataclasses.replace(features, table=table)
+
+    def _rows_by_id(self, features: Sheet, answers: Sheet, shared: Sequence[str]) -> pa.ChunkedArray:
+        """Return the row of `answers` for each row of `features`, or null where it has none."""
+        ids, own = as_text(answers.table[shared[0]]), as_text(features.table[shared[0]])
+        if len(shared) > 1 or len(ids.unique()) < len(ids):
+            raise DsourceError(
+                f"{answers.file} cannot be joined to {features.file}, since they share no single column of "
+                "distinct ids. Give one of them as the path."
+            )
+        unused = answers.numbers[~as_mask(pc.is_in(ids, own.combine_chunks()))].tolist()
+        if unused:
+            self._summary.leave_out(f"{answers.file} row {names.listed(unused, 5)} (not in {features.file})")
+        return pc.index_in(own, ids.combine_chunks())
 
 
 def _common_decimal(sheets: Sequence[Sheet]) -> str | None:

@@ -135,16 +135,8 @@ def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
         return _plain(column.cast(kind.value_type))
     if isinstance(kind, pa.BaseExtensionType):
         return _plain(pa.chunked_array([chunk.storage for chunk in column.chunks], kind.storage_type))
-    is_spark_vector = pa.types.is_struct(kind) and [field.name for field in kind] == _SPARK_VECTOR
-    if is_spark_vector and pc.struct_field(column, "indices").null_count == len(column):  # None is sparse.
-        return pc.struct_field(column, "values")
-    if is_spark_vector:
-        return pa.chunked_array([pa.nulls(len(column), pa.list_(pa.float32()))])
-    if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:  # A file, as Hugging Face stores it.
-        content = pc.struct_field(column, "bytes")
-        if content.null_count == len(content) and kind.get_field_index("path") >= 0:
-            return _plain(pc.struct_field(column, "path"))
-        return _plain(content)
+    if pa.types.is_struct(kind):
+        return _plain_record(column)
     if str(kind) in ("large_string", "string_view", "null") or pa.types.is_time(kind):
         return column.cast(pa.string())
     if "binary" in str(kind) and not pa.types.is_nested(kind):
@@ -156,6 +148,22 @@ def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_decimal(kind) or pa.types.is_float16(kind):
         return column.cast(pa.float64())
     return column
+
+
+def _plain_record(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return the content of Spark's vectors and of Hugging Face's files, and any other records as they are."""
+    fields = [field.name for field in column.type]
+    if fields == _SPARK_VECTOR:
+        are_dense = pc.struct_field(column, "indices").null_count == len(column)
+        if are_dense:
+            return pc.struct_field(column, "values")
+        return pa.chunked_array([pa.nulls(len(column), pa.list_(pa.float32()))])
+    if fields.count("bytes") != 1:
+        return column
+    content = pc.struct_field(column, "bytes")
+    if content.null_count == len(content) and fields.count("path") == 1:
+        return _plain(pc.struct_field(column, "path"))
+    return _plain(content)
 
 
 def _with_distinct_names(table: pa.Table) -> pa.Table:
