@@ -64,7 +64,7 @@ def padding_saving(consumer: Consumer, probe: Probe, batches: Sequence[Element],
     remedy = padding_remedy(probe, lengths)
     trimmed = padded.trimmed(lambda longest: min((length for length in lengths if length >= longest), default=longest))
     if model is not None and _open_input_sizes(model, {axis.axis for axis in padded.axes}):
-        remedy = dataclasses.replace(remedy, fix=f"{remedy.fix} In keras.Input, give None for that length.")
+        remedy = dataclasses.replace(remedy, fix=f"{remedy.fix} Any keras.Input needs None for that length.")
     whole, trimmed = (consumer.place(consumer.on_host(batch)) for batch in (padded.batch, trimmed))
     try:
         _time_steps(consumer, trimmed, 0)
