@@ -10,6 +10,7 @@ from dsource.explain import source_line, summary
 from dsource.profiling.rehearsal.endings import Ending
 from dsource.profiling.rehearsal.fits import Fit
 from dsource.profiling.rehearsal.forecast import Entry
+from dsource.profiling.rehearsal.hooks import holds
 from dsource.profiling.rehearsal.outcome import Outcome
 from dsource.profiling.rehearsal.record import all_loops, loops_in
 from dsource.profiling.reports.profile import AccountRow, FitShare
@@ -24,7 +25,7 @@ _MOST_FITS_APART = 3
 def account_of(outcome: Outcome, input_lines: Mapping[Fit, Line | None]) -> tuple[AccountRow, ...]:
     """Return the rows, largest first. `input_lines` has the slow line of each loader that was looked into."""
     forecast = outcome.forecast
-    total = forecast.seconds()
+    total, is_known = forecast.seconds(), not _has_endless_loop(outcome)
     groups: dict[Hashable, dict[Entry, float]] = collections.defaultdict(dict)
     for entry, seconds in forecast.costs.items():
         groups[_row_of(entry, is_by_fit=len(outcome.fits) <= _MOST_FITS_APART)][entry] = seconds
@@ -39,7 +40,7 @@ def account_of(outcome: Outcome, input_lines: Mapping[Fit, Line | None]) -> tupl
             line = input_lines.get(hottest.fit) or line
         if key == (part, "small"):
             line, name = None, ""
-        length = None if _has_endless_loop(outcome) else seconds
+        length = seconds if is_known else None
         name_of_callback = name if part == "callback" and name else None
         if seconds > 0:
             rows.append(
@@ -73,7 +74,7 @@ def fit_shares(outcome: Outcome, profiled: Fit) -> tuple[FitShare, ...]:
 def is_length_known(outcome: Outcome) -> bool:
     """Return whether every loop that takes time was seen, and has a known length."""
     rehearsal = outcome.rehearsal
-    if outcome.forecast.unknown:
+    if outcome.forecast.unknown or _has_endless_loop(outcome):
         return False
     if rehearsal.ending is None or rehearsal.ending.reason == "enough":
         return True
@@ -92,6 +93,13 @@ def what_was_not_seen(outcome: Outcome) -> Iterator[str]:
             f"The block at {_named(Line(*site[:2]))}" if isinstance(site, tuple) and len(site) == 4 else "A rare step"
         )
         yield f"{what} in the loop at {_named(loop)} was not reached, and is not in the account."
+    for line in dict.fromkeys(_blocks_by_clock(outcome)):
+        yield f"The block at {_named(line)} goes by the clock. It is in the account only as far as it ran."
+    for fit in filter(outcome.forecaster.grows_slower, outcome.fits):
+        yield (
+            f"The rounds of the loop at {_named(fit.line)} grew steadily slower, as when each works on all that was "
+            "gathered so far. So the run's length is unknown, and the shares are those of its start."
+        )
     yield from dict.fromkeys(_repetitions(outcome))
     if outcome.rehearsal.sources.line_that_calls("EarlyStopping") and forecast.steps:
         yield "The forecast is for all epochs. Early stopping may end the run sooner."
@@ -113,6 +121,13 @@ def describe_ending(ending: Ending, *, has_meddled: bool) -> str:
         "uncuttable": f"A library runs the loop at {line}, and dsource cannot cut it short. {rest}",
         "slow": f"The script was stopped at {line}, where it was busy for long outside its training. {rest}",
     }.get(ending.reason, rest)
+
+
+def _blocks_by_clock(outcome: Outcome) -> Iterator[Line]:
+    loops = all_loops(outcome.rehearsal.timeline.top)
+    sites: set[Any] = {loop.site for loop in loops if loop.runner == "user" and loop.trains and loop.is_cut}
+    for site in sorted(sites):
+        yield from (line for line in outcome.rehearsal.sources.blocks_by_clock(site[0]) if holds(site, line))
 
 
 def _repetitions(outcome: Outcome) -> Iterator[str]:
@@ -139,7 +154,8 @@ def _row_of(entry: Entry, *, is_by_fit: bool) -> Hashable:
 
 
 def _has_endless_loop(outcome: Outcome) -> bool:
-    return any(loop.trains for loop in outcome.forecast.unknown)
+    is_growing = any(map(outcome.forecaster.grows_slower, outcome.fits))
+    return is_growing or any(loop.trains for loop in outcome.forecast.unknown)
 
 
 def _at(line: Line | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Scaling the cut loops back up, to the seconds that the whole run would spend in each place."""
 
 import collections
+import itertools
 import math
 import statistics
 from collections.abc import Hashable, Iterable, Sequence
@@ -18,6 +19,7 @@ _LONG_TIME = 0.1
 # Buffers that filled before or during the first round flatter the next ones.
 _WARM_UP_SHARE = 0.2
 _FEWEST_TO_COMPARE = 5
+_STRETCHES, _LEAST_GROWTH, _GROWTH_IN_ALL = 6, 1.03, 1.5
 # A first round that takes this much longer than the others has compiled, even where no stack shows that.
 _LEAST_COMPILE, _COMPILE_FACTOR = 0.05, 3
 
@@ -104,6 +106,17 @@ class Forecaster:
     def compiles_usually(self, fit: Fit) -> bool:
         rounds = [round for loop in fit.passes for round in loop.rounds[1:] if not round.is_trial]
         return 2 * sum(map(self._has_compiled, rounds)) >= len(rounds)
+
+    def grows_slower(self, fit: Fit) -> bool:
+        """Return whether each sixth of its rounds was slower than the one before, and the last far slower in all."""
+        is_cut = any(loop.is_cut for loop in fit.loops)
+        seconds = [round.body.seconds for loop in fit.passes for round in loop.rounds[1:] if not round.is_trial]
+        size = len(seconds) // _STRETCHES
+        if not is_cut or size < _FEWEST_TO_COMPARE:
+            return False
+        usual = [statistics.median(seconds[size * index : size * (index + 1)]) for index in range(_STRETCHES)]
+        is_steady = all(later > _LEAST_GROWTH * earlier for earlier, later in itertools.pairwise(usual))
+        return is_steady and usual[-1] > _GROWTH_IN_ALL * usual[0]
 
     def costs_of(self, loop: Loop, rounds: Sequence[Round]) -> dict[Place, float]:
         """Return the mean seconds of these rounds of a loop that trains, without the periodic blocks."""

@@ -17,6 +17,12 @@ from typing import Any, Protocol
 Site = tuple[str, int, int, int]
 
 
+def holds(site: Site, line: tuple[str, int]) -> bool:
+    """Return whether the place spans this file and number of a line."""
+    file, first, _, last = site
+    return file == line[0] and first <= line[1] <= last
+
+
 class Listener(Protocol):
     plain_sites: set[Site]  # loops that have turned out to be of no interest
 

@@ -28,6 +28,7 @@ from dsource.usercode import Line
 
 _BLOCKS = 6
 _SHORTEST = 1e-7
+_LEAST_SEEN, _LEAST_SEEN_SECONDS = 0.05, 0.1
 _MOST_OF_OWN_WAIT = 2
 _IN_A_LOADER = (
     "The step waits while the loop makes each batch. Move that work into a loader that runs ahead of the step, such "
@@ -59,6 +60,12 @@ class RehearsedLoop:
     def makes_batches_itself(self) -> bool:
         """Whether the loop's own statements take longer over a batch than its loader does."""
         return _seconds(self._costs, "input") > 2 * self._waiting
+
+    @property
+    def has_unseen_step(self) -> bool:
+        """Whether other work takes so much of each round that the samples cannot divide the little that is left."""
+        rest = _seconds(self._costs, "input") + _seconds(self._costs, "step")
+        return rest < _LEAST_SEEN * sum(self._costs.values()) and rest * len(self._rounds) < _LEAST_SEEN_SECONDS
 
     def with_input(self, probe: Probe, alone: Timings) -> Timings:
         # An epoch that is cut never fills a cache, so the loop has waited as it would only in its first.

@@ -9,7 +9,7 @@ from typing import Any
 
 from dsource.nest import Element
 from dsource.profiling.rehearsal.evaluation import reads_loader
-from dsource.profiling.rehearsal.hooks import Site
+from dsource.profiling.rehearsal.hooks import Site, holds
 from dsource.profiling.rehearsal.iterables import Rank
 from dsource.profiling.rehearsal.parts import Kind
 from dsource.profiling.rehearsal.record import Block, Distance, Limit, Loop, loops_in
@@ -36,7 +36,7 @@ class OwnLoops:
     def watch_again(self, lines: Iterable[Line]) -> None:
         """Take back that the loops around these lines are of no interest, since a step has been seen there."""
         for line in lines:
-            self.plain_sites -= {site for site in self.plain_sites if _holds(site, line)}
+            self.plain_sites -= {site for site in self.plain_sites if holds(site, line)}
 
     def enter_loop(self, site: Site, frame: FrameType) -> Loop | None:
         rehearsal = self._rehearsal
@@ -147,8 +147,3 @@ class OwnLoops:
 
 def _is_of_interest(loop: Loop) -> bool:
     return loop.trains or loop.is_evaluation or loop.calls_model or reads_loader(loop)
-
-
-def _holds(site: Site, line: Line) -> bool:
-    file, first, _, last = site
-    return file == line.file and first <= line.number <= last

@@ -226,8 +226,14 @@ def _feeding(statements: list[ast.stmt], ends: set[ast.stmt]) -> set[ast.stmt]:
 
 def _feeding_result(scope: Scope) -> set[ast.stmt]:
     statements = [node for node in walk_in_scope(scope) if isinstance(node, ast.stmt)]
-    results = {node for node in statements if isinstance(node, ast.Return) and node.value}
-    return _feeding(statements, set(results)) if results else set(statements)
+    results: set[ast.stmt] = {node for node in statements if isinstance(node, ast.Return) and node.value}
+    return _feeding(statements, results or set(filter(_changes_state, statements)))
+
+
+def _changes_state(statement: ast.stmt) -> bool:
+    """Return whether its effect outlasts the call. That is the result of a function that returns nothing."""
+    is_in_place = isinstance(statement, ast.AugAssign)
+    return is_in_place or any(isinstance(target, ast.Attribute | ast.Subscript) for target in _targets(statement))
 
 
 def _own_parts(statement: ast.stmt) -> list[ast.AST]:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import re
 from collections.abc import Collection, Hashable, Iterator
+from typing import Any
 
 from dsource.explain import source_line
 from dsource.profiling.measure.slow_modes import SWITCHES, Switch, switches_of
@@ -13,6 +14,7 @@ from dsource.profiling.rehearsal.account import hottest_line
 from dsource.profiling.rehearsal.eager_steps import saved_by_jit
 from dsource.profiling.rehearsal.fits import Fit
 from dsource.profiling.rehearsal.forecast import Entry
+from dsource.profiling.rehearsal.hooks import holds
 from dsource.profiling.rehearsal.outcome import Outcome
 from dsource.profiling.reports.profile import Waste
 from dsource.usercode import Line
@@ -45,6 +47,10 @@ _LESS_OFTEN = {
     "Lightning's epochs": "Raise val_check_interval or check_val_every_n_epoch, or set limit_val_batches.",
     "Trainer's epochs": "Raise eval_steps, or pass a smaller eval_dataset or a larger per_device_eval_batch_size.",
 }
+_MADE_EACH_EPOCH = (
+    "No step runs while this makes an epoch's data. Make it once, before the training, or in a loader that runs ahead "
+    "of the step."
+)
 _COMPILERS = {"TensorFlow": "@tf.function", "JAX": "@jax.jit"}
 
 
@@ -61,10 +67,23 @@ def wastes_beside_input(outcome: Outcome, in_all: float, known: Collection[str])
         if waste.kind != "validation" or waste.share >= _VALIDATION_LISTED_FROM:
             yield waste
     for fit in filter(outcome.is_timed, outcome.fits):
+        if making := making_between_epochs(outcome, fit):
+            share = sum(making.values()) / in_all
+            yield waste_at("epoch-start", share, Remedy(hottest_line(making), _MADE_EACH_EPOCH), fit.line)
         if "slow-mode" not in known:
             yield from _slow_modes(outcome, fit, in_all)
         if "recompile" not in known:
             yield from _recompiling(outcome, fit, in_all)
+
+
+def making_between_epochs(outcome: Outcome, fit: Fit) -> dict[Entry, float]:
+    """Return the seconds in which a loop of the user's makes its data outside the pass that reads it."""
+    main: Any = fit.passes[0].site
+    if fit.passes[0].runner != "user":
+        return {}
+    costs = outcome.forecast.costs
+    making = (entry for entry in costs if entry.fit is fit and entry.place.part == "input")
+    return {entry: costs[entry] for entry in making if entry.place.caller and not holds(main, entry.place.caller)}
 
 
 def with_line_of_switch(outcome: Outcome, fit: Fit, waste: Waste) -> Waste:
@@ -85,9 +104,8 @@ def _waste_of(outcome: Outcome, group: dict[Entry, float], in_all: float) -> Was
     words = f"{place.name} {source_line(*line) if line else ''}"
     if place.part == "validation":
         ratio = seconds / max(outcome.forecast.seconds(fit, "step", "input"), 1e-9)
-        how = _LESS_OFTEN.get(
-            str(fit.epochs and fit.epochs.site), "Evaluate less often, or on a fixed part of the data."
-        )
+        trainer = str(fit.epochs.site) if fit.epochs and line == fit.line else ""
+        how = _LESS_OFTEN.get(trainer, "Evaluate less often, in larger batches, or on a fixed part of the data.")
         fix = f"Evaluating takes {ratio:,.1f} times as long as the steps and their input. {how}"
     elif place.part == "callback":
         fix = _cure(words) or f"{place.name} runs between the steps. Do its work less often, or after the training."

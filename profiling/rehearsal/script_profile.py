@@ -16,7 +16,7 @@ from dsource.profiling.rehearsal.forecast import Entry, Forecast
 from dsource.profiling.rehearsal.loop_profile import RehearsedLoop
 from dsource.profiling.rehearsal.outcome import Outcome
 from dsource.profiling.rehearsal.parts import Place
-from dsource.profiling.rehearsal.run_waste import wastes_beside_input, with_line_of_switch
+from dsource.profiling.rehearsal.run_waste import making_between_epochs, wastes_beside_input, with_line_of_switch
 from dsource.profiling.reports.profile import Waste
 from dsource.profiling.results import Profile
 from dsource.units import format_ms
@@ -84,6 +84,8 @@ def _look_at(outcome: Outcome, fit: Fit, settings: Settings, timeout: float, run
         profile = loop.profile_without_loader(settings)
         note = f"The loader could not be read again after the script, so its stages are not shown. {summary(error)}"
         return dataclasses.replace(profile, notes=(note,))
+    if loop and not make_model and loop.has_unseen_step:
+        return dataclasses.replace(profile, verdict="inconclusive", choke=None, waste=())
     if make_model and loop and not has_cache:
         profile = _with_doubt(outcome, fit, profile)
     if loop and loop.wait_for_ranks:
@@ -158,6 +160,7 @@ def _wastes_of_fit(outcome: Outcome, fit: Fit, profile: Profile) -> list[Waste]:
     kinds = collections.Counter(waste.kind for waste in profile.waste)
     # The close look leaves out the first compiling, unless that is the waste.
     covered = forecast.seconds(fit, "input", "step", *["compile"] * kinds["recompile"])
+    covered -= sum(making_between_epochs(outcome, fit).values())
     wastes = [dataclasses.replace(waste, share=waste.share * covered / in_all) for waste in profile.waste]
     if profile.verdict == "input-bound" and profile.choke and profile.choke.stage == "loop" and not kinds["input"]:
         share = forecast.seconds(fit, "input") / in_all

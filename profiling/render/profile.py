@@ -22,7 +22,7 @@ CAUSES = {
 WASTES = {
     "input": ("Slow input", "waiting for batches, or competing with their making"),
     "epoch-start": ("Slow epoch start", "a pause before the first batch"),
-    "recompile": ("Recompiling", "compiling the step again for new shapes"),
+    "recompile": ("Recompiling", "compiling the step again and again"),
     "padding": ("Padding", "computing on padding"),
     "preprocessing": ("Preprocessing", "weightless layers at the model's front"),
     "validation": ("Much validation", "evaluating"),
@@ -117,7 +117,7 @@ def _rows(profile: ProfileRecord) -> Iterator[Row]:
         else:
             yield from _line_rows("Line", "", waste)
             yield "Fix", plain(waste.fix)
-    if _leads_with_waste(profile):
+    if _leads_with_waste(profile) and profile.verdict != "inconclusive":
         yield "Stall", plain(f"the input costs {profile.stall_fraction or 0:.0%} of each step ({_interval(profile)})")
     for label, text in _measurements(profile):
         yield label, plain(text)

@@ -202,3 +202,25 @@ def test_the_costliest_training_gives_its_data_and_its_validation(rehearse):
     for (fit, mode), values in expected.items():
         with open_inputs(found.outcome.data_of(fit).source, mode) as inputs:
             np.testing.assert_equal([x[0, 0] for x, _ in inputs.batches], values)
+
+
+def test_steps_that_grow_slower_make_the_length_unknown(rehearse):
+    found = rehearse("for n in range(9000):\n    step()\n    spend(n * 0.002)")
+    assert (found.total, "grew steadily slower" in found.notes) == (None, True)
+
+
+def test_a_block_that_goes_by_the_clock_is_named(rehearse):
+    found = rehearse("for n in range(9000):\n    step()\n    if now() > 300:  # hourly\n        spend(1)")
+    assert f"t.py:{found.line_of('# hourly')} goes by the clock" in found.notes
+
+
+def test_data_that_is_made_anew_for_each_epoch_is_a_waste(rehearse):
+    script = "for epoch in range(50):\n    data = spend(4) or list(batches(100))  # made\n"
+    found = rehearse(script + "    for batch in data:\n        step(batch)")
+    [waste] = wastes_beside_input(found.outcome, found.total, ())
+    assert (waste.kind, waste.line, waste.share) == ("epoch-start", found.line_of("# made"), pytest.approx(0.5))
+
+
+def test_a_function_that_only_takes_the_steps_result_is_no_step(rehearse):
+    script = "def log(loss):\n    print(spend(0.04))\nfor batch in batches(1000):\n    log(step(batch))"
+    assert rehearse(script).parts == pytest.approx({"step": 40, "loop": 40})
