@@ -181,7 +181,7 @@ def time_private_steps(names, device, opacus_python):
 
 def verdicts_hold(device):
     on_gpu, held = device.startswith("gpu"), True
-    with gpu_counters(device) as counters, on_device(device):
+    with gpu_counters(keras.backend.backend(), device) as counters, on_device(device):
         if on_gpu and not counters:
             raise DsourceError("The GPU's utilization cannot be read. Install nvidia-ml-py.")
         name, utilization = counters or ("the CPU", lambda: float("nan"))

@@ -45,7 +45,7 @@ class _Step(NamedTuple):
 @click.option(
     "--clip-norm", type=click.FloatRange(min=0, min_open=True), help="Time the step with per-example clipping."
 )
-@click.option("--device", help="cpu, gpu or gpu:N. By default the first GPU, if there is one.")
+@click.option("--device", help="cpu, gpu, gpu:N or tpu. By default the one that Keras would train on.")
 @click.option("--devices", type=click.IntRange(min=1), default=1, help="Estimate what it takes to feed this many.")
 @click.option("--duration", type=options.Duration(), default="7s", show_default=True, help="About how long to measure.")
 @click.option("--timeout", type=options.Duration(), default="60s", show_default=True, help="Longest wait for a batch.")

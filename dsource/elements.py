@@ -1,7 +1,7 @@
 """Elements of a data set, whichever library made them. Nothing here imports a library that the data does not use."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -51,10 +51,15 @@ def to_array(leaf: Element) -> Element:
     return np.asarray(leaf)
 
 
-def to_numpy(element: Element) -> Element:
-    """Return the element with arrays for leaves. A list of parts becomes a tuple, and a list of numbers an array."""
+def to_numpy(element: Element, keeps: Callable[[Element], bool] | None = None) -> Element:
+    """Return the element with arrays for leaves. A list of parts becomes a tuple, and a list of numbers an array.
+
+    The leaves that `keeps` accepts stay as they are.
+    """
     if isinstance(element, list) and not _is_flat_list(element):
         element = tuple(element)
+    if keeps:
+        return nest.map_structure(lambda leaf: leaf if keeps(leaf) else to_array(leaf), _lists_as_arrays(element))
     return nest.map_structure(to_array, _lists_as_arrays(element))
 
 

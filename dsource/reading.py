@@ -7,12 +7,13 @@ A `next()` that is stuck on the main thread blocks Ctrl-C and alarms. So data is
 import contextlib
 import contextvars
 import math
+import queue
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from dsource import keras_compat
@@ -54,6 +55,7 @@ class _Watch:
     pulses: int = 0
     patient_blocks: int = 0
     is_abandoned: bool = False
+    errands: queue.SimpleQueue[Callable[[], None]] = field(default_factory=queue.SimpleQueue)  # for the supervisor
 
 
 _watch: contextvars.ContextVar[_Watch | None] = contextvars.ContextVar("watch", default=None)
@@ -88,6 +90,26 @@ def working() -> Iterator[None]:
         watch.pulses += 1
 
 
+def on_calling_thread(work: Callable[[], T]) -> T:
+    """Return `work()`, run by the thread that called the outermost `supervised`. No timeout can end it."""
+    watch = _watch.get()
+    if watch is None:
+        return work()
+    outcome: Future[T] = Future()
+
+    def errand() -> None:
+        try:
+            with working():
+                outcome.set_result(on_calling_thread(work))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    watch.errands.put(errand)
+    while not wait([outcome], _TICK).done:
+        pulse()
+    return outcome.result()
+
+
 def supervised(
     work: Callable[[], T], *, timeout: float, deadline: float = math.inf, diagnose: Callable[[], str] = str
 ) -> T:
@@ -115,11 +137,12 @@ def supervised(
         except BaseException as error:
             outcome.set_exception(error)
 
+    outcome.add_done_callback(lambda _: watch.errands.put(lambda: None))  # It wakes the supervisor.
     thread = _start_thread(run)
     memory_at_start = memory_in_use()
     pulses_seen = silent_ticks = 0
     try:
-        while not wait([outcome], _TICK).done:
+        while not _is_done_after_tick(outcome, watch):
             pulse()  # A supervisor further out leaves the watching to this one.
             # Ticks are counted, and no clock is read, so that a suspended process does not wake up to a timeout.
             silent_ticks += 1
@@ -146,10 +169,42 @@ def supervised(
     return outcome.result()
 
 
+def _is_done_after_tick(outcome: Future[T], watch: _Watch) -> bool:
+    """Run the reader's errands for one tick, or until it is done."""
+    end = time.monotonic() + _TICK
+    while not outcome.done() and (left := end - time.monotonic()) > 0:
+        with contextlib.suppress(queue.Empty):
+            watch.errands.get(timeout=left)()
+    return outcome.done()
+
+
 def _start_thread(run: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=contextvars.copy_context().run, args=[run], name="dsource-reader", daemon=True)
+    adopt_devices = _torch_devices()
+
+    def start() -> None:
+        adopt_devices()
+        run()
+
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[start], name="dsource-reader", daemon=True)
     thread.start()
     return thread
+
+
+def _torch_devices() -> Callable[[], None]:
+    """Return a function that gives another thread PyTorch's default device and current GPU, which are per thread."""
+    torch = sys.modules.get("torch")
+    if torch is None or not hasattr(torch, "get_default_device"):
+        return lambda: None
+    default = torch.get_default_device()
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+    def adopt() -> None:
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+        if default.type != "cpu":  # Any setting slows each call of PyTorch's.
+            torch.set_default_device(default)
+
+    return adopt
 
 
 def _keras_settings() -> Callable[[], None]:

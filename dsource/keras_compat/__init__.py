@@ -78,7 +78,6 @@ from dsource.keras_compat.on_jax import (
     JaxTrainerHooks,
     distribute_jax_batch,
     forgetting_jax_state,
-    jax_state,
     jax_state_in_fit,
     take_back_jax_state,
 )
@@ -143,7 +142,6 @@ __all__ = [
     "is_saving_legacy_h5",
     "is_seed_state",
     "is_tensorflow_wanted",
-    "jax_state",
     "jax_state_in_fit",
     "leading_operations",
     "own_strategy",

@@ -54,14 +54,6 @@ def forgetting_jax_state(model: keras.Model) -> Iterator[None]:
         model._jax_state = None
 
 
-@private_parts()
-def jax_state(model: keras.Model, *, optimizer: bool, metrics: bool) -> Element:
-    """Return the state that a step function takes: all weights, and the optimizer's and metrics' if asked."""
-    return model._get_jax_state(
-        trainable_variables=True, non_trainable_variables=True, optimizer_variables=optimizer, metrics_variables=metrics
-    )
-
-
 def jax_state_in_fit(model: keras.Model) -> Mapping[str, Sequence[Element]]:
     """Return the arrays that the latest step of an epoch produced, by kind. It is empty between epochs."""
     return getattr(model, "_jax_state", None) or {}

@@ -124,6 +124,7 @@ KINDS = {
     # One element for each.
     "with_options": Traits(Yields.AS_MANY),
     "assert_cardinality": Traits(Yields.AS_MANY),
+    "copy_to_device": Traits(Yields.AS_MANY),
     "prefetch": Traits(Yields.AS_MANY, Holds.BUFFER),
     "workers": Traits(Yields.AS_MANY, Holds.BUFFER),  # threads or processes that run the stages before it
     "permute": Traits(Yields.AS_MANY, is_random=True),  # it shuffles indices, so it needs no buffer

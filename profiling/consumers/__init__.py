@@ -1,7 +1,7 @@
 """What takes the batches: a Keras model on one of its backends, or a wait.
 
 `base` is the interface. `keras_model` holds what `on_tensorflow`, `on_jax` and `on_torch` share, and `devices` says
-where a model runs. `rewinding` undoes its steps. Importing this package imports no framework.
+where a model runs, by asking `frameworks`. `rewinding` undoes its steps. Importing this package imports no framework.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from dsource.errors import DsourceError
 from dsource.inputs import Inputs
 from dsource.modes import Mode
 from dsource.profiling.consumers.base import Consumer, WaitingConsumer
@@ -53,8 +52,6 @@ def _backend_class() -> type[KerasConsumer]:
         from dsource.profiling.consumers.on_jax import JaxConsumer
 
         return JaxConsumer
-    if backend == "torch":
-        from dsource.profiling.consumers.on_torch import TorchConsumer
+    from dsource.profiling.consumers.on_torch import TorchConsumer
 
-        return TorchConsumer
-    raise DsourceError(f"Keras' {backend} backend cannot train. Set KERAS_BACKEND to tensorflow, jax or torch.")
+    return TorchConsumer

@@ -2,20 +2,27 @@
 
 import abc
 import contextlib
+import re
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from dsource.errors import DsourceError
 from dsource.explain import explain
 from dsource.nest import Element
 from dsource.profiling.reports.profile import StepParts
 from dsource.units import format_ms
-from dsource.usercode import Line
+
+# Keras raises an error of its own for one in a layer, in which the backend's is only text.
+_OUT_OF_MEMORY = re.compile(r"MemoryError|ResourceExhausted|RESOURCE_EXHAUSTED|[Oo]ut of memory|can't allocate memory")
 
 
 def misfit(error: Exception) -> DsourceError:
     """Return a short error for one that a step raised, as opposed to the pipeline."""
+    if _OUT_OF_MEMORY.search(f"{type(error).__name__} {error}"):
+        return DsourceError(
+            "The step ran out of memory. Use a smaller batch, or end other programs that use the device. "
+            f"{explain(error)}"
+        )
     return DsourceError(f"The model does not fit the data. {explain(error)}")
 
 
@@ -28,13 +35,6 @@ class StepTaker:
     has_own_memory = False  # whether batches must be copied to the device
     prefetch_advice = ""  # how to hide that copy
     notes: tuple[str, ...] = ()  # for the report
-
-    @staticmethod
-    def loop_at(line: Line | None) -> "StepTaker":
-        """Return one for a loop that is not dsource's."""
-        taker = StepTaker()
-        taker.name = f"the loop at {Path(line.file).name}:{line.number}" if line else "the script's loop"
-        return taker
 
     def peak_bytes(self) -> int | None:
         return None
@@ -61,6 +61,10 @@ class Consumer(StepTaker, abc.ABC):
     def place(self, batch: Element) -> Element:
         """Return a batch from `on_host`, on the device."""
         return batch
+
+    def is_placed(self, batch: Element) -> bool:
+        """Return whether a batch from `feed` is on the device already."""
+        return False
 
     def wait_for(self, batch: Element) -> None:
         """Wait until a batch from `place` has arrived."""

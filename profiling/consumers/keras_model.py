@@ -1,16 +1,19 @@
 """What the consumers of all Keras backends share: finding the step, and putting the model back as it was."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 
 import keras
 
-from dsource import keras_compat
+from dsource import elements, keras_compat
 from dsource.errors import DsourceError
 from dsource.modes import Mode
 from dsource.nest import Element
+from dsource.pipeline.python.batches import Batches
 from dsource.profiling.consumers.base import Consumer
 from dsource.profiling.consumers.devices import on_device
+from dsource.profiling.consumers.frameworks import FRAMEWORKS
 from dsource.profiling.consumers.rewinding import rewound_after
 
 _FUNCTIONS = {Mode.TRAIN: "train_function", Mode.EVAL: "test_function", Mode.INFER: "predict_function"}
@@ -59,6 +62,17 @@ class KerasConsumer(Consumer):
     def traced(self, function: Callable[..., Element]) -> Callable[..., Element]:
         """Return a function of layers as a graph, if the backend can trace one that changes their state."""
         return function
+
+    def peak_bytes(self) -> int | None:
+        return FRAMEWORKS[keras.backend.backend()].peak_bytes(self.device)
+
+    def feed(self, batches: Iterable[Element]) -> Iterable[Element]:
+        if not isinstance(batches, Batches):
+            return batches
+        # As in `fit`, the backend's own tensors stay where they are: on the device, or in pinned memory.
+        twin = batches.unconverted()
+        twin.convert = functools.partial(elements.to_numpy, keeps=keras.ops.is_tensor)
+        return twin
 
     def build(self, batch: Element) -> None:
         with on_device(self.device):

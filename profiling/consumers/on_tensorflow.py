@@ -72,6 +72,10 @@ class TensorFlowConsumer(KerasConsumer):
         with tf.device(self.device):
             return nest.map_structure(lambda leaf: leaf if leaf.dtype == tf.string else tf.identity(leaf), batch)
 
+    def is_placed(self, batch: Element) -> bool:
+        places = [getattr(leaf, "backing_device", "").lower() for leaf in nest.flatten(batch)]
+        return all(place.endswith(self.device) for place in places)
+
     def feed(self, batches: Iterable[Element]) -> Iterable[Element]:
         if isinstance(batches, tf.data.Dataset):
             return batches
@@ -100,11 +104,6 @@ class TensorFlowConsumer(KerasConsumer):
         if not optional.has_value():
             raise StopIteration
         return optional.get_value()
-
-    def peak_bytes(self) -> int | None:
-        if "gpu" not in self.device:
-            return None
-        return tf.config.experimental.get_memory_info(self.device.upper())["peak"]
 
     def split_step(self, batch: Element, step_ms: float) -> StepParts | None:
         """Time each part of a stock train step alone, and scale them to add up to `step_ms`."""

@@ -47,9 +47,10 @@ def with_steps(
 ) -> Profile:
     """Return the profile with the step's times, the verdict, and what holds the step up."""
     profile, found = with_verdict(profile, consumer, timings, devices), estimate(timings.samples)
-    if found.host is not None and timings.copy_seconds:
-        size, added = dense_bytes(batch), max(0.0, found.host - found.dummy) * 1000
-        copy = Copy(ms=added, bytes=size, gigabytes_per_second=size / timings.copy_seconds / 1e9)
+    if timings.copy_seconds:
+        added = timings.copy_seconds if found.host is None else max(0.0, found.host - found.dummy)
+        size = dense_bytes(batch)
+        copy = Copy(ms=added * 1000, bytes=size, gigabytes_per_second=size / timings.copy_seconds / 1e9)
         profile = dataclasses.replace(profile, copy=copy)
     if probe.may_be_filling and profile.verdict == "input-bound":
         profile = dataclasses.replace(profile, verdict="inconclusive")

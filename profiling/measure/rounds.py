@@ -47,6 +47,7 @@ class Rounds:
         self.unseen_pause: tuple[float, int] | None = None
         self.first_step_extras: list[float] = []  # how much longer the first step on each shape took
         self.usual_step = math.inf
+        self.copies_batches = False  # whether a real step has had to copy its batch to the device
         self._feed, self._consumer, self._meter, self._sleep = feed, consumer, meter, sleep
         self._instant = Feed(instant, feed.clock)
         self._instant.fetch = feed.fetch
@@ -112,7 +113,7 @@ class Rounds:
                 self._dummy_block(self.device_dummies[:1], _LEAD_IN * seconds)
             blocks["dummy"] = self._spare_dummy or self._dummy_block(self.device_dummies, _DUMMY * seconds)
             self._spare_dummy = None
-            if self._consumer.has_own_memory:
+            if self.copies_batches:
                 blocks["host"] = self._dummy_block(self.host_dummies, _DUMMY * seconds, self._consumer.uncopied)
         self._slack = feed.clock() - start
         for name, block in blocks.items():
@@ -128,6 +129,8 @@ class Rounds:
                 return self._step(batch)
 
         batch = self._feed.next()  # The buffers are empty, which is not how a steady step finds them.
+        if self._consumer.has_own_memory and not self.lanes.get("real"):
+            self.copies_batches = not self._consumer.is_placed(batch)
         if self.is_slow:  # They fill as well without a step, and in less time if the pipeline is quick.
             recent = self.lanes.get("input", [])[-1:]
             with working():

@@ -12,7 +12,7 @@ from dsource.nest import Element
 from dsource.pipeline.lengths import is_endless
 from dsource.pipeline.randomness import shuffles
 from dsource.profiling.consumers.base import Consumer, WaitingConsumer, misfit
-from dsource.profiling.consumers.devices import gpu_counters
+from dsource.profiling.consumers.devices import UTILIZATION_SECONDS, gpu_counters
 from dsource.profiling.measure.analysis import Block, Samples, estimate, mean_step
 from dsource.profiling.measure.compiling import TRACED_APART, Compiling, has_many_shapes, seconds_per_compile
 from dsource.profiling.measure.feed import Feed, RanOutError, Survey
@@ -32,8 +32,6 @@ _EXTENSION = 1.6
 # An epoch this short has no steady state apart from its start.
 _SHORT_EPOCH = 8
 _TRACED_STEPS = 20
-# NVML averages utilization over up to a second, so it needs a longer run of real steps than a round has.
-_UTILIZATION_SECONDS = 1.0
 _SPLIT_IF_COMPILED_WITHIN = 3.0
 # Enough to tell hundreds of possible shapes from dozens.
 _SHAPE_SAMPLE = 1000
@@ -102,7 +100,7 @@ class Timer:
                 timings.pause = self._time_pause(timings.samples, seconds)
         feed.close()
         with working():
-            if consumer.has_own_memory:
+            if rounds.copies_batches:
                 timings.copy_seconds = _time_copy(consumer, rounds.host_dummies[0])
             if compile_seconds < _SPLIT_IF_COMPILED_WITHIN and not rounds.is_slow:
                 step_ms = estimate(timings.samples).dummy * 1000
@@ -215,13 +213,13 @@ class Timer:
 
 
 def _read_gpu(consumer: Consumer, rounds: Rounds, timings: Timings) -> None:
-    with gpu_counters(consumer.device or "") as counters:
+    with gpu_counters(consumer.backend, consumer.device) as counters:
         if counters:
             timings.device_name, utilization = counters
-            rounds.real_steps(_UTILIZATION_SECONDS)
+            rounds.real_steps(UTILIZATION_SECONDS)
             readings = []
             for _ in range(4):
-                rounds.real_steps(_UTILIZATION_SECONDS / 4)
+                rounds.real_steps(UTILIZATION_SECONDS / 4)
                 readings.append(utilization())
             timings.utilization = statistics.fmean(readings)
 

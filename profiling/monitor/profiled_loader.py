@@ -18,13 +18,13 @@ from dsource.inputs import open_inputs
 from dsource.nest import Element
 from dsource.pipeline.python.batches import Batches, RegeneratedBatches
 from dsource.pipeline.tfdata.hooks import watch_call_sites
-from dsource.profiling.consumers.base import StepTaker
 from dsource.profiling.measure.analysis import Samples, estimate
 from dsource.profiling.measure.feed import Survey
 from dsource.profiling.measure.profiler import DEFAULT_DURATION, Settings, name_of, report_on
-from dsource.profiling.measure.timing import ROUNDS, Timings
+from dsource.profiling.measure.timing import ROUNDS
 from dsource.profiling.measure.waste import LEAST_PAUSE, Training
 from dsource.profiling.probes import probe_for
+from dsource.profiling.rehearsal.loop_device import LoopDevice
 from dsource.profiling.rehearsal.read_ahead import HeldBatches, LoopRounds
 from dsource.profiling.results import Profile
 from dsource.reading import DEFAULT_TIMEOUT
@@ -72,6 +72,7 @@ class ProfiledLoader:
         self._epoch_starts: list[float] = []
         self._length: int | None = None
         self._batches: HeldBatches | None = None  # of the latest pass
+        self._device: LoopDevice | None = None  # found after the first steps
         self._only_pass: Iterator[Element] | None = None
         self._outcome: Profile | DsourceError | None = None
         self._early_outcome: Profile | DsourceError | None = None  # serves if no further pass comes
@@ -123,9 +124,13 @@ class ProfiledLoader:
         if batches.read():
             self._epoch_starts.append(time.perf_counter() - start)
         yield from self._rounds.warm_up(batches)
+        self._device = self._device or LoopDevice()
         while not batches.has_ended and not self.is_ready:
             # Here, and not after a round, so that the pass still has batches on which to watch the loader work.
             if self._has_enough():
+                yield from self._device.reading_utilization(batches)
+                if batches.has_ended:
+                    break
                 served = batches.count
                 self._finish()
                 was_cut_short = batches.has_ended and batches.count - served < min(served, _FEWEST_WATCHED)
@@ -167,7 +172,8 @@ class ProfiledLoader:
             self._outcome = DsourceError(f"The loader's stages could not be timed. {summary(error)}")
 
     def _report(self) -> Profile:
-        assert self._batches
+        assert self._batches and self._device
+        self._device.name_after(self._line)
         data, samples, example = self._loader, self._samples(), self._rounds.example
         if elements.is_py_dataset(data):
             data = RegeneratedBatches(data.__iter__)  # Only `fit` uses its workers.
@@ -182,12 +188,12 @@ class ProfiledLoader:
             else:
                 inputs.read_in_place(_ReadAhead(self._batches, self._rounds.most_held))
             first = Survey(self._epoch_starts[0], samples.lanes["input"][0], [example], None)
-            timings = Timings(samples)
+            timings = self._device.timings(samples, example)
             pause = statistics.median_low(samples.epoch_starts) - samples.input_time()
             if len(self._epoch_starts) > 1 and pause > LEAST_PAUSE:
                 timings.pause = pause
             settings = Settings(name=self._name, duration=self._duration, training=Training(line=self._line))
-            return report_on(inputs, probe, first, timings, StepTaker.loop_at(self._line), settings)
+            return report_on(inputs, probe, first, timings, self._device, settings)
 
 
 class _ReadAhead(Batches):

@@ -9,6 +9,7 @@ from dsource.machine import usable_cores
 from dsource.pipeline.kinds import Holds
 from dsource.pipeline.python.stage import PythonStage
 from dsource.profiling.consumers.base import StepTaker
+from dsource.profiling.consumers.frameworks import TORCH
 from dsource.profiling.measure.analysis import Block, Samples
 from dsource.profiling.measure.assemble import with_verdict
 from dsource.profiling.measure.profiler import Settings
@@ -19,6 +20,7 @@ from dsource.profiling.probes import Probe
 from dsource.profiling.probes.python.advice import Slowness, known_cure, less_work
 from dsource.profiling.probes.sampling import WAITS_BELOW, line_parts
 from dsource.profiling.rehearsal.fits import Fit
+from dsource.profiling.rehearsal.loop_device import LoopDevice
 from dsource.profiling.rehearsal.outcome import Outcome
 from dsource.profiling.rehearsal.parts import Place
 from dsource.profiling.rehearsal.record import Loop, Round, loops_in
@@ -40,13 +42,15 @@ class RehearsedLoop:
     """The `TimedLoop` of a fit. Its rounds count only as far as they are input and step."""
 
     def __init__(self, outcome: Outcome, fit: Fit) -> None:
-        self.taker = StepTaker.loop_at(fit.line)
         self.has_cold_cache = False
         self.wait_for_ranks = 0.0  # in each fetch
         self._outcome, self._fit = outcome, fit
         self._loop = outcome.forecaster.steadiest(fit.passes)
         self._rounds = outcome.forecaster.steady_rounds(self._loop) or self._loop.rounds
         self._found = outcome.rehearsal.trials.findings(self._loop)
+        self._device = self._found.device or LoopDevice()
+        self._device.name_after(fit.line)
+        self.taker: StepTaker = self._device
         self._costs = outcome.forecaster.costs_of(self._loop, self._rounds)
         self._waiting = statistics.fmean(round.fetch.seconds for round in self._rounds)
 
@@ -79,7 +83,13 @@ class RehearsedLoop:
             lanes = self._lanes(alone.samples.input_time())
         length = self.training.steps_per_epoch or alone.samples.batches_per_epoch
         samples = dataclasses.replace(alone.samples, lanes=alone.samples.lanes | lanes, batches_per_epoch=length)
-        timings = Timings(samples, pause=self._pause(samples.input_time()), compiling=self._found.compiling)
+        batches = [tap.kept[0] for tap in self._loop.taps if tap.is_data and tap.kept]
+        timings = self._device.timings(samples, batches[-1:])
+        timings.pause, timings.compiling = self._pause(samples.input_time()), self._found.compiling
+        if timings.copy_seconds and self._device.framework is TORCH:
+            # It copies in turn with its steps, where the others copy while the step before is running.
+            samples.lanes["host"] = lanes["dummy"]
+            samples.lanes["dummy"] = [_less(block, timings.copy_seconds) for block in lanes["dummy"]]
         if self._found.padded and self._found.padding:
             is_traced = self._outcome.rehearsal.facts[self._step_loop.key].is_traced
             remedy = padding_remedy(probe, lengths_to_compile(self._found.padded) if is_traced else [])
@@ -100,7 +110,7 @@ class RehearsedLoop:
             choke=None,
             machine=Machine(cores=usable_cores()),
         )
-        profile = with_verdict(profile, self.taker, Timings(Samples(lanes, [making])), settings.devices)
+        profile = with_verdict(profile, self.taker, self._device.timings(Samples(lanes, [making])), settings.devices)
         return self.with_own_choke(dataclasses.replace(profile, scaling=None))
 
     def with_own_choke(self, profile: Profile) -> Profile:
@@ -185,6 +195,11 @@ def _whole_seconds(round: Round) -> float:
 def _relative(values: Sequence[float]) -> list[float]:
     mean = statistics.fmean(values)
     return [value / mean if mean else 1.0 for value in values]
+
+
+def _less(block: Block, copy_seconds: float) -> Block:
+    """Return the steps without the copy of their batches, during which the device counted as busy."""
+    return _block([max(0.1 * step, step - copy_seconds) for step in block.steps], block.waits)
 
 
 def _block(steps: list[float], waits: list[float], cores: float = 0.0) -> Block:

@@ -52,7 +52,10 @@ _PATTERNS = {
         r"jax/_src/interpreters/ad\.py|:value_and_grad\.|torch/distributed/distributed_c10d|/multihost_utils"
     ),
     Kind.COMPILED: r"tensorflow/python/eager/polymorphic_function/|keras/src/backend/\w+/trainer.py:.*_(step|function)",
-    Kind.WAITING: r"jax/_src/array.py|:(block_until_ready|device_get)$|rehearsal/queued_work|cuda/.*:synchronize",
+    Kind.WAITING: (
+        r"jax/_src/array.py|:(block_until_ready|device_get)$|rehearsal/queued_work|cuda/.*:synchronize|"
+        r":_EagerTensorBase\._numpy$"
+    ),
     Kind.KERAS_CALL: r"keras/src/backend/\w+/trainer.py:\w*Trainer\.(fit|evaluate|predict)$",
     Kind.PROGRESS: r"/tqdm/.*:tqdm\.(update|refresh|close)",
 }
@@ -100,6 +103,15 @@ class Parts:
         return any(self.kind_of(code) & kind for code in sample.codes)
 
     def place_of(self, sample: Sample, setting: Setting) -> Place:
+        place, loop = self._place_of_stack(sample, setting), setting.loop
+        if not (sample.is_device_busy and loop and loop.steps) or setting.fixed:
+            return place
+        # While the device works through its queue, a line costs nothing, or only waits for it, as `.to(device)` does.
+        if place.part in ("input", "loop", "callback") and not self.shows(sample, Kind.FORWARD):
+            return Place("step", loop.line)
+        return place
+
+    def _place_of_stack(self, sample: Sample, setting: Setting) -> Place:
         stack = _Stack(sample, [self.kind_of(code) for code in sample.codes], self._sources)
         if setting.is_start_up:
             return Place("start-up", stack.line)

@@ -21,6 +21,7 @@ class Sample(NamedTuple):
     offsets: tuple[int, ...]
     seconds: float  # since the sample before
     is_fine: bool
+    is_device_busy: bool = False  # with steps that were queued earlier
 
 
 @dataclass(eq=False, slots=True)

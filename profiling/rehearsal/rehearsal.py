@@ -76,12 +76,12 @@ class Rehearsal:
         self.fetching: Tap | None = None
         self.claims = 0
         self.thread = self._script_thread = threading.get_ident()
-        self._pacing, self._queued = Pacing(plan), QueuedWork()
+        self._pacing, self.queued = Pacing(plan), QueuedWork()
         self.trials = TrialSchedule(self._pacing)
         self.outlook = Outlook(self.sources, plan, host.later_code)
         self._evaluations = Evaluations(self.parts, self.outlook, trusts_samples=not plan.has_ranks)
         self._watchdog = Watchdog(plan, self.timeline, self.parts, self.outlook)
-        self._sampler = Sampler(self.timeline, self.thread, self._watch)
+        self._sampler = Sampler(self.timeline, self.thread, self.queued, self._watch)
         self._counted: dict[Hashable, float | None] = {}
         self._earlier_threads: set[threading.Thread] = set()  # as those of a notebook's kernel
         self._thresholds = gc.get_threshold()
@@ -157,9 +157,11 @@ class Rehearsal:
             return True
         if len(loop.rounds) == 1:
             self._stop_if_last(loop)
-            self._queued.wait()
+            self.queued.wait()
         else:
-            self._queued.keep_short()
+            if loop.trains:
+                self.queued.watch()
+            self.queued.keep_short()
         is_ripe = self._pacing.is_ripe(loop, self.timeline.clock())
         if is_ripe and self._pacing.awaits_block(loop):
             return True
@@ -184,7 +186,7 @@ class Rehearsal:
         round.is_trial = self.trials.has_touched(loop)
 
     def cut(self, loop: Loop, count: Counter | None = None) -> None:
-        self._queued.wait()
+        self.queued.wait()
         self.has_meddled = loop.is_cut = True
         self._pacing.note_cut(loop)
         if loop.length is None and count:
@@ -206,7 +208,7 @@ class Rehearsal:
         elif isinstance(error, Exception) and loop.trains and not self.outlook.may_catch_errors():
             self.end(Ending("failed", loop.line, error))
         if error is None and (loop.trains or loop.is_evaluation) and len(loop.rounds) > _RARE_PERIOD:
-            self._queued.wait()
+            self.queued.wait()
         loop.has_tail = not loop.is_ending
         self.timeline.close(loop)
         pace = self._pacing.paces.pop(loop, None)
@@ -286,7 +288,7 @@ class Rehearsal:
             check.runs += 1
             self._pacing.runs[block.site] += 1
         if self.has_begun and (check is None or (check.period or _NEVER) > _RARE_PERIOD):
-            self._queued.wait()  # What the steps have queued is theirs.
+            self.queued.wait()  # What the steps have queued is theirs.
         block.lines = user_lines(sys._getframe())
         self.timeline.open_block(block)
 

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from dsource.profiling.rehearsal.queued_work import QueuedWork
 from dsource.profiling.rehearsal.record import Sample
 from dsource.profiling.rehearsal.timeline import Timeline
 from dsource.usercode import collector_paused
@@ -21,10 +22,10 @@ _PLENTY = 500
 
 
 class Sampler:
-    def __init__(self, timeline: Timeline, thread: int, on_sample: Callable[[], None]) -> None:
+    def __init__(self, timeline: Timeline, thread: int, queued: QueuedWork, on_sample: Callable[[], None]) -> None:
         self.thread = thread
         self.is_fine = False
-        self._timeline, self._on_sample = timeline, on_sample
+        self._timeline, self._queued, self._on_sample = timeline, queued, on_sample
         self._usual_switch = sys.getswitchinterval()
         self._is_stopped = False
 
@@ -63,4 +64,5 @@ class Sampler:
                 offsets.append(frame.f_lasti)
                 frame = frame.f_back
         if codes and not self._is_stopped:
-            current.samples.append(Sample(tuple(reversed(codes)), tuple(reversed(offsets)), seconds, is_fine))
+            is_busy = self._queued.is_running()
+            current.samples.append(Sample(tuple(reversed(codes)), tuple(reversed(offsets)), seconds, is_fine, is_busy))

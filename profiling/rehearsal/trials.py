@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from dsource import elements
 from dsource.nest import Element
+from dsource.profiling.consumers.devices import UTILIZATION_SECONDS
 from dsource.profiling.measure.analysis import mean_step
 from dsource.profiling.measure.compiling import TRACED_APART, Compiling, has_many_shapes, seconds_per_compile
 from dsource.profiling.measure.padding import Padded, find_padding
@@ -21,6 +22,7 @@ from dsource.profiling.measure.waste import sure_saving
 from dsource.profiling.rehearsal.batches import map_arrays, quick_shapes, with_new_containers, without_index
 from dsource.profiling.rehearsal.eager_steps import computing_time, timing_tensorflow_ops
 from dsource.profiling.rehearsal.iterables import Rank
+from dsource.profiling.rehearsal.loop_device import LoopDevice
 from dsource.profiling.rehearsal.queued_work import QueuedWork
 from dsource.profiling.rehearsal.read_ahead import LoopRounds
 from dsource.profiling.rehearsal.record import StepFacts
@@ -45,19 +47,24 @@ class Findings:
     compiling: Compiling | None = None
     computing: float | None = None  # what is left of an eager round without Python and the calling of each operation
     compiled_round: float | None = None  # the time of a round whose shapes are not new
+    device: LoopDevice | None = None
 
 
 class Trials:
     """The trials for one loop. Its passes may end in the middle of one, which then goes on in the next."""
 
     def __init__(self, tap: Tap, facts: StepFacts, seconds: float, usual_round: float) -> None:
-        self.found = Findings()
+        device = LoopDevice()
+        self.found = Findings(device=device)
         self.may_break_step = False  # the batch in hand is one that the step has never been meant to take
         self._seconds, self._queued = seconds, QueuedWork()
         self._rounds = LoopRounds(seconds / 12)
         self._deadline = time.perf_counter() + 0.8 * seconds + 20 * usual_round
         switches = [switch for switch in facts.switches if switch.turn]
         self._waiting: list[Trial] = [functools.partial(self._without, switch) for switch in switches]
+        if device.has_own_memory:
+            self._waiting.insert(0, lambda tap: device.reading_utilization(tap.held))
+            self._deadline += 2 * UTILIZATION_SECONDS
         if facts.eager and facts.eager.eager_library == "TensorFlow" and not switches:
             self._waiting.append(self._op_by_op)
         if tap.is_data:

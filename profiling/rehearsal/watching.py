@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 
-from dsource.patches import Patches
+from dsource.patches import Function, Patches
 from dsource.pipeline.loader import Workspace
 from dsource.pipeline.tfdata.guard import guarded
 from dsource.profiling.rehearsal import hooks
@@ -26,12 +26,18 @@ def watching(rehearsal: Rehearsal) -> Iterator[Callable[[int, FrameType], bool |
     """
     own_loops = OwnLoops(rehearsal)
     steps = StepWatcher(rehearsal, own_loops.watch_again)
+
+    def begin_capture(original: Function, /, *args: object, **kwargs: object) -> object:
+        rehearsal.queued.stop_watching()  # A question to CUDA from any other thread would spoil the graph.
+        return original(*args, **kwargs)
+
     with guarded(Workspace(Path(tempfile.mkdtemp()))), contextlib.closing(Patches()) as patches:
         hooks.listeners.append(own_loops)
         patches.callback(hooks.listeners.clear)
         patches.callback(rehearsal.finish)
         watch_loaders(patches, LoaderLoops(rehearsal).on_open)
         watch_steps(patches, steps.on_step)
+        patches.wrap("torch:cuda.CUDAGraph.capture_begin", begin_capture)
         for trainer in (keras_fit, lightning_fit, hugging_face, optuna_study):
             trainer.watch(patches, rehearsal)
         yield steps.is_making_batch

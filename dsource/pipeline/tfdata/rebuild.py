@@ -12,7 +12,11 @@ from dsource.patches import patched
 from dsource.pipeline.tfdata.hooks import set_site
 from dsource.pipeline.tfdata.stage import TfStage, stored_arguments
 
-_STOCK_MODULES = ("tensorflow.python.data.ops.", "tensorflow.python.data.experimental.ops.cardinality")
+_STOCK_MODULES = (
+    "tensorflow.python.data.ops.",
+    "tensorflow.python.data.experimental.ops.cardinality",
+    "tensorflow.python.data.experimental.ops.prefetching_ops",
+)
 _PARALLEL_CLASSES = {"map": map_op._ParallelMapDataset, "interleave": interleave_op._ParallelInterleaveDataset}
 
 
@@ -88,6 +92,8 @@ def _input_arguments(stage: TfStage, inputs: Sequence[tf.data.Dataset]) -> dict[
             return {"selector_input": inputs[0], "data_inputs": list(inputs[1:])}
         case "with_options":
             return {"input_dataset": inputs[0], "options": tf.data.Options().merge(stage.node._options_attr)}
+        case "copy_to_device":
+            return {"input_dataset": inputs[0], "source_device": stage.node._source_device_string}
         case "ignore_errors":
             return {"input_dataset": inputs[0], "log_warning": False}
     return {"input_dataset": inputs[0]}

@@ -14,6 +14,7 @@ from dsource.elements import is_a, to_numpy
 from dsource.nest import Element
 from dsource.pipeline.construction import Caller, Made
 from dsource.pipeline.python.batches import Batches
+from dsource.profiling.consumers.frameworks import TORCH, started
 from dsource.profiling.tuning.changes import REMADE
 from dsource.profiling.tuning.loaders import torch_workers
 from dsource.profiling.tuning.loaders.knobs import IN_PROCESSES, Knobs, Ladder, Step, Values, call_of, counts_above
@@ -320,6 +321,9 @@ def gpu() -> str | None:
     """Return the device to which PyTorch would copy batches, if pinned memory matters to it."""
     import torch
 
+    # A script may only borrow PyTorch's loader, and train with another framework that needs the GPU's memory.
+    if any(framework.accelerators_in_use() for framework in started() if framework is not TORCH):
+        return None
     return "cuda" if torch.cuda.is_available() else None
 
 

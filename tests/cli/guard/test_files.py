@@ -34,6 +34,22 @@ def test_a_writer_that_the_guard_has_never_heard_of(guarded):
     assert ("There is no overlay here" in done.stderr) == (guarded.level == "syscalls")
 
 
+def test_a_thread_may_name_itself_as_those_of_cuda_do(guarded):
+    script = """
+        import ctypes, threading
+        libc, path = ctypes.CDLL(None), f"/proc/self/task/{threading.get_native_id()}/comm"
+        def name_thread():
+            descriptor = libc.open(path.encode(), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+            assert libc.write(descriptor, b"cuda-EvtHandlr", 14) == 14 and libc.close(descriptor) == 0
+            assert open("/proc/thread-self/comm").read().strip() == "cuda-EvtHandlr"
+        name_thread()
+        train(name_thread)
+    """
+    done = guarded.run(script)
+    assert (done.status, done.changed) == (0, set()), done.stderr
+    assert "failed" not in done.stdout and "kept your code" not in done.stderr
+
+
 SOUND = """
     import glob, pathlib, shutil, sqlite3, subprocess, tempfile
     import h5py, pyarrow as pa, pyarrow.parquet as pq

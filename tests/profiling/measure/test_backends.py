@@ -99,6 +99,16 @@ def test_a_model_that_does_not_fit_is_an_error_and_is_unharmed():
     assert state_of(model) == before
 
 
+def test_running_out_of_memory_is_not_blamed_on_the_data():
+    def allocate(*_):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9663676416 bytes.")
+
+    model = small_model()
+    model.train_step = allocate
+    with pytest.raises(DsourceError, match=r"^The step ran out of memory\. Use a smaller batch"):
+        profile([BATCH] * 3, model, duration=0.2)
+
+
 def test_a_model_that_the_command_builds_can_train(tmp_path):
     data, report = tmp_path / "data.py", tmp_path / "report.json"
     data.write_text("import numpy\ndef batches(): return [(numpy.ones((8, 4), 'float32'), numpy.arange(8))] * 9")
@@ -163,3 +173,47 @@ print(profile([(numpy.ones((2, 2)), numpy.ones((2, 1)))] * 9, model, duration=0.
     environment = os.environ | {"KERAS_BACKEND": backend}
     output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
     assert output.strip() == backend
+
+
+CONSUMER = """
+import keras, numpy, threading
+from dsource.modes import Mode
+from dsource.pipeline.python.batches import Batches
+from dsource.profiling import profile
+model = keras.Sequential([keras.Input((37,)), keras.layers.Dense(41)])
+model.compile("adam", "mse")
+batch = keras.ops.ones((2, 37)), keras.ops.ones((2, 41))
+before = model.get_weights()
+"""
+ON_BACKEND = {
+    "jax": """
+import jax
+from dsource.profiling.consumers.on_jax import JaxConsumer
+consumer = JaxConsumer(model, Mode.TRAIN, "cpu:0")
+with consumer.borrowing():
+    (fed,) = consumer.feed(Batches([list(batch)]))
+    assert fed[0] is batch[0] and consumer.is_placed(fed)
+    for _ in range(3):
+        consumer.step(fed)
+    assert sum(array.shape == (37, 41) for array in jax.live_arrays()) == 3, "the kernel, and Adam's two"
+    consumer.synchronize()
+    assert (model.get_weights()[0] != before[0]).any()
+""",
+    "torch": """
+from dsource.profiling.consumers.on_torch import TorchConsumer
+assert "non_blocking" not in TorchConsumer.prefetch_advice
+assert next(iter(TorchConsumer(model, Mode.TRAIN, "cpu:0").feed(Batches([batch]))))[0] is batch[0]
+threads, step = set(), model.train_step
+model.train_step = lambda batch: threads.add(threading.current_thread().name) or step(batch)
+profile([batch] * 9, model, duration=0.1)
+assert threads == {"MainThread"}, "fit's steps pay for the main thread's heap"
+""",
+}
+
+
+@pytest.mark.parametrize("backend", ON_BACKEND)
+def test_steps_hold_their_state_and_batches_as_in_fit(backend, tmp_path):
+    if not importlib.util.find_spec(backend):
+        pytest.skip(f"{backend} is not installed")
+    code = f"{CONSUMER}{ON_BACKEND[backend]}assert (model.get_weights()[0] == before[0]).all()"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"KERAS_BACKEND": backend}, check=True)

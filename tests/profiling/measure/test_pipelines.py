@@ -63,7 +63,9 @@ def test_the_slow_map_is_named_with_its_line_and_its_time(build):
     assert choke.parts[0].name == "time.sleep(0.01)"
     stage = result.stages[choke.stage_id]
     assert stage.own_ms >= 4 * 10
-    assert stage.load_ms >= stage.own_ms / stage.parallelism * 0.99 or build is interleaved
+    # An interleave also starts on the shards that come next, in further threads.
+    calls_at_once = {fused: [2], interleaved: range(2, 9)}.get(build, [1])
+    assert round(stage.own_ms / stage.load_ms, 2) in calls_at_once
     assert (stage.elements, stage.bytes) == pytest.approx((4, 32))
     assert stage.inner == (build in (interleaved, flattened))
     assert [each.feeds for each in result.stages].count(None) == 1

@@ -68,6 +68,7 @@ def rehearse(tmp_path_factory, monkeypatch):
             now[0] += seconds
             frames = list(frames_from(sys._getframe(1)))[::-1]
             sample = Sample(tuple(f.f_code for f in frames), tuple(f.f_lasti for f in frames), seconds, False)
+            sample = sample._replace(is_device_busy=rehearsal.queued.is_running())
             rehearsal.timeline.current.samples.append(sample)
 
         namespace = {"spend": spend, "optax": optax, "now": lambda: now[0], "__name__": "script"}
