@@ -2,7 +2,9 @@
 
 Each verdict is held against the GPU's own utilization (nvidia-ml-py) and against a run of `fit` with no profiler.
 The data is NumPy, so TensorFlow is needed only as a backend. On JAX and PyTorch, `dsource profile` is also run on
-own_loop.py, starved and fed, which has no `fit` and imports neither Keras nor TensorFlow.
+own_loop.py, which has no `fit` and imports neither Keras nor TensorFlow: its account must put the time where runs
+without a profiler do, though the steps are queued. `dsource tune` must prove a patch for starved_fit.py, which takes
+three processes on the one GPU.
 
 On TensorFlow and JAX it also checks private training: that one example moves the clipped sum by the clip norm, and how
 long a step takes. Name an interpreter that has Opacus to time that beside it, on the same device.
@@ -32,7 +34,8 @@ from dsource.profiling import profile
 from dsource.profiling.consumers.devices import choose_device, gpu_counters, on_device
 
 FIT_SECONDS = 4.0
-PARTS = ("verdicts", "bound", "steps")
+USERS_ENVIRONMENT = dict(os.environ)
+PARTS = ("verdicts", "account", "tune", "bound", "steps")
 OPACUS_MODES = ("ghost", "hooks", "ew", "functorch")
 
 
@@ -100,23 +103,46 @@ def unprofiled(model, data, steps, utilization):
     return (long - short) / steps * 1000, statistics.fmean(readings[len(readings) // 2 :])
 
 
-def own_loops_hold(library, kind):
-    """Profile own_loop.py starved and fed, and hold each result against the same loop with no profiler."""
+def output(*arguments):
+    """What a Python prints that has the user's own settings for the GPU's memory, and not this script's."""
+    return subprocess.check_output([sys.executable, *map(str, arguments)], env=USERS_ENVIRONMENT)
 
-    def output(*command):
-        return subprocess.check_output([sys.executable, *map(str, command)])
 
+def accounts_hold(library, kind):
+    """Profile own_loop.py, and hold each verdict and account against the same loop with no profiler."""
     script, held = Path(__file__).with_name("own_loop.py"), True
-    for case, delay, verdict in [("loop, starved", 0.2, "input-bound"), ("loop, fed", 0, "compute-bound")]:
-        arguments = [library, kind, delay]
-        report = json.loads(output("-m", "dsource.cli", "profile", script, "--json", "-", "--", *arguments, 100))
-        real_ms = report["step_ms"]["real"]
-        ratio = float(output(script, *arguments, max(10, round(FIT_SECONDS * 1000 / real_ms)))) / real_ms
-        right = report["verdict"] == verdict and abs(ratio - 1) <= 0.1
+    fed_ms = float(output(script, library, kind, 0, 50))
+    print(f"{'own loop':<22} {'verdict':<14} {'step share':>10} {'true':>5} {'throughput / unprofiled':>23}")
+    for case, delay_in_steps, options in [
+        ("starved", 4, []),
+        ("fed", 0, []),
+        ("fed, waits each step", 0, ["waits"]),
+        ("hidden by the queue", 0.5, []),
+    ]:
+        arguments = [library, kind, delay_in_steps * fed_ms / 1000]
+        report = json.loads(output("-m", "dsource", "profile", script, "--json", "-", "--", *arguments, 9999, *options))
+        real_ms, machine = report["step_ms"]["real"], report["machine"]
+        plain_ms = float(output(script, *arguments, max(10, round(FIT_SECONDS * 1000 / real_ms)), *options))
+        training = [row for row in report["account"] if row["part"] not in ("start-up", "compile")]
+        share = sum(row["share"] for row in training if row["part"] == "step") / sum(row["share"] for row in training)
+        true_share = min(1.0, fed_ms / plain_ms) if delay_in_steps else 1.0
+        right = abs(share - true_share) <= 0.1 and abs(plain_ms / real_ms - 1) <= 0.1
+        right &= report["verdict"] == ("compute-bound" if true_share > 0.9 else "input-bound")
+        if kind == "gpu":
+            right &= None not in (machine["device_utilization"], machine["device_peak_bytes"], report["copy"])
         held &= right
-        row = f"{case:<14} {report['verdict']:<14} {report['stall_fraction']:5.2f} {'':>11} {ratio:23.2f}"
+        row = f"{case:<22} {report['verdict']:<14} {share:10.2f} {true_share:5.2f} {plain_ms / real_ms:23.2f}"
         print(row, "ok" if right else "FAILED", flush=True)
     return held
+
+
+def tune_holds():
+    report = json.loads(output("-m", "dsource", "tune", Path(__file__).with_name("starved_fit.py"), "--json", "-"))
+    if not report["diff"]:
+        print("tune proved no patch:", report["why_no_diff"], "FAILED", flush=True)
+        return False
+    print(f"tune proved a patch that reads {report['gain']:.1f}× as fast", "ok", flush=True)
+    return True
 
 
 def cancelling_terms():
@@ -198,8 +224,6 @@ def verdicts_hold(device):
             held &= right
             row = f"{case:<14} {result.verdict:<14} {result.stall_fraction:5.2f} {busy:11.2f} {ratio:23.2f}"
             print(row, "ok" if right else "FAILED", flush=True)
-    if keras.backend.backend() != "tensorflow":
-        held &= own_loops_hold(keras.backend.backend(), device.partition(":")[0])
     return held
 
 
@@ -213,6 +237,10 @@ def main(arguments):
         print("This is a rehearsal, not a GPU result.")
     if "verdicts" in arguments.only:
         held &= verdicts_hold(device)
+    if "account" in arguments.only and keras.backend.backend() != "tensorflow":
+        held &= accounts_hold(keras.backend.backend(), device.partition(":")[0])
+    if "tune" in arguments.only:
+        held &= tune_holds()
     if keras.backend.backend() == "torch":
         print("Private training is not checked: it needs the TensorFlow or JAX backend.")
         return 0 if held else 1

@@ -1,6 +1,7 @@
 """A training loop in plain JAX or PyTorch, which gpu_check.py profiles. Run by itself, it prints a step's milliseconds.
 
-Usage: python benchmarks/own_loop.py jax|torch cpu|gpu SECONDS_TO_MAKE_A_BATCH STEPS
+Usage: python benchmarks/own_loop.py jax|torch cpu|gpu SECONDS_TO_MAKE_A_BATCH STEPS [waits]
+With `waits`, each step is followed by reading a number from the device, as for a log.
 """
 
 import itertools
@@ -66,6 +67,8 @@ def torch_step():
 step, wait = {"jax": jax_step, "torch": torch_step}[library]()
 for number, batch in enumerate(batches()):
     step(batch)
+    if sys.argv[5:] == ["waits"]:
+        wait()
     assert not {"tensorflow", "keras"} & sys.modules.keys(), "An own loop must need neither."
     if number == WARM_UP:
         wait()

@@ -13,7 +13,8 @@ _GROUP_SECONDS, _LARGEST_GROUP = 0.02, 64
 class QueuedWork:
     """What JAX, PyTorch and TensorFlow have queued on their devices, in those of them that have started."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._clock, self._counts_as_running_until = clock, 0.0
         self._arrays: list[Element] = []
         self._queues: dict[Framework, Callable[[], bool]] = {}
         self._group, self._steps_left = 1, 0
@@ -25,8 +26,17 @@ class QueuedWork:
             framework.wait()
         self._arrays, self._steps_left = [], 0
 
+    def finish_first_step(self) -> None:
+        """Wait, so that its warming up is not the second step's. It would have hidden what the loop does next."""
+        start = self._clock()
+        self.wait()
+        end = self._clock()
+        self._counts_as_running_until = end + (end - start)
+
     def is_running(self) -> bool:
         """Return whether a device is at work on the steps that `watch` has seen. One other thread may ask."""
+        if self._clock() < self._counts_as_running_until:
+            return True
         return any(is_busy() for is_busy in self._queues.values())
 
     def watch(self) -> None:

@@ -76,7 +76,7 @@ class Rehearsal:
         self.fetching: Tap | None = None
         self.claims = 0
         self.thread = self._script_thread = threading.get_ident()
-        self._pacing, self.queued = Pacing(plan), QueuedWork()
+        self._pacing, self.queued = Pacing(plan), QueuedWork(clock)
         self.trials = TrialSchedule(self._pacing)
         self.outlook = Outlook(self.sources, plan, host.later_code)
         self._evaluations = Evaluations(self.parts, self.outlook, trusts_samples=not plan.has_ranks)
@@ -155,12 +155,12 @@ class Rehearsal:
             loop.is_evaluation = self._evaluations.is_one(loop, has_begun=self.has_begun)
         if not (loop.trains or loop.is_evaluation) or not loop.rounds:
             return True
+        if loop.trains:
+            self.queued.watch()
         if len(loop.rounds) == 1:
             self._stop_if_last(loop)
-            self.queued.wait()
+            self.queued.finish_first_step()
         else:
-            if loop.trains:
-                self.queued.watch()
             self.queued.keep_short()
         is_ripe = self._pacing.is_ripe(loop, self.timeline.clock())
         if is_ripe and self._pacing.awaits_block(loop):

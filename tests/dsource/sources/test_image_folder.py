@@ -61,6 +61,7 @@ def test_every_kind_of_file_shows_the_same_picture(tmp_path, epoch, channels):
         "deep.png": (Image.fromarray(pixels.astype(np.uint16) * 257), {}),
         "really-png.jpg": (colour, {"format": "PNG"}),
         "no-suffix": (colour, {"format": "JPEG"}),
+        "a.avif": (colour, {"quality": 100, "subsampling": "4:4:4"}),
         "a.webp": (colour, {"lossless": True}),
         "a.BMP": (colour, {}),
         "large.jpg": (colour.resize((480, 320), Image.Resampling.NEAREST), {}),
