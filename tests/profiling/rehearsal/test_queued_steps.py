@@ -91,7 +91,9 @@ def gpu(monkeypatch):
 )
 def test_the_time_in_which_the_device_is_busy_is_the_steps(gpu, rehearse, read, before, after, expected):
     found = rehearse(LOOP.format(read=read, before=before, after=after))
-    assert {part: seconds for part, seconds in found.parts.items() if seconds > 1} == pytest.approx(expected, rel=0.04)
+    # Nothing is queued ahead of an epoch's first step, whose samples count for a little.
+    parts = dict.fromkeys(["input", "loop"], 0)
+    assert parts | found.parts == pytest.approx(parts | expected, abs=5)
 
 
 def has_the_devices_figures(result):
