@@ -42,13 +42,20 @@ class Contention:
         self.quiet_runs: collections.Counter[object] = collections.Counter()  # by line
         self.drawing_lines: set[object] = set()
         self.turns = 0
-        self._locks: dict[int, threading.Lock] = {}
+        self._locks: dict[tuple[int, str], threading.Lock] = {}
         self._thread = threading.local()
 
     @property
     def turn(self) -> threading.Lock:
-        """The lock of this process. A forked copy of another's may be held for ever."""
-        return self._locks.setdefault(os.getpid(), threading.Lock())
+        return self._lock("turn")
+
+    def trace_with(self, function: Any) -> None:
+        with self._lock("tracing"):  # Python 3.11 refuses two threads that set theirs at once.
+            sys.settrace(function)
+
+    def _lock(self, purpose: str) -> threading.Lock:
+        """Return that of this process. A forked copy of another's may be held for ever."""
+        return self._locks.setdefault((os.getpid(), purpose), threading.Lock())
 
     def run(self, example: object, function: Callable[..., T], *args: object) -> T:
         """Return `function(*args)`. The `repr` of `example` decides its draws."""
@@ -57,11 +64,11 @@ class Contention:
         call, earlier = _Call(self, zlib.crc32(repr(example).encode())), sys.gettrace()
         self._thread.is_inside = True
         call.reach(None)
-        sys.settrace(call.on_call)
+        self.trace_with(call.on_call)
         try:
             return function(*args)
         finally:
-            sys.settrace(earlier)
+            self.trace_with(earlier)
             call.end_turn()
             self._thread.is_inside = False
 
@@ -115,7 +122,7 @@ class _Call:
         elif event == "return" and frame.f_back:
             self.reach((frame.f_back.f_code, frame.f_back.f_lasti, "resumed"))
         if not (self._pauses_left or self._states):
-            sys.settrace(None)
+            self._shared.trace_with(None)
         return self._on_line
 
     def reach(self, line: object) -> None:

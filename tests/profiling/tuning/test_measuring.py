@@ -8,7 +8,7 @@ import tensorflow as tf
 from dsource.profiling.tuning.observations import Observation, difference
 from dsource.profiling.tuning.reader import Reader, Reading
 from dsource.profiling.tuning.settings import budget_in_bytes
-from dsource.profiling.tuning.speeds import Timing, contest, measure_speeds, verdict
+from dsource.profiling.tuning.speeds import Speed, Timing, Trainer, contest, measure_speeds, verdict
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,20 @@ from dsource.profiling.tuning.speeds import Timing, contest, measure_speeds, ver
 )
 def test_a_win_must_stand_out_from_noise(gains, expected):
     assert verdict(gains) is expected
+
+
+@pytest.mark.parametrize(
+    ("after", "wins"),
+    [((5, 9), True), ((5, 10), True), ((5, 13), False), ((10, 8), True), ((9.9, 9.9), False)],
+)
+def test_a_fix_wins_end_to_end_or_on_the_input_without_losing_there(after, wins):
+    assert Speed(*after).beats(Speed(10, 10)) == wins
+
+
+def test_the_rest_of_training_counts_end_to_end():
+    trainer = Trainer(consumer=None, step_ms=0, rest_ms=6)
+    before, after = measure_speeds([lambda *_: Timing(10.0), lambda *_: Timing(2.0)], 1, trainer)
+    assert after.gains_over(before) == (5, 2)
 
 
 def test_contest_stops_once_the_answer_is_clear():

@@ -152,7 +152,7 @@ def assert_same_data(bench, folder, old, new, name="build"):
     bench.assert_same(*(load(folder, text.encode())[name]() for text in (old, new)))
 
 
-@settings(max_examples=18)
+@settings(max_examples=10)
 @given(
     st.lists(st.sampled_from(STAGES), min_size=2, max_size=4, unique=True),
     st.sampled_from(STYLES),

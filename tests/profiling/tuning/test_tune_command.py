@@ -1,6 +1,10 @@
+import contextlib
 import dataclasses
+import importlib.util
 import json
 import os
+import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,12 +12,15 @@ import pytest
 from click.testing import CliRunner
 from rich.console import Console
 
+from dsource import Mode
 from dsource.cli.main import main
 from dsource.profiling import load_report
 from dsource.profiling.render.tuning import headline, render_tuning
 from dsource.profiling.reports.profile import Waste
-from dsource.profiling.tuning import conclusions, tuner
+from dsource.profiling.tuning import conclusions, proof, tuner
+from dsource.profiling.tuning.patcher import Script
 from dsource.profiling.tuning.proof import NotProved, Proof, WrongPatch
+from dsource.profiling.tuning.source.patch import Patch
 from dsource.profiling.tuning.speeds import Speed
 
 SCRIPT = """\
@@ -189,6 +196,72 @@ def test_the_patch_runs_in_fresh_processes_and_is_applied_through_a_link(tmp_pat
     assert Path("real.py").read_bytes().startswith(old[: old.index(b"    ds = tf")])
     assert not Path("starts.log").exists()
     assert not Path("best.keras").exists()
+
+
+WAITING = """\
+import time
+import torch, yaml
+
+config = {"workers": 0} | yaml.safe_load(open("run.yaml"))
+
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        time.sleep(0.03)
+        return torch.full((2,), float(index)) + torch.rand(2), index
+
+
+loader = torch.utils.data.DataLoader(Rows(), batch_size=4, shuffle=True, num_workers=config["workers"])
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.0)
+matching = 0
+for epoch in range(5):
+    for x, y in loader:
+        model(x).mean().backward()
+        optimizer.step()
+        matching += int((x[:, 0].floor() == y).sum())
+torch.save(model.state_dict(), "best.pt")
+print(loader.num_workers > 0, matching)
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+def test_a_real_apply_from_end_to_end(tmp_path):
+    """Nothing is faked. The examples only wait, so workers win on any machine."""
+
+    def run(*arguments):
+        done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    (tmp_path / "train.py").write_text(WAITING)
+    (tmp_path / "run.yaml").write_text("workers: 0  # few\n")
+    found = json.loads(run("-m", "dsource.cli", "tune", "train.py", "--apply", "--duration", "15s", "--json", "-"))
+    assert found["applied"], found
+    assert re.fullmatch(r"workers: [1-9]  # few\n", (tmp_path / "run.yaml").read_text())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["run.yaml", "train.py"]
+    assert run("train.py") == "True 80\n"
+
+
+def test_a_patch_that_something_overrides_is_not_proved():
+    class Unchanged:
+        def send(self, question):
+            assert question[0] == "present"
+
+        def poll(self, seconds):
+            return True
+
+        def recv(self):
+            return {("num_workers", 0)}
+
+    facts = {"texts": {}, "made": [], "folder": Path(), "load_seconds": 0, "load_bytes": 0}
+    script = Script(**facts, start=lambda texts: contextlib.nullcontext(Unchanged()))
+    options = {"trainer": None, "seconds": 1, "timeout": 1, "reorder": False, "only_caches": False}
+    with pytest.raises(WrongPatch, match="still does not give the loader `num_workers=2`"):
+        proof.prove(Patch(()), script, Mode.TRAIN, wanted={"num_workers": 2}, **options)
 
 
 def test_the_commands_own_process_leaves_gpu_memory_to_the_proofs(tune, monkeypatch):
