@@ -67,7 +67,8 @@ class Watched:
             self.try_reading_twice(by_index)
         holder = holder_of(loader)
         samplers = [getattr(loader, name, None) for name in ("sampler", "batch_sampler")]
-        self._before_training[id(holder)] = holder, Holdings(holder, *samplers)
+        if id(holder) not in self._before_training:  # A later loader over the same data set only validates.
+            self._before_training[id(holder)] = holder, Holdings(holder, *samplers)
 
     def try_reading_twice(self, data: ByIndex) -> None:
         is_ready_made = hasattr(data.holder, "get_examples") and is_library_object(data.holder)

@@ -139,7 +139,7 @@ def test_a_score_on_the_training_set_is_no_finding(run, tmp_path):
     script = LOOP.replace("TensorDataset(x[START:], y[START:])", "rows").replace("BEFORE", "sampler.set_epoch(epoch)")
     (tmp_path / "train.py").write_text(script.replace("INSIDE", "pass"))
     result = run("train.py", "--json", "-")
-    assert (result.exit_code, alarms(result)) == (0, [("split-leak", 8)])
+    assert (result.exit_code, alarms(result)) == (0, [("split-leak", 6)])
 
 
 def test_a_loop_with_no_loader_still_has_its_loss_checked(run, tmp_path):
