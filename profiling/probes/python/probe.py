@@ -47,6 +47,8 @@ _TINY_MS = 0.02
 # The share of a pause that a line must take to be blamed for it.
 _MOST_OF_A_PAUSE = 0.3
 _FEWEST_SAMPLES = 20
+# Taking a batch over from a worker costs about 0.3 ms, so workers gain nothing on one that is quicker than this.
+_WORTH_A_WORKER_MS = 0.6
 SET_UP_ONCE = "This runs before each epoch's first batch. Do it once, outside the epoch, and keep the result."
 
 
@@ -79,6 +81,7 @@ class PythonProbe(Probe):
         self._recording = Recording()
         self._samples: list[Sample] = []
         self._more_parallel: list[str] = []
+        self._is_too_quick_for_workers = False
 
     def count_examples(self, observed: int | None) -> int | None:
         if self.loader.is_one_shot:
@@ -88,6 +91,8 @@ class PythonProbe(Probe):
         return examples_per_epoch(self.loader.root)
 
     def blame(self, seconds: float, alone: InputTime) -> Blame:
+        has_workers = any(stage.traits.holds is Holds.BUFFER for stage in self.root.walk())
+        self._is_too_quick_for_workers = alone.ms < _WORTH_A_WORKER_MS and not has_workers
         settle = 0.0
         # Threads that fill a large buffer look busy for a while, whichever stage is the slowest.
         if any(stage.threads > 1 and "buffer_size" in stage.arguments for stage in self.root.walk()):
@@ -208,7 +213,7 @@ class PythonProbe(Probe):
         source = line and source_line(*line)
         slow = Slowness(stage, cause, source or "", function or "")
         owner = self._owner_of(stage)
-        self._more_parallel = owner.parallel_advice(slow)
+        self._more_parallel = [] if self._is_too_quick_for_workers else owner.parallel_advice(slow)
         advice = [*known_cure(slow), *self._more_parallel, *owner.cheaper_advice(slow)]
         choke = Choke.at(report, cause, parts_of(samples, by_cpu=by_cpu), tuple(advice[:3]))
         if line:
@@ -253,6 +258,8 @@ class PythonProbe(Probe):
         return Remedy(self.shaping_line(stage), self.padding_advice(stage, lengths))
 
     def advise_overlap(self, advice: Sequence[str], *, competes: bool) -> tuple[str, ...]:
+        if not competes and (self._is_too_quick_for_workers or self.loader.ready_made_name):
+            return tuple(advice)
         fix = (self._inner or self).ahead_advice()
         self.read_ahead_advice = f"The data alone is fast enough, but is not ready in time. {fix}"
         return super().advise_overlap([idea for idea in advice if idea not in self._more_parallel], competes=competes)

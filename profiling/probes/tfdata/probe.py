@@ -86,6 +86,8 @@ class TfProbe(Probe):
     def blame_epoch_start(self, pause: float) -> Pause | None:
         if self._stand_in is None:
             return super().blame_epoch_start(pause)
+        if self.inputs.is_batched_by_fit:  # Keras builds that pipeline, and the user has no Dataset to change.
+            return None
         root = self._stand_in.root
         return filling_shuffle(root, self._costs, pause * 1000) or setting_up(root, pause)
 
@@ -110,6 +112,9 @@ class TfProbe(Probe):
         return instant_dataset()
 
     def advise_overlap(self, advice: Sequence[str], *, competes: bool) -> tuple[str, ...]:
+        is_ready_made = self._loader.root.site is not None and self._loader.root.site.library == "dsource"
+        if is_ready_made and not competes:  # It reads ahead already, and its stages are not the user's to change.
+            return tuple(advice)
         self.read_ahead_advice = advise_prefetch(self._loader.root)
         if competes:
             advice = [idea for idea in advice if "=tf.data.AUTOTUNE" not in idea]

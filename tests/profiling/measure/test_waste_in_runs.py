@@ -149,7 +149,7 @@ def test_padding_is_waste_if_the_model_can_do_without_it(pooling):
         assert result.waste == ()
     else:
         assert top(result) == ("padding", "return examples.padded_batch(4, ([100, 1], []))")
-        assert "In keras.Input, give None" in result.waste[0].fix
+        assert "Any keras.Input needs None" in result.waste[0].fix
     assert model.input_spec[0].shape == (None, 100, 1)
 
 

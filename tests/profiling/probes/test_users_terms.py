@@ -23,13 +23,14 @@ def remedy(build, lengths=()):
     return source_line(*found.line), found.fix
 
 
-def choke_of(data):
+def choke_of(data, ms=5.0):
     with open_inputs(data, batched=True, timeout=30) as inputs:
         probe = probe_for(inputs)
         probe.run(lambda: probe.prepare(0.1, needs_batches=False))
-        blame = probe.run(lambda: probe.blame(0.2, InputTime(ms=5.0, cores_busy=1.0, includes_start=False)))
+        blame = probe.run(lambda: probe.blame(0.2, InputTime(ms=ms, cores_busy=1.0, includes_start=False)))
         functions = [str(each.function) for each in (blame.choke, *blame.stages)]
-        return blame.choke, " ".join([*functions, *blame.choke.advice, probe.blame_shapes(()).fix, probe.in_the_loader])
+        advice = [*blame.choke.advice, *probe.advise_overlap(blame.choke.advice, competes=False)]
+        return blame.choke, " ".join([*functions, *advice, probe.blame_shapes(()).fix, probe.in_the_loader])
 
 
 def sequences():
@@ -114,7 +115,9 @@ def test_the_arrays_of_a_fit_are_called_arrays(backend, monkeypatch):
     choke, advice = choke_of(arrays)
     assert choke.stage == "arrays"
     assert "batch_size" in choke.advice[0]
-    assert not any(word in advice for word in ("Arrays", "ArrayBatcher", "get_inputs", "PyDataset"))
+    assert not any(
+        word in advice for word in ("Arrays", "ArrayBatcher", "get_inputs", "PyDataset", "prefetch", "queue")
+    )
 
 
 @pytest.mark.parametrize("gives_dataset", [True, False])
@@ -140,3 +143,12 @@ def test_a_generator_that_reads_grain_gets_grains_advice(monkeypatch):
     advice = choke_of(batches)[1]
     assert "mp_prefetch" in advice
     assert not any(word in advice for word in ("PyDataset", "DataLoader", "tf.data"))
+
+
+def test_workers_are_not_advised_for_batches_that_are_quicker_than_handing_them_over():
+    torch = pytest.importorskip("torch")
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.ones(4000, 3)), 8)
+    assert "Pass num_workers" in choke_of(loader, ms=5.0)[1]
+    choke, advice = choke_of(loader, ms=0.09)
+    assert choke.advice[0].startswith("Index whole batches at once")
+    assert "Pass num_workers" not in advice
