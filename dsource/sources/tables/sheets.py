@@ -153,7 +153,7 @@ def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
 def _plain_record(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Return the content of Spark's vectors and of Hugging Face's files, and any other records as they are."""
     fields = [field.name for field in column.type]
-    if fields == _SPARK_VECTOR:
+    if sorted(fields) == sorted(_SPARK_VECTOR):
         are_dense = pc.struct_field(column, "indices").null_count == len(column)
         if are_dense:
             return pc.struct_field(column, "values")
