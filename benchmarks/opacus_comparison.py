@@ -8,7 +8,7 @@ Opacus is no dependency. Give it an environment of its own, and name that interp
 The two take turns. dsource's time includes sampling, gathering the batch, metrics and Keras' loop; Opacus' does not.
 Opacus runs ghost clipping, and on the transformer its hooks too; its other modes are slower, and need --all-modes. A
 mode in which it cannot train a network shows as `inf`. Its secure noise is timed as well, but from PyTorch's ordinary
-generator: the cryptographic one, torchcsprng, does not run on PyTorch 2.
+generator, without the cost of its cryptographic one.
 
 On a busy machine, --one-thread gives each side one thread and compares processor time.
 """

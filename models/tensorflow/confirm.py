@@ -44,7 +44,8 @@ def confirm_batched(probe: Probe, traits: Traits) -> tuple[BatchedPass, Forms]:
 
     def site_values(batch: Batch) -> _SiteValues:
         recording = Recording(probe.network, given_gradients, batch)
-        prove_apart(leaves(recording.run.prediction), batch)
+        if not probe.network.is_large:  # The real pass is proved in any case. This only spares a hopeless probe.
+            prove_apart(leaves(recording.run.prediction), batch)
         roots[:] = [recording.finder.find(source) for source in recording.sources]
         gradients, of_variables = recording.backward(*roots)
         sites = list(all_sites(*roots))

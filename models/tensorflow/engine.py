@@ -99,7 +99,7 @@ class Engine:
     def _refuse_batch_losses(self, probe: Probe) -> Probe:
         """Return the probe, unless it shows that a term of the loss needs the batch."""
         x, other_x, seeds = probe.batch.x, probe.other_x, probe.batch.seeds
-        outputs = probe.predict(x).values, probe.predict(other_x).values
+        outputs = (prediction.values for prediction in probe.predictions)
         batch_losses.refuse_batch_losses(self._loss, self.spec.y, *outputs)
         if self.traits.penalized:
             network = replace(probe.network, for_batch=False)

@@ -13,7 +13,7 @@ from dsource.models.step.independence import LayerCall, recording_layer_calls, r
 from dsource.models.tensorflow import batches
 from dsource.models.tensorflow.batches import Batch, leaves, map_leaves, slice_rows, specs_of
 from dsource.models.tensorflow.graphs import Traced, trace
-from dsource.models.tensorflow.network import Network
+from dsource.models.tensorflow.network import Network, Prediction
 from dsource.nest import Element
 
 # Tried in turn for axes of unknown size.
@@ -31,6 +31,8 @@ class Probe:
     predict: Traced
     """The batched forward pass for inputs of this size, always with the same seeds."""
     tolerance: float
+    predictions: tuple[Prediction, Prediction]
+    """For `batch.x` and for `other_x`."""
 
 
 def make_probes(network: Network, spec: Batch, sample_x: Element) -> Iterator[Probe]:
@@ -60,12 +62,15 @@ def make_probes(network: Network, spec: Batch, sample_x: Element) -> Iterator[Pr
         for highest in (table_size, min(table_size, 5), 2):
             x, other_x = inputs(open_size, highest), inputs(open_size, highest)
             try:
-                outputs, other_outputs = predict(x).floats(), predict(other_x).floats()
+                predictions = predict(x), predict(other_x)
             except tf.errors.OpError:
                 continue
+            outputs, other_outputs = (prediction.floats() for prediction in predictions)
             if all(np.isfinite(_as_numpy(tensor)).all() for tensor in outputs + other_outputs):
                 gradients = [tf.constant(rng.standard_normal(tensor.shape, np.float32)) for tensor in outputs]
-                yield Probe(network, size, Batch(x, gradients, None, seeds), other_x, spec, predict, tolerance)
+                yield Probe(
+                    network, size, Batch(x, gradients, None, seeds), other_x, spec, predict, tolerance, predictions
+                )
         if batches.has_fixed_examples(sample_x):
             return
 
@@ -106,10 +111,11 @@ def _synthetic(shape: list[int], dtype: tf.DType, highest: int, rng: np.random.G
 def refuse_mixing(probe: Probe, *, replayable: bool) -> None:
     """Keep one example, change the others, and refuse the network if that example's output moves."""
     network, predict, x, seeds = probe.network, probe.predict, probe.batch.x, probe.batch.seeds
+    before = probe.predictions[0]
     if not replayable:
         network = replace(network, training=False)
         predict = trace(lambda x: network.run(x, seeds).prediction, specs_of(x, probe.size))
-    before = predict(x)
+        before = predict(x)
     if _differs(before, predict(x)):
         return  # It draws new numbers at each call, so a change would prove nothing.
     # Large neighbours bring out thresholds and maxima over the batch.

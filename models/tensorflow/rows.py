@@ -44,24 +44,24 @@ _RULES: dict[str, _Rule] = {}
 
 def prove_apart(results: Sequence[tf.Tensor], batch: Batch) -> None:
     """Raise `Unproved` unless each row of the results is computed from that example of `batch.x` alone."""
-    given: dict[object, State] = {tensor.ref(): Rows(0) for tensor in leaves(batch.x)}
-    given |= {seeds.ref(): FRESH for seeds in leaves(batch.seeds)}
+    given: dict[int, State] = {id(tensor): Rows(0) for tensor in leaves(batch.x)}
+    given |= {id(seeds): FRESH for seeds in leaves(batch.seeds)}
     for tensor, state in zip(results, _follow(results, given), strict=True):
         if not isinstance(state, Rows) or state != Rows(0):
             raise Unproved(f"{tensor.op.name} is not known to have a row for each example")
 
 
-def _follow(results: Sequence[tf.Tensor], given: dict[object, State]) -> list[State]:
+def _follow(results: Sequence[tf.Tensor], given: dict[int, State]) -> list[State]:
     states = dict(given)
     # An op is made after its inputs.
     for op in sorted(upstream(results), key=lambda op: op._id):
-        inputs = [states.get(tensor.ref()) for tensor in op.inputs]
+        inputs = [states.get(id(tensor)) for tensor in op.inputs]
         if any(state is not None for state in inputs):
             outputs = _outputs(op, inputs)
-            states.update((tensor.ref(), state) for tensor, state in zip(op.outputs, outputs, strict=True))
+            states.update((id(tensor), state) for tensor, state in zip(op.outputs, outputs, strict=True))
         elif any("PyFunc" in inner.type for inner in with_nested([op])):
             raise Unproved(f"{op.name} calls Python")
-    return [states.get(tensor.ref()) for tensor in results]
+    return [states.get(id(tensor)) for tensor in results]
 
 
 def _outputs(op: tf.Operation, inputs: list[State]) -> Sequence[State]:
@@ -73,7 +73,7 @@ def _outputs(op: tf.Operation, inputs: list[State]) -> Sequence[State]:
         return inputs
     if op.type.endswith("PartitionedCall"):
         graph = op.graph._get_function(op.get_attr("f").name).graph
-        return _follow(graph.outputs, {tensor.ref(): state for tensor, state in zip(graph.inputs, inputs, strict=True)})
+        return _follow(graph.outputs, {id(tensor): state for tensor, state in zip(graph.inputs, inputs, strict=True)})
     try:
         for tensor, state in zip(op.inputs, inputs, strict=True):
             _require(not isinstance(state, Rows) or _is_open(tensor, state.axis))
