@@ -52,7 +52,8 @@ class LoaderLoops:
             is_read_in_step = isinstance(holder, Loop) and holder.runner == "loader"  # The first one makes the rounds.
             if is_read_in_step or tap.count > _READ_AHEAD:
                 return rehearsal.fetch(tap, self._timeline.loop)
-            loops.append(rehearsal.open_loop(("loader", tap.length), "loader", tap.length))
+            site = "loader", tap.length, isinstance(holder, Block) and holder.site
+            loops.append(rehearsal.open_loop(site, "loader", tap.length))
         loop = loops[-1]
         if rehearsal.next_round(loop, functools.partial(tap.find_length, rehearsal.sources)):
             try:

@@ -75,6 +75,7 @@ class Place(NamedTuple):
     line: Line | None
     name: str = ""  # of a callback, or of the library's function that the line calls
     caller: Line | None = None  # the line of the loop itself that has led there
+    loader_line: Line | None = None  # at which an evaluation waits for its data
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,8 @@ class Parts:
             return Place("callback", stack.line_within(callback) or self._made_at(name) or stack.line, name)
         if stack.has(Kind.COMPILING) and not stack.has(Kind.DATA):
             return Place("compile", stack.line_before(Kind.COMPILING))
+        if setting.fixed and setting.fixed.part == "validation" and (setting.is_fetch or stack.has(Kind.DATA)):
+            return setting.fixed._replace(loader_line=stack.line)
         if setting.fixed:
             return setting.fixed
         if setting.loop is None:

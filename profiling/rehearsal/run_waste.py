@@ -25,9 +25,11 @@ _VALIDATION_LISTED_FROM = 0.2
 _LEAST_OF_A_STEP = 0.3
 # A saving and the step are timed at different moments, so noise could make the one the greater.
 _MOST_OF_A_STEP = 0.95
+_MOSTLY = 0.6
 # The first pattern that is found in the line, or in the name of what it calls, gives the fix.
 _CURES = {
     r"gc\.collect": "A full garbage collection walks every object. Leave it out: tensors are freed without it.",
+    r"matplotlib|plt\.": "Draw less often, or keep the numbers and draw them after the training.",
     r"empty_cache|clear_session|clear_caches": "This throws away what the next step must then get again. Leave it out.",
     r"keras\.Model\.(predict|fit|evaluate)": (
         "Each call of predict, fit or evaluate sets up a whole epoch. For one batch, call predict_on_batch, "
@@ -36,7 +38,6 @@ _CURES = {
     r"ModelCheckpoint": "Save less often, as once an epoch or every few minutes. A number there counts batches.",
     r"(?i)checkpoint|\bsave|\.dump": "Save less often, as once an epoch, or save only the weights.",
     r"(?i)histogram|TensorBoard": "Log less often. Histograms and images of all the weights cost the most.",
-    r"matplotlib|plt\.": "Draw less often, or keep the numbers and draw them after the training.",
     r"deepcopy": "Copy less often, or only the weights, into arrays that are made once.",
     r"concat|vstack|np\.append|\.loc\[": "This copies all that was gathered. Append to a list, and join it once.",
     r"sklearn": "Gather the predictions, and compute this metric once an epoch.",
@@ -102,7 +103,17 @@ def _waste_of(outcome: Outcome, group: dict[Entry, float], in_all: float) -> Was
     place, fit = max((entry for entry in group if entry.place.line == line), key=group.__getitem__)
     assert fit
     words = f"{place.name} {source_line(*line) if line else ''}"
-    if place.part == "validation":
+    loading: collections.Counter[Line | None] = collections.Counter()
+    for entry, each in group.items():
+        loading[entry.place.loader_line] += each  # type: ignore[assignment]
+    [(loader_line, waiting)] = loading.most_common(1)
+    if loader_line and loader_line != line and waiting > _MOSTLY * seconds:
+        line = loader_line
+        fix = (
+            f"Evaluating spends {waiting / seconds:.0%} of its time here, on its data. Give that loader workers or "
+            "prefetching too, or load its data once."
+        )
+    elif place.part == "validation":
         ratio = seconds / max(outcome.forecast.seconds(fit, "step", "input"), 1e-9)
         trainer = str(fit.epochs.site) if fit.epochs and line == fit.line else ""
         how = _LESS_OFTEN.get(trainer, "Evaluate less often, in larger batches, or on a fixed part of the data.")

@@ -224,3 +224,10 @@ def test_data_that_is_made_anew_for_each_epoch_is_a_waste(rehearse):
 def test_a_function_that_only_takes_the_steps_result_is_no_step(rehearse):
     script = "def log(loss):\n    print(spend(0.04))\nfor batch in batches(1000):\n    log(step(batch))"
     assert rehearse(script).parts == pytest.approx({"step": 40, "loop": 40})
+
+
+def test_an_evaluation_that_waits_for_its_data_names_the_loaders_line(rehearse):
+    script = "for epoch in range(50):\n    for batch in batches(100):\n        step(batch)\n"
+    found = rehearse(script + "    for batch in batches(100, 0.1):\n        spend(0.01)")
+    [waste] = wastes_beside_input(found.outcome, found.total, ())
+    assert (waste.kind, waste.line) == ("validation", found.line_of("# read"))
