@@ -171,8 +171,7 @@ class Guard:
             unfinished = [file.path for file in opened if getattr(file, "flags", os.O_RDWR) & WRITE_FLAGS]
             self.scratch.tell_moment("ready", *unfinished)
             if self.cell:  # The variables that it has set so far stay, and may stand for these files.
-                mirror = Mirror(self.scratch)
-                self.outside(lambda: [mirror.keep(path) for path in mirror.created()])
+                self.outside(functools.partial(_keep_new_files, Mirror(self.scratch)))
 
     def begin_training(self) -> None:
         """Close the network to all but loaders."""
@@ -302,6 +301,11 @@ class Guard:
             draft = Path(folder, final.name)
             yield draft
             self.outside(deliver)
+
+
+def _keep_new_files(mirror: Mirror) -> None:
+    for path in mirror.created():
+        mirror.keep(path)
 
 
 def _has_room(scratch: Scratch) -> bool:

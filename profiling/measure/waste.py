@@ -84,7 +84,8 @@ class Epoch:
                 gain = min(gain, self.pause / alone * found.dummy)
             saved["epoch-start"] = gain
             # Moving the work would leave most of the wait, so it is the making of batches that is slow.
-            if gain < max(self.pause / 3, LISTED_FROM * running):
+            is_slower_than_step = self.pause + made_later * alone > 1.5 * batches * found.dummy
+            if is_slower_than_step or gain < max(self.pause / 3, LISTED_FROM * running):
                 saved["input"] += self.pause - gain
         if self.compiling:
             part = batches / self.total_steps

@@ -98,10 +98,11 @@ class FitData:
     notes: tuple[str, ...] = ()
 
 
-def data_of(fit: Fit, top: list[Round], parts: Parts, epochs: float | None) -> FitData | None:
+def data_of(fit: Fit, top: list[Round], parts: Parts, epochs: float | None, *, is_for_timing: bool) -> FitData | None:
     """Return its data, with its validation data as the eval mode. None if it reads no loader."""
     notes: list[str] = []
-    train = _loader_of(fit.passes[-1], parts, notes) or _loader_of(fit.passes[0], parts, notes)
+    loader_of = functools.partial(_loader_of, parts=parts, notes=notes, is_for_timing=is_for_timing)
+    train = loader_of(fit.passes[-1]) or loader_of(fit.passes[0])
     if train is None and fit.keras_fit:
         return FitData(*read_fit_arguments(fit.keras_fit.arguments))
     if train is None:
@@ -126,28 +127,29 @@ def _evaluations(fit: Fit, top: list[Round]) -> Iterator[Loop]:
             yield loop
 
 
-def _loader_of(loop: Loop, parts: Parts, notes: list[str]) -> Any:
+def _loader_of(loop: Loop, parts: Parts, notes: list[str], *, is_for_timing: bool = False) -> Any:
     taps = [tap for tap in loop.taps if tap.origin]
     if not taps:
         return None
     best = max(tap.origins[0].rank for tap in taps)
     # An iterator that was opened anew has a tap for each time.
     latest = {_identity(tap.origins[0]): tap for tap in taps if tap.origins[0].rank == best}
-    candidates = [
-        _readable(origin, tap, loop, parts) for tap in latest.values() for origin in tap.origins if origin.rank == best
-    ]
+    # Batches that are replayed from memory would make a slow iterator look quick.
+    replays = not (is_for_timing and loop.is_cut)
+    origins = [(origin, tap) for tap in latest.values() for origin in tap.origins if origin.rank == best]
+    candidates = [_readable(origin, tap, loop, parts, replays=replays) for origin, tap in origins]
     if len(candidates) == 1:
         return candidates[0]
     notes.append("The loop reads several loaders. The stages are those of the one with the slowest first batch.")
     return max(candidates, key=_first_batch_seconds)
 
 
-def _readable(origin: Origin, tap: Tap, loop: Loop, parts: Parts) -> Any:
+def _readable(origin: Origin, tap: Tap, loop: Loop, parts: Parts, *, replays: bool) -> Any:
     """Return the data in a form that can be read again from its start, as the loop read it."""
     data = origin.data
     if len({id(loader) for loader in tap.opened}) == 1 and origin.rank < Rank.LOADER and _only_passes_on(loop, parts):
         data = tap.opened[0]
-    elif tap.is_one_shot and origin is tap.origins[0]:
+    elif replays and tap.is_one_shot and origin is tap.origins[0]:
         return replayed(tap)
     if isinstance(data, functools.partial):
         return RegeneratedBatches(data, first=data())

@@ -51,4 +51,5 @@ class Outcome:
         return None if fit.epochs in self.forecast.unknown else length
 
     def _data_of(self, fit: Fit) -> FitData | None:
-        return data_of(fit, self.rehearsal.timeline.top, self.rehearsal.parts, self.epochs_of(fit))
+        top, is_for_timing = self.rehearsal.timeline.top, self.rehearsal.plan.seconds > 0
+        return data_of(fit, top, self.rehearsal.parts, self.epochs_of(fit), is_for_timing=is_for_timing)

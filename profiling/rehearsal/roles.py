@@ -167,7 +167,7 @@ def _belongs_to_model(name: str, namespace: Mapping[str, object]) -> bool:
         return False
     last = next((value for value in reversed(values) if value is not None and not inspect.isroutine(value)), None)
     if is_a(last, "torch", "Tensor"):
-        return bool(last.requires_grad)  # type: ignore[union-attr]
+        return bool(last.requires_grad)  # type: ignore[attr-defined]
     return name != "self" and (_is_model(last) or _is_one_of(last, _HELPERS))
 
 

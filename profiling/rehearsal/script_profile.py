@@ -103,7 +103,11 @@ def _with_doubt(outcome: Outcome, fit: Fit, profile: Profile) -> Profile:
     steps, again = outcome.forecast.steps[fit], profile.step_ms.real
     rehearsed = 1000 * outcome.forecast.seconds(fit, "input", "step") / max(1.0, steps)
     is_explained = any(waste.kind in ("recompile", "epoch-start") for waste in profile.waste)
-    if again is None or is_explained or max(again, rehearsed) < _DOUBT_FACTOR * min(again, rehearsed) + _DOUBT_MS:
+    if again is None or is_explained:
+        return profile
+    # A pipeline also gets ahead while the callbacks run.
+    with_callbacks = rehearsed + 1000 * outcome.forecast.seconds(fit, "callback") / max(1.0, steps)
+    if rehearsed < _DOUBT_FACTOR * again + _DOUBT_MS and again < _DOUBT_FACTOR * with_callbacks + _DOUBT_MS:
         return profile
     note = (
         f"The forecast is uncertain: a step took {format_ms(rehearsed)} in the script, and {format_ms(again)} when it "

@@ -32,7 +32,7 @@ def _of_ranks(profile: ProfileRecord) -> str:
 
 def label(row: AccountRow) -> str:
     """Return the callback and the rank that a row is about, as far as it has them."""
-    return ", ".join(filter(None, [row.name, row.rank is not None and f"rank {row.rank}"]))
+    return ", ".join(filter(None, [row.name, None if row.rank is None else f"rank {row.rank}"]))
 
 
 def by_part(account: Sequence[AccountRow]) -> dict[AccountPart, float]:
@@ -54,7 +54,7 @@ def duration(seconds: float | None) -> str:
 def render_account(profile: ProfileRecord) -> RenderableType:
     table = Table.grid(padding=(0, 1), expand=True)
     for justify in ("left", "right", "left", "right", "left"):
-        table.add_column(justify=justify, no_wrap=True)  # type: ignore[arg-type]
+        table.add_column(justify=justify, no_wrap=True)
     table.add_column(no_wrap=True, overflow="ellipsis", ratio=1)
     for row in shown_rows(profile.account)[:_MOST_ROWS]:
         colour = _COLOURS.get(row.part, "yellow")

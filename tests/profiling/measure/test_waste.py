@@ -37,7 +37,8 @@ def test_a_pause_and_a_stall_divide_the_epoch():
 
 
 @pytest.mark.parametrize(
-    ("pause", "expected"), [(2.0, {"epoch-start": 0.4}), (6.0, {"epoch-start": 0.33}), (37.0, {"input": 0.85})]
+    ("pause", "expected"),
+    [(2.0, {"epoch-start": 0.4}), (6.0, {"epoch-start": 0.33, "input": 0.33}), (37.0, {"input": 0.85})],
 )
 def test_moving_a_buffers_work_saves_only_what_the_steps_can_hide(pause, expected):
     assert large(Epoch(recorded(0.030, 0.030, 1e-5), 100, pause, is_early_work=True).shares()) == expected
