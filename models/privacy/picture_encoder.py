@@ -78,7 +78,7 @@ def _waves(maps: Element) -> Element:
 
 
 def _halved(maps: Element) -> Element:
-    return ops.average_pool(maps, 2, data_format="channels_last")
+    return ops.average_pool(maps, 2, strides=2, data_format="channels_last")
 
 
 def _balanced(maps: Element, shares: tuple[float, ...], length: float) -> Element:
