@@ -41,6 +41,7 @@ def knobs_for(
         return None
     # The count was measured, which PyTorch's rule of thumb was not.
     warnings.filterwarnings("ignore", "This DataLoader will create")
+    warnings.filterwarnings("ignore", "'pin_memory' argument is set")  # Each copy would say so again.
     return KNOBS[type(loader)](loader, reader, settings, surroundings or Surroundings.unknown(), made)
 
 

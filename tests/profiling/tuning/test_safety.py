@@ -386,5 +386,4 @@ def test_a_loader_that_a_trainer_builds_is_set_in_the_users_call(monkeypatch, ca
 def test_memory_is_pinned_only_where_there_is_a_gpu(monkeypatch):
     assert "pin_memory" not in tuned(script("torch"), offers=False)[0][".py"]
     monkeypatch.setattr("dsource.profiling.tuning.loaders.torch.gpu", lambda: "meta")
-    with pytest.warns(UserWarning, match="pin_memory"):  # PyTorch itself finds none.
-        assert "pin_memory=True" in tuned(script("torch"), offers=False)[0][".py"]
+    assert "pin_memory=True" in tuned(script("torch"), offers=False)[0][".py"]
