@@ -70,7 +70,7 @@ def rehearse(order: Order) -> tuple[Source, Request, Watch]:
     with watching() as watch:
         source, request = load(order, functools.partial(see_loader, watch))
     guard = current_guard()
-    touched, new = guard.outside(functools.partial(leftovers._changes, guard.scratch))
+    touched, new = guard.outside(functools.partial(leftovers.changes, guard.scratch))
     watch.see_held_back([*touched, *(file.path for file in new)])
     return source, request, watch
 

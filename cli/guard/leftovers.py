@@ -1,5 +1,6 @@
 """What becomes of the held-back writes at the end: downloads and compile caches are kept, and the rest is named."""
 
+import collections
 import contextlib
 import os
 import shutil
@@ -20,6 +21,7 @@ from dsource.usercode import library_of
 
 HEARTBEAT_SECONDS = 1.0
 _LISTED = 3
+_SETTINGS, _MOST_SETTINGS_BYTES = {".json", ".yaml", ".yml", ".toml", ".log", ".py"}, 2**16
 # For each cache, the variable that moves it and its usual place. What a start-up puts in these is kept.
 _DOWNLOAD_CACHES = {
     "XDG_CACHE_HOME": "~/.cache",
@@ -52,7 +54,7 @@ class NewFile:
 def settle(scratch: Scratch, project: Path) -> list[str]:
     """Keep what is worth keeping, undo the rest, remove the scratch folder, and return notes for the user."""
     try:
-        touched, new = _changes(scratch)
+        touched, new = changes(scratch)
         cached, downloaded = _worth_keeping(scratch, new)
         mirror = Mirror(scratch)
         for file in (*cached, *downloaded):
@@ -84,7 +86,7 @@ def clear_abandoned() -> None:
         scratch.remove()
 
 
-def _changes(scratch: Scratch) -> tuple[set[Path], list[NewFile]]:
+def changes(scratch: Scratch) -> tuple[set[Path], list[NewFile]]:
     """Return the files that existed and would have been changed or removed, and those that are new."""
     mirror = Mirror(scratch)
     touched = {Path(path) for path in mirror.removed()}
@@ -122,7 +124,30 @@ def _worth_keeping(scratch: Scratch, new: list[NewFile]) -> tuple[set[NewFile], 
             cached.add(file)
         elif is_from_start_up and connected is not None and file.changed_at > connected:
             downloaded.add(file)
-    return cached, downloaded
+    return cached, _whole_downloads(scratch, downloaded) if downloaded else set()
+
+
+def _whole_downloads(scratch: Scratch, candidates: set[NewFile]) -> set[NewFile]:
+    """Leave out the folders that hold only a run's settings, and those in which a file that existed was replaced too.
+
+    The replacement is dropped, so a new file that says "done" would make the real run use the old one.
+    """
+    start, end = scratch.time_of("connected") or 0, scratch.time_of("ready") or 0
+    copies = (*_contents(layer(scratch)), *_contents(Path(Mirror(scratch).copies)))
+    replaced = [path for path, copy in copies if path.is_file() and start < copy.lstat().st_ctime_ns < end]
+    spoiled = {path.parent for path in replaced if path.suffix not in (".log", ".pyc")}
+    new_folders = {Path(path) for path in Mirror(scratch).created()}
+    groups: dict[Path, list[NewFile]] = collections.defaultdict(list)
+    for file in candidates:
+        new_parents = [folder for folder in file.path.parents if folder in new_folders or not folder.exists()]
+        groups[new_parents[-1] if new_parents else file.path].append(file)
+    with_data = (file for files in groups.values() if any(map(_may_be_data, files)) for file in files)
+    return {file for file in with_data if file.path.parent not in spoiled}
+
+
+def _may_be_data(file: NewFile) -> bool:
+    is_setting = file.path.suffix in _SETTINGS or file.path.name.startswith("events.out")
+    return not is_setting or file.stored.lstat().st_size > _MOST_SETTINGS_BYTES
 
 
 def _keep(file: NewFile, mirror: Mirror) -> None:

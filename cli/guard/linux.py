@@ -67,9 +67,9 @@ def has_mark(thread: int = 0) -> bool:
 
 
 @contextlib.contextmanager
-def marked() -> Iterator[None]:
+def marked(is_marked: bool) -> Iterator[None]:
     was_marked = has_mark()
-    set_mark(True)
+    set_mark(is_marked)
     try:
         yield
     finally:

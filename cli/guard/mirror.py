@@ -41,6 +41,7 @@ class Mirror:
         """Return the path at which to read or look at the file."""
         if self.is_empty or path.startswith(_SYSTEM_FOLDERS[1:]):
             return path
+        path = self._followed(path)
         real = paths.realpath(path)
         if self._is_removed(real) or self._is_removed(_named(path)):
             return paths.join(self._removed, "nothing")
@@ -52,6 +53,7 @@ class Mirror:
         """Return the path at which to open the file with these flags."""
         if not flags & WRITE_FLAGS:
             return self.to_read(path)
+        path = path if _is_system(path) else self._followed(path)
         real = path if _is_system(path) else paths.realpath(path)
         if not self.protects(real):
             if flags & os.O_CREAT:
@@ -98,8 +100,21 @@ class Mirror:
         self._note_new(_named(path))
         return False
 
+    def replace_link(self, path: str, target: str) -> bool:
+        """Note a link whose name is that of a removed file, as when `latest` is pointed at a new checkpoint."""
+        real = _named(path)
+        if not self._is_removed(real):
+            return False
+        self._prepare_for(self._link_of(real))
+        with open(self._link_of(real), "xb") as note:
+            note.write(os.fsencode(paths.join(paths.dirname(real), target)))
+        return True
+
     def remove(self, path: str, *, is_folder: bool) -> bool:
         real = _named(path)
+        if paths.exists(self._link_of(real)):
+            os.unlink(self._link_of(real))
+            return True
         if not self.protects(real):
             return False
         if self._is_removed(real):
@@ -148,6 +163,17 @@ class Mirror:
         """Take a new file out of the journal, so that it stays."""
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._entry_of(path))
+
+    def _followed(self, path: str) -> str:
+        """Return where it leads, if it is a link that was only noted."""
+        if self.is_empty:
+            return path
+        with contextlib.suppress(OSError), open(self._link_of(_named(path)), "rb") as note:
+            return os.fsdecode(note.read())
+        return path
+
+    def _link_of(self, real: str) -> str:
+        return paths.join(self.scratch.folder, "links", _digest(real))
 
     def _move_contents(self, old: str, new: str) -> None:
         if paths.lexists(new) and self._names_in(new):

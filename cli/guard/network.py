@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType, ModuleType
+from typing import Any
 
 import psutil
 
@@ -65,6 +66,7 @@ class Network:
 
     Attributes:
         is_making_batch: Says for a stack of the thread that trains whether it makes a batch, and None for any other.
+        may_have_saved: Says whether the script could have a model to send by now.
         on_refusal: Is told of each refusal before the caller learns of it.
     """
 
@@ -73,7 +75,10 @@ class Network:
         self.reported = 0  # how many of them a report names
         self.is_making_batch: Callable[[int, FrameType], bool | None] = lambda thread, frame: None
         self.on_refusal: Callable[[Attempt], None] = lambda attempt: None
+        self.may_have_saved: Callable[[], bool] = lambda: False
         self._scratch = scratch
+        self._native_loaders: set[int] = set()
+        self._not_loading: set[int] = set()  # threads of a pool, while they do a task that no loader gave them
 
     def install(self, patches: Patches) -> None:
         for name, value in _DISABLED_TRACKERS.items():
@@ -83,6 +88,7 @@ class Network:
         self._keep_mlflow_local(patches)
         for reference in _STARTING:
             patches.wrap(reference, self._start)
+        patches.wrap("concurrent.futures.thread:ThreadPoolExecutor.submit", self._submit)
         if self._scratch.lines("level") != ["python"]:
             patches.wrap("ssl:SSLSocket.send", _send_noticeably)
 
@@ -118,7 +124,9 @@ class Network:
         frame = frames.get(ident)
         if _is_rank(host, port, frame, is_native=is_ours and frame is None):
             return True
-        if frame and (self._is_loading(ident, frame) or self._serves_loader(frame, frames)):
+        if frame and self._is_loading(ident, frame):
+            return True
+        if frame and ident not in self._not_loading and self._serves_loader(frame, frames):
             return True
         if is_ours and frame is None and self._native_thread_loads(native_id, frames):
             return True
@@ -148,16 +156,40 @@ class Network:
         return any(libraries & _libraries(other) and self._is_loading(key, other) for key, other in frames.items())
 
     def _native_thread_loads(self, native_id: int, frames: dict[int, FrameType]) -> bool:
-        """TensorFlow's threads read for its pipelines. Any other library's count as loading while a loader waits."""
-        if _name_of(native_id).startswith("tf_"):
+        """TensorFlow's threads read for its pipelines. Any other library's count as loading while a loader waits.
+
+        A background loader is always at work, so once there may be a model to send, only its known threads count.
+        """
+        if _name_of(native_id).startswith("tf_") or native_id in self._native_loaders:
             return True
-        return any(self._is_loading(thread, frame) for thread, frame in frames.items())
+        if self.may_have_saved():
+            return any(self.is_making_batch(thread, frame) for thread, frame in frames.items())
+        if any(self._is_loading(thread, frame) for thread, frame in frames.items()):
+            self._native_loaders.add(native_id)
+        return native_id in self._native_loaders
+
+    def _submit(self, original: Any, task: Function, /, *args: object, **kwargs: object) -> object:
+        """A pool's threads count as loaders if one started them. A task from the rest of the script does not."""
+        is_ours = original.__self__._thread_name_prefix.startswith("dsource")
+        is_training = self._scratch.knows("training")
+        if is_ours or not is_training or self.is_making_batch(threading.get_ident(), sys._getframe()) is not False:
+            return original(task, *args, **kwargs)
+
+        def unmarked() -> object:
+            self._not_loading.add(threading.get_ident())
+            try:
+                with linux.marked(False):
+                    return task(*args, **kwargs)
+            finally:
+                self._not_loading.discard(threading.get_ident())
+
+        return original(unmarked)
 
     def _start(self, original: Function, /, *args: object, **kwargs: object) -> object:
         """Whatever a loader starts is a loader too."""
         if not self._is_loading(threading.get_ident(), sys._getframe()):
             return original(*args, **kwargs)
-        with linux.marked():
+        with linux.marked(True):
             return original(*args, **kwargs)
 
     def _keep_mlflow_local(self, patches: Patches) -> None:

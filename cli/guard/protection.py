@@ -186,6 +186,7 @@ class Guard:
         self.patches.callback(linux.set_mark, False)
         reader = threading.get_ident()
         self.network.is_making_batch = lambda thread, frame: thread == reader or None
+        self.network.may_have_saved = lambda: False
         self.network.on_refusal = lambda attempt: None
 
     def cause_of(self, error: BaseException) -> str:

@@ -74,6 +74,7 @@ def _adapt_to_mirror(patches: Patches, mirror: Mirror, spared: Collection[thread
         ),
         "os:rmdir": functools.partial(routes.stand_before, functools.partial(mirror.remove, is_folder=True)),
         "os:rename os:replace": routes.rename,
+        "os:symlink": routes.link,
         "shutil:rmtree": routes.remove_tree,
     }
     for references, route in table.items():
@@ -147,6 +148,12 @@ class _Routes:
         with self._inside():
             if not self._mirror.rename(os.fsdecode(path), os.fsdecode(dst)):
                 original(path, dst, **kwargs)
+
+    def link(self, original: Function, path: str, dst: str, *args: object, **kwargs: object) -> None:
+        with self._inside():
+            if self._mirror.replace_link(os.fsdecode(dst), os.fsdecode(path)):
+                return
+        original(path, dst, *args, **kwargs)
 
     def remove_tree(self, original: Function, path: str, *args: object, **kwargs: object) -> None:
         """Remove it by names, where the original would use descriptors."""

@@ -122,6 +122,7 @@ class _Host:
             self._workers = stack.enter_context(contextlib.closing(Workers()))
             self._stop_forks_that_train(patches)
             guard.network.is_making_batch = stack.enter_context(watching(self.rehearsal))
+            guard.network.may_have_saved = self.rehearsal.may_have_saved
             guard.network.on_refusal = self._on_refusal
             run.until_done_or_suspended()
 

@@ -10,7 +10,6 @@ from dsource.explain import source_line, summary
 from dsource.profiling.rehearsal.endings import Ending
 from dsource.profiling.rehearsal.fits import Fit
 from dsource.profiling.rehearsal.forecast import Entry
-from dsource.profiling.rehearsal.hooks import holds
 from dsource.profiling.rehearsal.outcome import Outcome
 from dsource.profiling.rehearsal.record import all_loops, loops_in
 from dsource.profiling.reports.profile import AccountRow, FitShare
@@ -93,8 +92,9 @@ def what_was_not_seen(outcome: Outcome) -> Iterator[str]:
             f"The block at {_named(Line(*site[:2]))}" if isinstance(site, tuple) and len(site) == 4 else "A rare step"
         )
         yield f"{what} in the loop at {_named(loop)} was not reached, and is not in the account."
-    for line in dict.fromkeys(_blocks_by_clock(outcome)):
-        yield f"The block at {_named(line)} goes by the clock. It is in the account only as far as it ran."
+    if untaken := _untaken_branches(outcome):
+        names = ", ".join(map(_named, untaken))
+        yield f"The `if` at {names} may come true later in the run. What it then does is not in the account."
     for fit in filter(outcome.forecaster.grows_slower, outcome.fits):
         yield (
             f"The rounds of the loop at {_named(fit.line)} grew steadily slower, as when each works on all that was "
@@ -118,16 +118,17 @@ def describe_ending(ending: Ending, *, has_meddled: bool) -> str:
         "network": f"The run was ended at {line}. {ending.detail}. {rest}",
         "cleans-up": f"The script was followed to the end of the training at {line}, since it then cleans up. {rest}",
         "repeats": f"{line} starts the same training again and again. Two were rehearsed, and their number is unknown.",
-        "uncuttable": f"A library runs the loop at {line}, and dsource cannot cut it short. {rest}",
+        "uncuttable": f"A library or a generator runs the loop at {line}, and dsource cannot cut it short. {rest}",
+        "joins": f"At {line} the script waits for a thread, which may be waiting for the loop that was cut. {rest}",
         "slow": f"The script was stopped at {line}, where it was busy for long outside its training. {rest}",
     }.get(ending.reason, rest)
 
 
-def _blocks_by_clock(outcome: Outcome) -> Iterator[Line]:
-    loops = all_loops(outcome.rehearsal.timeline.top)
-    sites: set[Any] = {loop.site for loop in loops if loop.runner == "user" and loop.trains and loop.is_cut}
-    for site in sorted(sites):
-        yield from (line for line in outcome.rehearsal.sources.blocks_by_clock(site[0]) if holds(site, line))
+def _untaken_branches(outcome: Outcome) -> list[Line]:
+    loops = [loop for loop in all_loops(outcome.rehearsal.timeline.top) if loop.trains]
+    taken = {site for loop in loops for site, is_taken in loop.branches.items() if is_taken}
+    cut = (loop for loop in loops if any(each.is_cut for each in (loop, *loop.ancestors())))
+    return sorted({Line(*site[:2]) for loop in cut for site in loop.branches if site not in taken})
 
 
 def _repetitions(outcome: Outcome) -> Iterator[str]:

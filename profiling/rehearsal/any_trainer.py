@@ -14,6 +14,7 @@ from dsource.profiling.rehearsal.iterables import Rank
 from dsource.profiling.rehearsal.parts import Kind, Setting
 from dsource.profiling.rehearsal.record import Block, Loop, Round, Sample, Time
 from dsource.profiling.rehearsal.rehearsal import Rehearsal
+from dsource.profiling.rehearsal.roles import only_hands_over
 from dsource.profiling.rehearsal.steps import Step
 from dsource.profiling.rehearsal.taps import LibraryPass, Tap
 from dsource.usercode import Line, frames_from, user_frames, user_lines
@@ -98,10 +99,17 @@ class StepWatcher:
         rehearsal = self._rehearsal
         if thread != rehearsal.thread:
             return None
+        if rehearsal.fetching:
+            return True
         frames = list(frames_from(frame))[::-1]
         sample = Sample(tuple(each.f_code for each in frames), tuple(each.f_lasti for each in frames), 0.0, False)
-        if rehearsal.fetching or rehearsal.parts.shows(sample, Kind.DATA):
+        if rehearsal.parts.shows(sample, Kind.DATA):
             return True
+        # The rest goes by the names in the source, which cannot tell a client's downloads from its uploads.
+        positions = (rehearsal.sources.position(each.f_code, each.f_lasti) for each in user_frames(frame))
+        is_rare = any(isinstance(node, Block) and node.part != "validation" for node in self._timeline.open)
+        if is_rare or any(map(only_hands_over, positions)):
+            return False
         loop = next((each for each in reversed(self._timeline.open) if isinstance(each, Loop) and each.trains), None)
         return loop is not None and rehearsal.parts.place_of(sample, Setting(loop)).part == "input"
 

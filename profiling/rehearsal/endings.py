@@ -11,7 +11,7 @@ from typing import Literal
 from dsource.explain import source_line
 from dsource.profiling.rehearsal.pacing import Plan
 from dsource.profiling.rehearsal.parts import Kind, Parts, Setting
-from dsource.profiling.rehearsal.record import Loop, Time
+from dsource.profiling.rehearsal.record import Loop, Time, loops_in
 from dsource.profiling.rehearsal.syntax import Position, Sources, statements_after
 from dsource.profiling.rehearsal.timeline import Timeline
 from dsource.usercode import Line, user_frames
@@ -24,11 +24,13 @@ Reason = Literal[
     "slow",  # it is long in coming to another loop
     "stalled",  # no batch arrives
     "abandoned",  # the other ranks do not come to the step
+    "joins",  # it waits for a thread that a cut has left with work
     "failed",
     "network",
 ]
 _HOLDS_RESOURCES = r"(?i)temporary|file|open|pool|closing|stack"
 _RECENT_SAMPLES = 20
+_LEAST_JOIN = 3.0
 # What follows the last training gets this part of the duration.
 _AFTER_TRAINING = 0.5
 # A rank waits this many timeouts for the others, so that the one whose loader is stuck reports first.
@@ -97,6 +99,10 @@ class Watchdog:
         patience = self._plan.timeout
         if not self._outlook.may_train_again:
             patience = min(patience, _AFTER_TRAINING * self._plan.seconds)
+        has_cut = any(inner.is_cut for loop in loops for round in loop.rounds[-1:] for inner in loops_in(round))
+        is_long = has_cut and self._same > max(_LEAST_JOIN, self._plan.seconds) and len(current.samples) > 0
+        if is_long and all(self._parts.shows(each, Kind.JOINING) for each in current.samples[-_RECENT_SAMPLES:]):
+            return Ending("joins", self._parts.place_of(current.samples[-1], Setting()).line)
         if not current.samples or (self._same < self._plan.timeout and self._outside_training <= patience):
             return None
         recent = current.samples[-_RECENT_SAMPLES:]

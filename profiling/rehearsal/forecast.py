@@ -4,7 +4,7 @@ import collections
 import itertools
 import math
 import statistics
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -72,6 +72,7 @@ class Forecaster:
         self._pools: dict[Hashable, list[Sample]] = collections.defaultdict(list)
         self._shares: dict[Hashable, dict[Place, float]] = {}
         self._steady: dict[Loop, list[Round]] = {}
+        self._nested: set[Block] = set()  # periodic blocks inside others, which have a count of their own
         self._result = Forecast()
         for loop in all_loops(top):
             self._index(loop)
@@ -90,7 +91,7 @@ class Forecaster:
     def steady_rounds(self, loop: Loop) -> list[Round]:
         """Return the rounds of this pass that stand for those which were cut."""
         if loop not in self._steady:
-            rounds = [round for round in loop.rounds[1:] if not round.is_trial]
+            rounds = [round for round in loop.rounds[1 + loop.warm_up :] if not round.is_trial]
             if loop.has_tail and len(rounds) > 1 and rounds[-1] is loop.rounds[-1]:
                 rounds.pop()
             compiled = [round for round in rounds if self._has_compiled(round)]
@@ -110,7 +111,8 @@ class Forecaster:
     def grows_slower(self, fit: Fit) -> bool:
         """Return whether each sixth of its rounds was slower than the one before, and the last far slower in all."""
         is_cut = any(loop.is_cut for loop in fit.loops)
-        seconds = [round.body.seconds for loop in fit.passes for round in loop.rounds[1:] if not round.is_trial]
+        rounds = (round for loop in fit.passes for round in loop.rounds[1 + loop.warm_up :])
+        seconds = [round.body.seconds for round in rounds if not round.is_trial]
         size = len(seconds) // _STRETCHES
         if not is_cut or size < _FEWEST_TO_COMPARE:
             return False
@@ -134,11 +136,13 @@ class Forecaster:
 
     def _index(self, loop: Loop) -> None:
         self._passes[loop.key].append(loop)
-        for round in loop.rounds:
-            for block in (inner for inner in round.inner if isinstance(inner, Block)):
+        for number, round in enumerate(loop.rounds):
+            for block in _blocks_in(round):
                 self._blocks[loop.key, block.site].append(block)
+                if block.site in loop.checks and loop.checks[block.site].outer:
+                    self._nested.add(block)
                 self._add_to_pools((loop.key, block.site), block.round)
-            if not round.is_trial:
+            if not round.is_trial and number >= loop.warm_up:
                 self._add_to_pools(loop.key, round)
 
     def _add_to_pools(self, key: Hashable, round: Round) -> None:
@@ -159,7 +163,8 @@ class Forecaster:
             self._add_timed_loop(costs, loop, length, times, context)
         for site, check in loop.checks.items():
             earlier = [each.checks[site] for each in self._passes[loop.key] if site in each.checks]
-            runs = runs_of_block(check, earlier, length / max(1, len(loop.rounds) + loop.uncounted))
+            before = loop.warm_up and loop.warm_up + loop.uncounted
+            runs = runs_of_block(check, earlier, (length - before) / max(1, len(loop.rounds) + loop.uncounted - before))
             self._add_periodic(costs, loop, site, runs, times, context)
 
     def _add_timed_loop(self, costs: Costs, loop: Loop, length: float, times: float, context: _Context) -> None:
@@ -167,7 +172,7 @@ class Forecaster:
         is_steady = set(steady)
         special = [round for round in loop.rounds[1:] if not round.is_trial and round not in is_steady]
         special = special[: max(0, math.floor(length) - 1)]
-        further = max(0.0, length - 1 - len(special))
+        further = max(0.0, length - 1 - len(special) - loop.uncounted)
         holder, typical_context = loop, context
         if len(steady) < 2 and not any(each.trains for round in steady for each in loops_in(round)):
             holder = self.steadiest(self._passes[loop.key])
@@ -196,7 +201,7 @@ class Forecaster:
             if runs >= 1 and not (check.was_forced or check.hits):
                 self._result.unreached.append((loop, site))
             return
-        is_first = any(blocks[0] in round.inner for round in loop.rounds)
+        is_first = any(blocks[0] in _blocks_in(round) for round in loop.rounds)
         once = min(1.0, runs) * is_first
         self._add_block(costs, blocks[0], times * once, context)
         later_context = context if blocks[1:] else context._replace(repeats_compiling=False)
@@ -216,7 +221,7 @@ class Forecaster:
         for round in rounds:
             for is_fetch, time in ((True, round.fetch), (False, round.body)):
                 if time.seconds >= _LONG_TIME and time.samples:
-                    self._add_time(costs, time, times, context, is_fetch=is_fetch)
+                    self._add_time(costs, self._without_draining(time, round), times, context, is_fetch=is_fetch)
                 else:
                     short[is_fetch] += time.seconds / (slowdown if round.is_finely_sampled else 1.0)
             for inner in round.inner:
@@ -225,11 +230,20 @@ class Forecaster:
         for is_fetch, seconds in short.items():
             self._add_time(costs, Time(seconds), times, context, is_fetch=is_fetch)
 
+    def _without_draining(self, time: Time, round: Round) -> Time:
+        """After a cut, a thread that worked ahead for the loop is waited for. The real loop leaves it no work."""
+        if not any(loop.is_cut for loop in loops_in(round)):
+            return time
+        kept = [sample for sample in time.samples if not self._parts.shows(sample, Kind.JOINING)]
+        share = sum(sample.seconds for sample in kept) / (sum(sample.seconds for sample in time.samples) or 1)
+        return Time(time.seconds * share, kept)
+
     def _add_round(self, costs: Costs, round: Round, times: float, context: _Context) -> None:
         self._add_time(costs, round.fetch, times, context, is_fetch=True)
         self._add_time(costs, round.body, times, context, is_fetch=False)
         for inner in round.inner:
-            self._add_inner(costs, inner, times, context)
+            if not (isinstance(inner, Block) and inner in self._nested):
+                self._add_inner(costs, inner, times, context)
 
     def _add_inner(self, costs: Costs, inner: Loop | Block, times: float, context: _Context) -> None:
         if isinstance(inner, Loop):
@@ -285,6 +299,14 @@ class Forecaster:
 
     def _round_seconds(self, loop: Loop) -> float:
         return sum(self.costs_of(loop, self.steady_rounds(loop) or loop.rounds).values())
+
+
+def _blocks_in(round: Round) -> Iterator[Block]:
+    """Yield its blocks, and the periodic ones of the user's inside those."""
+    for inner in round.inner:
+        if isinstance(inner, Block):
+            yield inner
+            yield from (block for block in _blocks_in(inner.round) if not block.part)
 
 
 def _after_warm_up(rounds: list[Round]) -> list[Round]:

@@ -35,6 +35,7 @@ class Listener(Protocol):
     def fetch_next(self, iterator: Any) -> object: ...
     def note_distance(self, site: Site, loop_site: Site, left: float) -> None: ...
     def is_due(self, site: Site, period: int, counter: int, remainder: int) -> bool: ...
+    def note_branch(self, site: Site, is_taken: bool) -> None: ...
     def enter_block(self, site: Site) -> object: ...
     def leave_block(self, block: Any) -> None: ...
 
@@ -129,6 +130,16 @@ def compare(site: Site, loop_site: Site, left: Any, name: str, right: Any, extra
         with contextlib.suppress(ArithmeticError):
             listener.note_distance(site, loop_site, abs(float(right) - float(left)) + extra)
     return getattr(operator, name)(left, right)
+
+
+def branch(site: Site, test: object) -> object:
+    """Return the test of an `if` that may come true only later in the run."""
+    listener = _listener()
+    if listener is None:
+        return test
+    is_taken = bool(test)
+    listener.note_branch(site, is_taken)
+    return is_taken
 
 
 def every(site: Site, counter: Any, period: Any, remainder: Any) -> object:

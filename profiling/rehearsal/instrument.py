@@ -20,12 +20,13 @@ from types import CodeType
 from typing import TypeVar
 
 from dsource.profiling.rehearsal import hooks
-from dsource.profiling.rehearsal.syntax import dotted_name, walk_in_scope
+from dsource.profiling.rehearsal.syntax import dotted_name, names_in, walk_in_scope
 
 # A global that holds a module, which cloudpickle can send to a worker.
 HOOKS = "__dsource_hooks__"
 # Compilers such as Numba read a function's bytecode.
 _COMPILERS = re.compile(r"jit|vectorize|stencil|cfunc|script|function|numba|cython")
+_CLOCKS = {"time", "perf_counter", "monotonic", "now"}
 _NEVER_TRAIN = {"forward", "call", "__getitem__", "__getitems__", "__iter__", "__next__", "__len__"}
 # These use up a generator expression at once. Any other may be read later, in turn with other loops.
 _CONSUMERS = {"sum", "list", "tuple", "min", "max", "sorted", "set", "dict"}
@@ -65,7 +66,7 @@ class HookAdder(ast.NodeTransformer):
         return ast.fix_missing_locations(module)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        is_compiled = any(_COMPILERS.search(ast.unparse(decorator)) for decorator in node.decorator_list)
+        is_compiled = any(_COMPILERS.search(_name_of_decorator(decorator)) for decorator in node.decorator_list)
         is_generator = any(isinstance(inner, ast.Yield | ast.YieldFrom) for inner in walk_in_scope(node))
         if is_compiled or is_generator or node.name in self._left_alone:
             return node
@@ -132,7 +133,9 @@ class HookAdder(ast.NodeTransformer):
                 site = self._site(node)
                 _replace(holder, index, self._call("every", site, *periodic, at=condition))
                 node.body = [self._inside("InsideBlock", site, node.body)]
-                break
+                return node
+        if any(map(_has_call, node.body)) and _waits_for_progress(node.test, self._loops):
+            node.test = self._call("branch", self._site(node), node.test, at=node.test)
         return node
 
     def _with_limits(self, test: ast.expr, loop: Loop, *, ends_if: bool) -> ast.expr:
@@ -160,6 +163,13 @@ class HookAdder(ast.NodeTransformer):
 
     def _call(self, name: str, *arguments: ast.expr, at: ast.expr | ast.stmt) -> ast.expr:
         return _on_first_line(ast.Call(self._hook(name), list(arguments), []), at)
+
+
+def _name_of_decorator(decorator: ast.expr) -> str:
+    if not isinstance(decorator, ast.Call):
+        return dotted_name(decorator)
+    name = dotted_name(decorator.func)
+    return dotted_name(decorator.args[0]) if name.endswith("partial") and decorator.args else name
 
 
 def _on_first_line(node: Added, at: ast.expr | ast.stmt) -> Added:
@@ -209,6 +219,16 @@ def _with_guards_turned(body: list[ast.stmt]) -> list[ast.stmt]:
         turned = ast.If(ast.copy_location(test, statement.test), body[index + 1 :], statement.body)
         return [*body[:index], ast.copy_location(turned, statement)]
     return body
+
+
+def _waits_for_progress(test: ast.expr, loops: list[Loop]) -> bool:
+    """Return whether it compares the clock, or something that one of these loops counts, as in `step >= next_save`."""
+    counted = [loop.target for loop in loops if isinstance(loop, ast.For)]
+    counted += [node.target for loop in loops for node in ast.walk(loop) if isinstance(node, ast.AugAssign)]
+    counters = set().union(*map(names_in, counted))
+    comparisons = (node for node in ast.walk(test) if isinstance(node, ast.Compare))
+    names = set().union(*(names_in(node) for node in comparisons if type(node.ops[0]) in _COMPARISONS))
+    return bool(loops) and any(name in counters or name.rpartition(".")[2] in _CLOCKS for name in names)
 
 
 def _is_reset_in(loop: Loop, counter: ast.expr) -> bool:

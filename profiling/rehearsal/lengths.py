@@ -79,6 +79,10 @@ def _rounds_of(loops: Sequence[Loop]) -> int:
 def runs_of_block(check: Check, of_all_passes: Sequence[Check], scale: float) -> float:
     """Return how often a periodic block runs in a pass that has `scale` times the rounds that were seen."""
     tests = check.tests * scale
+    if check.outer and check.outer.period and check.period:
+        outer_runs = runs_of_block(check.outer, [check.outer], scale)
+        periods = int(check.outer.period), int(check.period)
+        return outer_runs * (periods[0] / math.lcm(*periods) if check.shares_counter else 1 / periods[1])
     if check.period is None:
         return 1.0
     if not check.is_regular:

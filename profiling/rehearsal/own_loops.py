@@ -110,6 +110,10 @@ class OwnLoops:
             distance = Distance(left, len(loop.rounds), self._timeline.clock())
             loop.limits.setdefault(site, Limit(distance, distance)).latest = distance
 
+    def note_branch(self, site: Site, is_taken: bool) -> None:
+        if loop := self._timeline.loop:
+            loop.branches[site] = is_taken or loop.branches.get(site, False)
+
     def enter_block(self, site: Site) -> Block:
         block = Block(site)
         self._rehearsal.enter_block(block)

@@ -65,6 +65,7 @@ class Pacing:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.paces: dict[Loop, Pace] = {}
+        self.has_ended_pass = False
         self.runs: collections.Counter[Hashable] = collections.Counter()  # of each block
         self._passes: collections.Counter[Hashable] = collections.Counter()
         self._trainings: dict[Hashable, None] = {}
@@ -73,7 +74,7 @@ class Pacing:
         pace = self.paces.get(loop) or self._first_pace(loop)
         if loop.rounds:
             pace.last_round = now - pace.round_began
-            if len(loop.rounds) > 1:
+            if len(loop.rounds) > 1 + loop.warm_up:
                 pace.add(pace.last_round)
         pace.round_began = now
         if len(loop.rounds) == 1 and loop.trains:
@@ -88,6 +89,14 @@ class Pacing:
         for outer in loop.ancestors():
             if outer in self.paces:
                 self.paces[outer].holds_training = True
+
+    def end_warm_up(self, loop: Loop) -> None:
+        """Count anew, since the many rounds before its first step say nothing of those that follow."""
+        loop.warm_up = len(loop.rounds) - 1
+        for check in loop.checks.values():
+            check.tests, check.hits, check.runs = (min(count, 1) for count in (check.tests, check.hits, check.runs))
+        if loop in self.paces:
+            self.paces[loop] = Pace(0.0, round_began=self.paces[loop].round_began)
 
     def note_cut(self, loop: Loop) -> None:
         for outer in loop.ancestors():
@@ -106,12 +115,12 @@ class Pacing:
         pace = self.paces[loop]
         if loop.length is None or loop.rounds[-1].is_trial:
             return False
-        left = loop.length - len(loop.rounds)
+        left = loop.length - len(loop.rounds) - loop.uncounted
         if left <= 0 or pace.holds_training:
             return left == 0
         if self.plan.has_ranks:
             return left < self.plan.fixed_rounds * (0.3 if loop.trains else 1.5)
-        usual = pace.seconds / max(1, len(loop.rounds) - 2)
+        usual = pace.seconds / max(1, len(loop.rounds) - loop.warm_up - 2)
         return left * usual < pace.allowance * (0.3 if loop.trains else 1.5)
 
     def awaits_block(self, loop: Loop) -> bool:
@@ -142,7 +151,7 @@ class Pacing:
         return self.paces[loop]
 
     def _has_enough(self, loop: Loop, pace: Pace, latest: float) -> bool:
-        rounds = len(loop.rounds)
+        rounds = len(loop.rounds) - loop.warm_up
         if self.plan.has_ranks:
             return rounds >= (self.plan.epochs if pace.holds_training else self.plan.fixed_rounds)
         share = _TRAINING if loop.trains else _EVALUATION

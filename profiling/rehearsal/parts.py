@@ -30,6 +30,7 @@ class Kind(enum.Flag):
     WAITING = enum.auto()  # for a device's queue
     KERAS_CALL = enum.auto()  # fit, evaluate or predict
     PROGRESS = enum.auto()
+    JOINING = enum.auto()  # waits for a thread or a queue to finish
 
 
 # Each pattern is matched against `file:qualified name`.
@@ -57,6 +58,7 @@ _PATTERNS = {
         r":_EagerTensorBase\._numpy$"
     ),
     Kind.KERAS_CALL: r"keras/src/backend/\w+/trainer.py:\w*Trainer\.(fit|evaluate|predict)$",
+    Kind.JOINING: r"/(threading|queue|pool).py:(Thread|Queue|Pool)\.join$",
     Kind.PROGRESS: r"/tqdm/.*:tqdm\.(update|refresh|close)",
 }
 _HOOK = re.compile(
@@ -175,6 +177,7 @@ class Parts:
         below_loop = [index for index in stack.users[max(0, len(loop.lines) - 1) :] if index <= anchor]
         if loop.runner != "user":
             below_loop = below_loop[1:]  # That one only called the trainer.
+        below_loop = [index for index in below_loop if not stack.is_lambda(index)]  # It has no statements of its own.
         leading = [index for index in below_loop if self._roles.leads_to_step(stack.position(index))]
         role: AccountPart = "step"
         if leading:
@@ -197,6 +200,9 @@ class _Stack:
 
     def position(self, index: int) -> Position:
         return self._sources.position(self._sample.codes[index], self._sample.offsets[index])
+
+    def is_lambda(self, index: int) -> bool:
+        return self._sample.codes[index].co_name == "<lambda>"
 
     def first(self, kind: Kind) -> int | None:
         return next((index for index, each in enumerate(self._kinds) if each & kind), None)

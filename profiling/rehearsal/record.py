@@ -75,6 +75,8 @@ class Check:
     hits: int = 0  # of its own accord
     runs: int = 0  # of its block
     was_forced: bool = False
+    outer: "Check | None" = None  # whose block holds this condition
+    shares_counter: bool = False  # with that one
 
     def count(self, counter: int | None, *, is_hit: bool) -> None:
         self.tests += 1
@@ -132,6 +134,7 @@ class Loop:
     rounds: list[Round] = field(default_factory=list)
     ending: Round = field(default_factory=Round)
     uncounted: int = 0  # rounds that were too many and too quick to keep apart from the last
+    warm_up: int = 0  # rounds before its first step, where those are many, as when an agent first only explores
     is_open: bool = True
     is_ending: bool = False  # it has run out or been cut, and takes no further round
     is_cut: bool = False
@@ -143,6 +146,7 @@ class Loop:
     calls_model: bool = False
     is_evaluation: bool = False
     checks: dict[Hashable, Check] = field(default_factory=dict)
+    branches: dict[tuple[str, int, int, int], bool] = field(default_factory=dict)  # whether each was ever taken
     limits: dict[Hashable, Limit] = field(default_factory=dict)
     taps: list[Any] = field(default_factory=list)  # that it has fetched from
     keras_fit: KerasFit | None = None

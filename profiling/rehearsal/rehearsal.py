@@ -113,6 +113,10 @@ class Rehearsal:
             self.finish()
             self.host.suspend()
 
+    def may_have_saved(self) -> bool:
+        """Return whether the script has been where it might save: in a rare block, or past the end of a pass."""
+        return self._pacing.has_ended_pass or any(self._pacing.runs.values())
+
     def is_watching(self) -> bool:
         """Return whether what the calling thread does now is the script's own course, and not a loader's work."""
         is_followed = threading.get_ident() == self.thread
@@ -212,6 +216,7 @@ class Rehearsal:
         loop.has_tail = not loop.is_ending
         self.timeline.close(loop)
         pace = self._pacing.paces.pop(loop, None)
+        self._pacing.has_ended_pass |= loop.trains
         if pace and pace.seconds + pace.last_round > _SHORT_ROUND:
             self._sampler.set_fine(False)
         is_whole_training = loop.trains and not self.timeline.loop and loop.runner in ("user", "trainer")
@@ -250,6 +255,8 @@ class Rehearsal:
         """Say that this loop takes steps: now, or else once it has a batch."""
         loop.steps = True
         for each in (loop, *loop.ancestors()):
+            if not each.trains and len(each.rounds) > _RARE_PERIOD:
+                self._pacing.end_warm_up(each)
             each.trains, each.is_evaluation = True, False
         self._pacing.note_training(loop)
         facts = self.facts.setdefault(loop.key, StepFacts())
@@ -272,7 +279,12 @@ class Rehearsal:
         loop = self.timeline.loop
         if loop is None or self.is_over or loop not in self._pacing.paces:
             return is_hit
-        check = loop.checks.get(site) or loop.checks.setdefault(site, Check(period, remainder))
+        if site not in loop.checks:
+            holder = self.timeline.open[-1]
+            outer = loop.checks.get(holder.site) if not isinstance(counter, bool) else None
+            shares_counter = outer is not None and outer.latest == counter
+            loop.checks[site] = Check(period, remainder, outer=outer, shares_counter=shares_counter)
+        check = loop.checks[site]
         check.count(None if isinstance(counter, bool) else counter, is_hit=is_hit)
         if is_hit or not self._pacing.forces(loop, site, check):
             return is_hit

@@ -131,6 +131,13 @@ class Roles:
         return False
 
 
+def only_hands_over(position: Position) -> bool:
+    """Return whether the running call gives something to an object, and its result is dropped: `store.put(weights)`."""
+    statement, call = position.statement, position.expression
+    is_bare_call = isinstance(statement, ast.Expr) and statement.value is call
+    return is_bare_call and isinstance(call, ast.Call) and last_name(call.func) in _ADDING_METHODS
+
+
 def _namespace(frame: FrameType) -> Mapping[str, object]:
     return collections.ChainMap(dict(frame.f_locals), frame.f_globals)
 

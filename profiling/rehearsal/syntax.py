@@ -17,7 +17,6 @@ _TRAINING_CALLS = re.compile(r"fit|train|backward|grad|step|learn|optimi|minimiz
 _UPDATING_CALLS = re.compile(
     r"step|apply|update|minimize|assign|scaler|train|fit|(sub|add|copy|addcdiv)_$", re.IGNORECASE
 )
-_CLOCKS = re.compile(r"\b(time|perf_counter|monotonic|now)\(")
 _RELEASING_CALLS = re.compile(r"close|cleanup|rmtree|remove|unlink|shutdown|terminate|clear_session|destroy")
 
 
@@ -117,13 +116,6 @@ class Sources:
             if line:
                 return line
         return None
-
-    def blocks_by_clock(self, file: str) -> Iterator[Line]:
-        """Yield the line of each `if` that goes by the clock, except for those that end a loop."""
-        for node in ast.walk(self.file(file).tree):
-            is_timed = isinstance(node, ast.If) and _CLOCKS.search(ast.unparse(node.test))
-            if is_timed and not any(isinstance(inner, ast.Break | ast.Return) for inner in ast.walk(node)):
-                yield Line(file, vars(node)["lineno"])
 
     def may_train(self, statements: Iterable[ast.AST]) -> bool:
         """Return whether they, or the user's functions that they name, call anything that sounds like training."""

@@ -137,3 +137,18 @@ def test_a_module_runs_as_under_python_m(project):
 
 
 MAIN = "import sys\nfrom .part import train\nassert __name__ == '__main__' and sys.argv[1:] == ['--size', '8']\ntrain()"
+
+
+def test_a_thread_that_a_cut_has_left_blocked_is_not_waited_for(project):
+    script = """
+import queue, threading
+for epoch in range(3):
+    ready = queue.Queue(4)
+    thread = threading.Thread(target=lambda: [ready.put(n) for n in range(9000)])
+    thread.start()
+    for n in range(9000):
+        time.sleep(0.002)
+        optax.apply_updates(ready.get())
+    thread.join()
+"""
+    assert "waits for a thread" in project.run(script).stdout

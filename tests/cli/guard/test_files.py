@@ -196,3 +196,18 @@ def test_a_full_disk_is_named(project, full):
     )
     assert (done.status, done.changed) == (2, set())
     assert str(folder) in done.stderr and "room" in done.stderr and len(done.stderr.splitlines()) < 8
+
+
+def test_a_link_to_the_latest_checkpoint_can_be_replaced(guarded):
+    (guarded.folder / "latest").symlink_to("best.keras")
+    script = """
+def save():
+    with open("new.keras", "w") as file:
+        file.write("junk")
+    os.remove("latest")
+    os.symlink("new.keras", "latest")
+    assert open("latest").read() == "junk"
+train(save)
+"""
+    done = guarded.run(script)
+    assert (done.status, done.changed, "failed" in done.stdout) == (0, set(), False), done.stderr

@@ -58,6 +58,12 @@ SENDERS = {
     "train()\ndone.set()\nthread.join()",
     "program": "train()\nsubprocess.run(['bash', '-c', f'echo GET /upload > /dev/tcp/127.0.0.1/{PORT}'])\n"
     "time.sleep(0.1)",
+    "client that also reads": "class Store:\n    get = lambda self: get('row')\n"
+    "    put = lambda self, x: get('upload', x)\nstore = Store()\nfor n in range(1, 9000):\n"
+    "    optax.apply_updates(store.get())\n    if n % 5000 == 0:\n        store.put(b'x')",
+    "pool of a loader": "import concurrent.futures\npool = concurrent.futures.ThreadPoolExecutor(1)\n"
+    "def rows():\n    for batch in batches:\n        yield pool.submit(np.copy, batch).result()\n"
+    "for batch in rows():\n    optax.apply_updates(batch)\npool.submit(get, 'upload', b'x').exception()",
     "datagram": "train()\nsocket.socket(type=socket.SOCK_DGRAM).sendto(b'loss', ('127.0.0.1', PORT))",
 }
 
@@ -121,6 +127,20 @@ train(lambda: open("data/checkpoint", "w").close())
     assert first.changed == {"data", "data/set.bin", "data/unpacked", "data/unpacked/rows.npy"}, first.stderr
     assert "kept what your code saved from the network" in first.stderr
     assert (second.status, second.changed, server.requests) == (0, set(), ["/set"])
+
+
+def test_settings_and_half_of_an_update_are_not_kept_as_downloads(guarded, server):
+    guarded.write({"data/train.csv": "old"})
+    script = """
+with open("data/train.csv", "wb") as file:
+    file.write(get("set"))
+open("data/v2.done", "w").close()
+os.makedirs("runs/first")
+open("runs/first/config.json", "w").close()
+train()
+"""
+    done = guarded.run(server.start + script)
+    assert (done.status, done.changed) == (0, set()), done.stderr
 
 
 def test_trackers_are_disabled_whatever_the_script_asks(project):

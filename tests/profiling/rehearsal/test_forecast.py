@@ -42,6 +42,13 @@ LOOPS = {
     "most steps": "n = 0\nfor epoch in range(100):\n    for b in batches(400):\n        step(b)\n        n += 1\n"
     "        if n >= 2000:\n            break\n    spend(3)\n    if n >= 2000:\n        break",
     "by the clock": "start = now()\nwhile now() - start < 600.5:\n    step()",
+    "nested blocks": "for i in range(1, 9001):\n    step()\n    if i % 100 == 0:\n        spend(0.5)\n"
+    "        if i % 3000 == 0:\n            spend(30)",
+    "nested count": "n = 0\nfor i in range(1, 9001):\n    step()\n    if i % 100 == 0:\n        n += 1\n"
+    "        if n % 30 == 0:\n            spend(30)",
+    "exploring first": "for t in range(9000):\n    spend(0.005)\n    if t > 1500:\n        step()",
+    "exploring first, then rarely": "for t in range(9000):\n    spend(0.005)\n    if t > 300 and t % 4 == 0:\n"
+    "        step()",
     "rare block": "for i in range(1, 9001):\n    step()\n    if i % 1000 == 0:\n        spend(30)",
     "block at the start": "for epoch in range(5):\n    for i in range(700):\n        step()\n        if not i % 500:\n"
     "            spend(20)",
@@ -209,9 +216,15 @@ def test_steps_that_grow_slower_make_the_length_unknown(rehearse):
     assert (found.total, "grew steadily slower" in found.notes) == (None, True)
 
 
-def test_a_block_that_goes_by_the_clock_is_named(rehearse):
-    found = rehearse("for n in range(9000):\n    step()\n    if now() > 300:  # hourly\n        spend(1)")
-    assert f"t.py:{found.line_of('# hourly')} goes by the clock" in found.notes
+@pytest.mark.parametrize(("test", "is_named"), [("now() > 300", True), ("n >= 5000", True), ("n < 2", False)])
+def test_a_branch_that_may_be_taken_later_is_named(rehearse, test, is_named):
+    found = rehearse(f"for n in range(9000):\n    step()\n    if {test}:  # later\n        spend(1)")
+    assert (f"t.py:{found.line_of('# later')} may come true" in found.notes) == is_named
+
+
+def test_a_decorators_words_do_not_make_a_compiler_of_it(rehearse):
+    script = "option = lambda help: lambda f: f\n@option(help='Activation function')\ndef main():\n"
+    assert rehearse(script + "    for n in range(9000):\n        step()\nmain()").total == pytest.approx(360)
 
 
 def test_data_that_is_made_anew_for_each_epoch_is_a_waste(rehearse):
