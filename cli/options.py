@@ -72,6 +72,16 @@ def _parse_settings(ctx: click.Context, param: click.Parameter, pairs: tuple[str
     return settings
 
 
+def target_words(target: str, settings: dict[str, object], script_args: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the words that give this command the same target, with its options and its own arguments."""
+    words = target.split(maxsplit=1) if target.startswith(MODULE_PREFIX) else [target]
+    for key, value in settings.items():
+        words += ["--set", f"{key}={value!r}"]
+    if script_args:
+        words += ["--", *script_args]
+    return tuple(words)
+
+
 def target_arguments(command: Callable[..., None]) -> Callable[..., None]:
     """Add the parameters `target`, `script_args` and `settings`, which `load_target` takes."""
 

@@ -11,7 +11,6 @@ from dsource.cli import options
 from dsource.cli.guard.protection import current_guard
 from dsource.cli.output import claim_outputs, print_result, say
 from dsource.cli.running import guarded
-from dsource.cli.scripts.loading import MODULE_PREFIX
 from dsource.cli.target import load_target
 
 
@@ -54,16 +53,6 @@ def command(
     splits = ", ".join(f"{split.length:,} {name}" for name, split in manifest.splits.items())
     print_result(printable(f"Wrote {splits} to {folder} ({format_bytes(size)})."))
     say("Give that folder to any command as its target, or to dsource.sources.from_path.")
-
-
-def target_words(target: str, settings: dict[str, object], script_args: tuple[str, ...]) -> tuple[str, ...]:
-    """Return the words that give this command the same target, with its options and its own arguments."""
-    words = target.split(maxsplit=1) if target.startswith(MODULE_PREFIX) else [target]
-    for key, value in settings.items():
-        words += ["--set", f"{key}={value!r}"]
-    if script_args:
-        words += ["--", *script_args]
-    return tuple(words)
 
 
 def _imported_files() -> set[str]:

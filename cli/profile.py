@@ -11,7 +11,6 @@ from dsource.cli import options
 from dsource.cli.guard.protection import current_guard
 from dsource.cli.model_option import DEMO_MODEL, MODEL_HELP, load_model, resolve_model_name
 from dsource.cli.output import claim_outputs, deliver, say
-from dsource.cli.prepare import target_words
 from dsource.cli.running import guarded
 from dsource.cli.service_option import Serve, service_options, serving
 from dsource.cli.target import Target, find_script, load_target, rehearse_script
@@ -89,7 +88,7 @@ def command(
     run = Settings(
         name=target, step_time=step_time, duration=duration, device=device, devices=devices, trace=trace, progress=True
     )
-    run = dataclasses.replace(run, target=target_words(target, settings, script_args))
+    run = dataclasses.replace(run, target=options.target_words(target, settings, script_args))
     claim_outputs([json_path, html_path, trace], inputs=[target])
     script = find_script(target, settings, script_args)
     # Each of these asks about something other than the run that the script makes.

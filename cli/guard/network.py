@@ -45,6 +45,7 @@ _STARTING = (
     "os:system",
 )
 _READING_METHODS = ("__getitem__", "__getitems__", "__next__", "__iter__")
+_SAVING = tuple(map(os.path.normpath, ("tensorflow/python/checkpoint/", "tensorflow/python/saved_model/save")))
 _DISTRIBUTED = tuple(map(os.path.normpath, ("torch/distributed/", "jax/_src/distributed", "python/distribute/")))
 
 
@@ -119,6 +120,7 @@ class Network:
     def allows(self, native_id: int, host: str, port: int) -> bool:
         frames = sys._current_frames()
         idents = {thread.native_id: thread.ident for thread in threading.enumerate()}
+        idents[os.getpid()] = threading.main_thread().ident  # After a fork, Python still gives it the parent's id.
         is_ours = native_id in idents or Path(f"/proc/self/task/{native_id}").exists()
         ident = idents.get(native_id) or 0
         frame = frames.get(ident)
@@ -160,7 +162,10 @@ class Network:
 
         A background loader is always at work, so once there may be a model to send, only its known threads count.
         """
-        if _name_of(native_id).startswith("tf_") or native_id in self._native_loaders:
+        name = _name_of(native_id)
+        if name.startswith("tf_"):  # Its pool for operations also writes checkpoints.
+            return name.startswith("tf_data") or not any(map(_saves_with_tensorflow, frames.values()))
+        if native_id in self._native_loaders:
             return True
         if self.may_have_saved():
             return any(self.is_making_batch(thread, frame) for thread, frame in frames.items())
@@ -218,6 +223,10 @@ def _reads_data(frame: FrameType) -> bool:
     is_generator = bool(code.co_flags & inspect.CO_GENERATOR) and code.co_name != "<genexpr>"
     is_context_manager = frame.f_back is not None and frame.f_back.f_code.co_name in ("__enter__", "__exit__")
     return code.co_name in _READING_METHODS or (is_generator and not is_context_manager)
+
+
+def _saves_with_tensorflow(frame: FrameType) -> bool:
+    return any(part in each.f_code.co_filename for each in frames_from(frame) for part in _SAVING)
 
 
 def _is_rank(host: str, port: int, frame: FrameType | None, *, is_native: bool) -> bool:

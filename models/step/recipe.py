@@ -76,8 +76,13 @@ class PrivateRecipe(Recipe):
             return None
         return 2 ** int(math.log2(self.expected_size) / 2)
 
+    @property
+    def terms(self) -> int:
+        """About how many gradients a sum has. An empty microbatch adds nothing."""
+        return min(filter(None, [self.microbatches, self.expected_size]), default=0)
+
     def grid(self, size: int) -> Grid:
-        return Grid.for_sum(size, self.clip_norm, self.noise_multiplier(), self.denominator or 0)
+        return Grid.for_sum(size, self.clip_norm, self.noise_multiplier(), self.terms)
 
     def noise(self, size: int) -> np.ndarray:
         """Return new noise, in the grid's cells."""

@@ -13,7 +13,7 @@ from PIL import Image
 
 from dsource import DataSource, DsourceError, MissingModeError, Spec, elements
 from dsource.cli.main import main
-from dsource.cli.prepare import target_words
+from dsource.cli.options import target_words
 from dsource.inputs import open_inputs
 from dsource.models.privacy.sampling import examples_of_source
 from dsource.profiling.measure.profiler import Settings, run_profile

@@ -182,7 +182,7 @@ def test_a_method_that_cannot_apply_warns(one_at_a_time, norms_of):
 @pytest.mark.parametrize("method", ["auto", "loop"])
 def test_every_batch_normalization_is_named_with_a_replacement(method):
     model = around(SEQUENCES, layers.BatchNormalization(name="first"), layers.BatchNormalization(name="second"))
-    with pytest.raises(DsourceError, match=r"(?s)'first'.*GroupNormalization.*'second'"):
+    with pytest.raises(DsourceError, match=r"(?s)'first'.*'second'.*GroupNormalization"):
         per_example_norms(model, LOSS, SEQUENCES, LABELS, method=method)
     wrapper = PerExampleModel(model, method=method)
     wrapper.compile("sgd", LOSS)

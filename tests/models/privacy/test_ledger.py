@@ -180,6 +180,13 @@ def test_a_file_with_checksums_keeps_its_epsilon():
     np.testing.assert_allclose(model.get_weights()[1], [-0.01253159])
 
 
+def test_a_file_of_schema_2_keeps_its_unit_and_its_epsilon():
+    model = keras.saving.load_model(SAMPLE.with_name("private-schema-2.keras"))
+    assert (model.ledger, model.privacy_unit) == ((LedgerEntry(0.2, 2.0, 10, False),), "group")
+    assert model.epsilon() == pytest.approx(1.6177, abs=1e-4)
+    np.testing.assert_allclose(model.get_weights()[1], [-0.00414407], rtol=1e-5)
+
+
 @pytest.mark.parametrize("suffix", [".keras", ".weights.h5"])
 def test_merged_adapters_keep_the_guarantee(data, tmp_path, suffix):
     def make():

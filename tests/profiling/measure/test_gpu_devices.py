@@ -148,6 +148,7 @@ def test_whatever_reads_data_keeps_tensorflow_off_the_gpu_under_another_backend(
         "import sys\n"
         "class data:\n"
         "    class Dataset: __iter__ = reduce = get_single_element = print\n"
+        "class Tensor: __sub__ = print\n"
         "class autograph:\n"
         "    class experimental: do_not_convert = staticmethod(lambda function: function)\n"
         "class config:\n"
