@@ -47,7 +47,7 @@ class Target:
     Attributes:
         fit_options: The arguments of Keras' `fit` other than the data, or for any other trainer its `epochs`.
         fit_call: The line of the trainer's call, or of the loop.
-        rest_seconds: What the training spends for each step on validation, callbacks, compiling and other lines.
+        rest_seconds: What the training spends for each step on validation, compiling and rarer work.
         number: Which of the script's loops that take steps it is, counted from 0.
         others: The script's other trainings that have a loader.
     """
@@ -134,8 +134,10 @@ def _from_rehearsed(target: str, outcome: "Outcome", fit: "Fit") -> Target | Non
     if not outcome.is_timed(fit):
         return loaded
     rest = outcome.forecast.seconds(fit, "validation", "callback", "loop", "compile", "other")
-    rest_seconds = rest / max(1.0, outcome.forecast.steps[fit])
-    return dataclasses.replace(loaded, step_seconds=outcome.step_seconds(fit) or None, rest_seconds=rest_seconds)
+    beside_step = outcome.seconds_beside_step(fit)
+    rest_seconds = max(0.0, rest / max(1.0, outcome.forecast.steps[fit]) - beside_step)
+    step_seconds = outcome.step_seconds(fit) + beside_step
+    return dataclasses.replace(loaded, step_seconds=step_seconds or None, rest_seconds=rest_seconds)
 
 
 def _say_if_cut_off(outcome: "Outcome") -> None:

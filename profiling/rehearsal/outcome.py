@@ -44,6 +44,12 @@ class Outcome:
     def step_seconds(self, fit: Fit) -> float:
         return self.forecast.seconds(fit, "step") / max(1.0, self.forecast.steps[fit])
 
+    def seconds_beside_step(self, fit: Fit) -> float:
+        """Return what every round spends on callbacks and other lines. A loader can work ahead during that too."""
+        loop = self.forecaster.steadiest(fit.passes)
+        costs = self.forecaster.costs_of(loop, self.forecaster.steady_rounds(loop))
+        return sum(seconds for place, seconds in costs.items() if place.part in ("callback", "loop"))
+
     def epochs_of(self, fit: Fit) -> float | None:
         if fit.epochs is None:
             return 1

@@ -42,7 +42,8 @@ def test_the_patched_script_trains_the_same_weights(tmp_path):
     python("train.py")
     trained = weights.read_text()
     weights.write_text("mine")
-    report = json.loads(python("-m", "dsource", "tune", "train.py", "--apply", "--timeout", "5m", "--json", "-"))
+    options = ["--apply", "--duration", "15s", "--timeout", "5m", "--json", "-"]
+    report = json.loads(python("-m", "dsource", "tune", "train.py", *options))
     assert report["applied"], report
     assert weights.read_text() == "mine"
     (new_line,) = set(script.read_text().splitlines()) - set(SCRIPT.splitlines())
