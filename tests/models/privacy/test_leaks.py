@@ -47,7 +47,7 @@ class Centring(layers.Layer):
     [
         layers.Normalization,
         Centring,
-        lambda: layers.Discretization(num_bins=3),
+        pytest.param(lambda: layers.Discretization(num_bins=3), marks=pytest.mark.tensorflow),
         pytest.param(lambda: layers.TextVectorization(output_mode="multi_hot"), marks=pytest.mark.tensorflow),
         pytest.param(lambda: layers.StringLookup(output_mode="one_hot"), marks=pytest.mark.tensorflow),
     ],
