@@ -47,7 +47,7 @@ class Target:
     Attributes:
         fit_options: The arguments of Keras' `fit` other than the data, or for any other trainer its `epochs`.
         fit_call: The line of the trainer's call, or of the loop.
-        rest_seconds: What the training spends for each step on validation, compiling and rarer work.
+        rest_seconds: What the training spends for each step on all that is neither its input nor `step_seconds`.
         number: Which of the script's loops that take steps it is, counted from 0.
         others: The script's other trainings that have a loader.
     """
@@ -134,7 +134,8 @@ def _from_rehearsed(target: str, outcome: "Outcome", fit: "Fit") -> Target | Non
     if not outcome.is_timed(fit):
         return loaded
     rest = outcome.forecast.seconds(fit, "validation", "callback", "loop", "compile", "other")
-    beside_step = outcome.seconds_beside_step(fit)
+    # A Keras model is timed by itself, so its callbacks stay in the rest.
+    beside_step = outcome.seconds_beside_step(fit) if model is None else 0.0
     rest_seconds = max(0.0, rest / max(1.0, outcome.forecast.steps[fit]) - beside_step)
     step_seconds = outcome.step_seconds(fit) + beside_step
     return dataclasses.replace(loaded, step_seconds=step_seconds or None, rest_seconds=rest_seconds)
