@@ -7,7 +7,7 @@ import numpy as np
 
 from dsource import elements, nest
 from dsource.errors import DsourceError
-from dsource.nest import Element
+from dsource.nest import Batch, Element, Specs
 from dsource.spec import Spec, as_specs
 
 # With no data to look at, a dimension that varies gets a size that survives a few convolutions and poolings.
@@ -17,7 +17,7 @@ _TAME = 1e4
 _SPARSE_VALUES_PER_ROW = 4
 
 
-def dummy_inputs(specs: Element) -> Element:
+def dummy_inputs(specs: Specs) -> Element:
     """Return a dummy element for any nest of `Spec`, TensorFlow tensor specs or `keras.InputSpec`.
 
     Leaves are NumPy arrays, or TensorFlow's types if ragged or sparse. Values keep to a spec's range or classes.
@@ -34,7 +34,7 @@ def dummy_inputs(specs: Element) -> Element:
     return nest.map_structure(lambda spec: _from_spec(spec, rows, rng), specs)
 
 
-def dummy_like(batch: Element) -> Element:
+def dummy_like(batch: Batch) -> Element:
     """Return a dummy element with the structure, shapes and dtypes of a real batch.
 
     It is remixed from the batch's own values, because only those are known to suit the model: ids stay among the
@@ -56,7 +56,7 @@ def dummy_example(sample: list[Element]) -> Element:
     return nest.map_structure(remix, *sample)
 
 
-def specs_suffice(specs: Element) -> bool:
+def specs_suffice(specs: Specs) -> bool:
     """Return whether `dummy_inputs` can make an element that suits the model from these specs alone."""
     for label in nest.flatten(elements.unpack(specs)[1]):
         may_be_one_hot = label.class_names is None and len(label.shape) > 0 and label.dtype.kind == "f"
@@ -75,7 +75,7 @@ def within_range(spec: Spec, leaf: Element) -> Element:
     return dummy_inputs(dataclasses.replace(spec, shape=leaf.shape))
 
 
-def repeated_to_size(batch: Element, batch_size: int) -> Element:
+def repeated_to_size(batch: Batch, batch_size: int) -> Element:
     """Return the only batch of a short data set, repeated up to the size that was asked for."""
     length = elements.batch_length(batch)
     if not length or length >= batch_size:

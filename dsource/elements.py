@@ -7,7 +7,7 @@ import numpy as np
 
 from dsource import nest
 from dsource.errors import DsourceError
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.reading import pulsing
 
 
@@ -96,7 +96,7 @@ def batch_length(element: Element) -> int | None:
     return lengths.pop()[0]
 
 
-def examples_in(batch: Element) -> Iterator[Element]:
+def examples_in(batch: Batch) -> Iterator[Element]:
     """Yield the examples of a NumPy batch. An element that cannot be a batch is its own only example."""
     length = batch_length(batch)
     if length is None:

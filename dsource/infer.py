@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Iterable
 
 from dsource import elements, nest
-from dsource.nest import Element
+from dsource.nest import Data, Element, Specs
 from dsource.spec import Layout, Spec, as_specs
 
 _SAMPLE = 16
 IMAGE_CHANNELS = (1, 3, 4)
 
 
-def infer_spec(data: Iterable[Element], *, batched: bool = False) -> Element:
+def infer_spec(data: Iterable[Element], *, batched: bool = False) -> Specs:
     """Return shapes and dtypes only, since the range of a sample is no promise about the rest.
 
     A Dataset that knows its ranks is not read. The last batch may be short, so `batched` leaves that size open.
@@ -25,7 +25,7 @@ def infer_spec(data: Iterable[Element], *, batched: bool = False) -> Element:
     return specs
 
 
-def spec_stated_by(data: Element) -> Element | None:
+def spec_stated_by(data: Data) -> Specs | None:
     """Return the specs of a Dataset that knows all its ranks, or else None."""
     if not elements.is_tf_dataset(data):
         return None

@@ -5,8 +5,11 @@ from typing import Any, TypeAlias
 
 from dsource.errors import DsourceError
 
-# An array, tensor or spec of any library, or a nest of them. Its structure is the user's, so no type can say more.
-Element: TypeAlias = Any
+# These four have the user's structure and any library's classes, so a type can only say which of them is meant.
+Element: TypeAlias = Any  # an array or a tensor, or a nest of them
+Batch: TypeAlias = Any  # an element whose first axis counts examples: `x`, `(x, y)` or `(x, y, weight)`
+Specs: TypeAlias = Any  # a nest with a spec for each leaf of an element
+Data: TypeAlias = Any  # what gives elements: a Dataset, a DataLoader, a generator, arrays and so on
 KeyPath: TypeAlias = tuple[Hashable, ...]
 
 

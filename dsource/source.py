@@ -13,7 +13,7 @@ from dsource.inputs.indexed import for_mode
 from dsource.inputs.sources import declared_spec, derived
 from dsource.inputs.tracing import trace_inputs
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.pipeline.lengths import finite_length
 from dsource.spec import Spec, as_specs
 
@@ -28,7 +28,7 @@ class DataSource(abc.ABC):
             classes and to state ranges. Override `get_input_spec` instead if it depends on the mode.
     """
 
-    example_spec: Element = None
+    example_spec: Specs = None
 
     @abc.abstractmethod
     def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Element:
@@ -39,7 +39,7 @@ class DataSource(abc.ABC):
         """
 
     @derived
-    def get_input_spec(self, mode: Mode | str, batch_size: int | None = None) -> Element:
+    def get_input_spec(self, mode: Mode | str, batch_size: int | None = None) -> Specs:
         """Return a nest of `Spec` like an element. The batch dimension is None, as the last batch may be short."""
         if self.example_spec is None:
             with open_inputs(self, mode, batch_size) as inputs:

@@ -9,7 +9,7 @@ import numpy as np
 from dsource import nest
 from dsource.elements import is_a
 from dsource.errors import DsourceError
-from dsource.nest import Element
+from dsource.nest import Specs
 
 Layout = Literal["dense", "ragged", "sparse"]
 
@@ -89,7 +89,7 @@ class Spec:
         return f"Spec({self.shape}, {self.dtype.name!r}{given})"
 
 
-def as_specs(specs: Element) -> Element:
+def as_specs(specs: Specs) -> Specs:
     """Return a nest of Spec, for a nest that may also hold TensorFlow's tensor specs and `keras.InputSpec`."""
     return nest.map_structure(_as_spec, specs)
 
@@ -120,7 +120,7 @@ def _as_shape(shape: Sequence[int | None]) -> tuple[int | None, ...]:
     return tuple(None if size is None else int(size) for size in sizes)
 
 
-def _as_spec(spec: Element) -> Spec:
+def _as_spec(spec: Specs) -> Spec:
     if isinstance(spec, Spec):
         return spec
     if is_a(spec, "keras", "InputSpec"):
@@ -132,7 +132,7 @@ def _as_spec(spec: Element) -> Spec:
     raise DsourceError(f"{spec!r} is not a spec. Use dsource.Spec, tf.TensorSpec or keras.InputSpec.")
 
 
-def _input_spec_shape(spec: Element) -> list[int | None]:
+def _input_spec_shape(spec: Specs) -> list[int | None]:
     shape: list[int | None]
     if spec.shape is not None:
         shape = list(spec.shape)

@@ -10,7 +10,7 @@ import numpy as np
 from dsource import Spec, elements, nest
 from dsource.infer import spec_of_value
 from dsource.inputs import Inputs
-from dsource.nest import Element
+from dsource.nest import Batch, Element, Specs
 
 _MAX_EXAMPLES = 100_000
 _MAX_LABEL_BYTES = 64 * 2**20
@@ -20,9 +20,9 @@ _MAX_HELD_BATCHES = 64
 
 @dataclasses.dataclass(frozen=True)
 class DataSample:
-    feature_specs: Element  # a nest of Spec for one example, with None for the sizes that varied
+    feature_specs: Specs  # a nest of Spec for one example, with None for the sizes that varied
     sizes_may_vary: bool  # whether the source leaves a size open, even if it was the same in all that was read
-    label_specs: Element
+    label_specs: Specs
     first_batch: tuple[Element, Element]
     labels: list[np.ndarray]  # all that were read: for each leaf of `label_specs`, rows that hold its last axis
     is_whole_epoch: bool
@@ -89,7 +89,7 @@ def _batches(inputs: Inputs) -> Iterator[Element]:
             yield nest.map_structure(lambda leaf: leaf[None], element)
 
 
-def _example_specs(batch: Element, declared: Element) -> list[Spec]:
+def _example_specs(batch: Batch, declared: Specs) -> list[Spec]:
     """Return one example's specs: shapes and dtypes from the batch, ranges and class names as declared."""
 
     def example_spec(leaf: Element, stated: Spec) -> Spec:
@@ -99,11 +99,11 @@ def _example_specs(batch: Element, declared: Element) -> list[Spec]:
     return nest.flatten(nest.map_structure(example_spec, batch, declared or nest.map_structure(spec_of_value, batch)))
 
 
-def _leaves_a_size_open(spec: Element, is_batched: bool) -> bool:
+def _leaves_a_size_open(spec: Specs, is_batched: bool) -> bool:
     return getattr(spec.shape, "rank", 0) is None or None in tuple(spec.shape)[is_batched:]
 
 
-def _feature_spec(batch: Element, spec: Spec, shapes: Sequence[tuple[int | None, ...]]) -> Spec:
+def _feature_spec(batch: Batch, spec: Spec, shapes: Sequence[tuple[int | None, ...]]) -> Spec:
     """Return the spec with None for the sizes that differ among `shapes`, and the range of pixels if it fits."""
     shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False))
     value_range = spec.value_range

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from dsource import DsourceError, Spec, keras_compat, nest
-from dsource.nest import Element, KeyPath
+from dsource.nest import Element, KeyPath, Specs
 
 if TYPE_CHECKING:
     import keras
@@ -173,7 +173,7 @@ def _channels_last(x: "keras.KerasTensor") -> "keras.KerasTensor":
     return x if _is_channels(shape[2]) else keras.layers.Permute((2, 3, 1))(x)
 
 
-def _inputs(specs: Element) -> Element:
+def _inputs(specs: Specs) -> Element:
     import keras
 
     def name(path: KeyPath) -> str | None:

@@ -10,7 +10,7 @@ from dsource import elements, keras_compat, nest
 from dsource.errors import DsourceError, MissingModeError
 from dsource.inputs.indexed import Indexed
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Data, Element, Specs
 from dsource.pipeline.python.batches import ArrayBatches
 from dsource.pipeline.sites import ARRAYS
 from dsource.spec import Spec
@@ -40,10 +40,10 @@ class Arrays(Indexed):
     _missing_hint = _ONLY_TRAIN
     _called = ARRAYS
 
-    def __init__(self, data: Element, *, shuffle: bool | str, fit_batch_size: int | None = None) -> None:
+    def __init__(self, data: Data, *, shuffle: bool | str, fit_batch_size: int | None = None) -> None:
         self.fit_batch_size, self._fit_shuffle = fit_batch_size, shuffle
         self._arrays = data
-        self._specs: Element = None  # Keras converts the arrays of `fit`, so only their batches show them.
+        self._specs: Specs = None  # Keras converts the arrays of `fit`, so only their batches show them.
         if not fit_batch_size:
             self._arrays, self._specs = _with_numbered_labels(data)
         self._gather = RowGatherer(self._arrays)
@@ -72,7 +72,7 @@ class Arrays(Indexed):
             return batcher.get_tf_dataset()
         return ArrayBatches(batcher)
 
-    def _spec_of(self, split: str) -> Element:
+    def _spec_of(self, split: str) -> Specs:
         return self._specs
 
     def _read(self, split: str, rows: np.ndarray) -> Element:
@@ -93,7 +93,7 @@ def fit_batch_size(source: object) -> int | None:
     return source.fit_batch_size if isinstance(source, Arrays) else None
 
 
-def _with_numbered_labels(data: Element) -> tuple[Element, Element]:
+def _with_numbered_labels(data: Data) -> tuple[Element, Element]:
     """Return checked arrays with numbers for labels that are text, and the specs of one example."""
     features, labels, weights = as_arrays(elements.unpack(data))
     count_rows("train", (features, labels, weights))
@@ -165,7 +165,7 @@ def count_rows(split: str, arrays: Element) -> int:
     return length
 
 
-def row_specs(arrays: Element) -> Element:
+def row_specs(arrays: Element) -> Specs:
     return nest.map_structure(lambda array: Spec(array.shape[1:], array.dtype), arrays)
 
 

@@ -14,7 +14,7 @@ from dsource import elements, keras_compat, nest
 from dsource.errors import DsourceError, MissingModeError
 from dsource.machine import usable_cores
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Data, Element, Specs
 from dsource.pipeline.python.batches import RegeneratedBatches
 from dsource.spec import Spec
 
@@ -54,7 +54,7 @@ class Indexed(abc.ABC):
         """Return the NumPy batch of these examples. Only padding to the longest may depend on the other rows."""
 
     @abc.abstractmethod
-    def _spec_of(self, split: str) -> Element:
+    def _spec_of(self, split: str) -> Specs:
         """Return the specs of one example. A split may lack the labels or the weights that another has."""
 
     def get_inputs(self, mode: Mode | str, batch_size: int | None = None) -> Element:
@@ -64,7 +64,7 @@ class Indexed(abc.ABC):
             return self._numpy_inputs(mode, batch_size, shuffle=shuffle)
         return self._for_mode(mode, self._epoch(split, batch_size, shuffle=shuffle), batch_size)
 
-    def get_input_spec(self, mode: Mode | str, batch_size: int | None = None) -> Element:
+    def get_input_spec(self, mode: Mode | str, batch_size: int | None = None) -> Specs:
         specs = for_mode(mode, self._spec_of(self._split(mode)))
         if checked_batch_size(batch_size):
             return nest.map_structure(Spec.batched, specs)
@@ -164,7 +164,7 @@ class Indexed(abc.ABC):
         """Return `_read` as a function for a Dataset's `map`."""
         return tensor_reader(functools.partial(self._read, split), self._spec_of(split))
 
-    def _for_mode(self, mode: Mode, dataset: Element, batch_size: int | None) -> Element:
+    def _for_mode(self, mode: Mode, dataset: Data, batch_size: int | None) -> Element:
         import tensorflow as tf
 
         if mode is Mode.INFER and elements.unpack(dataset.element_spec)[1] is not None:
@@ -174,7 +174,7 @@ class Indexed(abc.ABC):
         return dataset
 
 
-def tensor_reader(read: Callable[[np.ndarray], Element], example_specs: Element) -> Callable[[Element], Element]:
+def tensor_reader(read: Callable[[np.ndarray], Element], example_specs: Specs) -> Callable[[Element], Element]:
     """Return a function of a tensor of indices, for one that reads NumPy batches of examples with these specs."""
     import tensorflow as tf
 

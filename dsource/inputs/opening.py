@@ -28,7 +28,7 @@ from dsource.inputs.sources import (
     own_method,
 )
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.pipeline import lengths
 from dsource.pipeline.grain.loader import GrainLoader
 from dsource.pipeline.loader import Loader, Workspace
@@ -246,7 +246,7 @@ class Inputs:
             return could_be_batch(infer_spec(self.peek()))
         return looks_batched(stated or infer_spec(self.peek(2)))
 
-    def _may_be_odd_batches(self, specs: Element) -> bool:
+    def _may_be_odd_batches(self, specs: Specs) -> bool:
         return all(spec.shape for spec in nest.flatten(specs)) or bool(lengths.yields_batches(self.root))
 
     def _ignores_batch_size(self) -> bool:
@@ -259,7 +259,7 @@ class Inputs:
                 return False
         return isinstance(self.loader, PythonLoader) or looks_batched(specs)
 
-    def inferred_spec(self, *, batched: bool = False) -> Element:
+    def inferred_spec(self, *, batched: bool = False) -> Specs:
         """Return the nest of Spec that the data shows. `batched` leaves the first size open."""
         specs = self.loader.stated_spec()
         if specs is not None:
@@ -267,7 +267,7 @@ class Inputs:
         return self.run(lambda: infer_spec(self.batches, batched=batched))
 
     @functools.cached_property
-    def declared_spec(self) -> Element | None:
+    def declared_spec(self) -> Specs | None:
         """The nest of Spec that the source promises for an element, or None."""
         return declared_spec(self.source, self.source_mode, self.batch_size)
 
@@ -349,5 +349,5 @@ def _open_tf_dataset(dataset: Iterable[Element], workspace: Workspace) -> Loader
     return loader
 
 
-def _ranks(specs: Element) -> list[int]:
+def _ranks(specs: Specs) -> list[int]:
     return [len(spec.shape) for spec in nest.flatten(specs)]

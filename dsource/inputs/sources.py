@@ -11,7 +11,7 @@ from dsource.errors import DsourceError, MissingModeError
 from dsource.infer import looks_batched
 from dsource.inputs.arrays import DEFAULT_BATCH_SIZE, Arrays, fit_batch_size, require_train
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.pipeline.python.batches import as_batches
 from dsource.pipeline.tfdata.hooks import undistributed
 from dsource.spec import Spec, as_specs
@@ -41,7 +41,7 @@ def own_method(source: Source, name: str) -> Callable[..., Any] | None:
     return method
 
 
-def declared_spec(source: Source, mode: Mode, batch_size: int | None = None) -> Element | None:
+def declared_spec(source: Source, mode: Mode, batch_size: int | None = None) -> Specs | None:
     """Return the nest of Spec that a source promises, or None if its specs are only inferred."""
     get_spec = own_method(source, "get_input_spec")
     if getattr(source, "example_spec", None) is not None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from dsource.keras_compat.layers import all_layers
 from dsource.keras_compat.missing import MissingPartError, private_parts
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 
 if TYPE_CHECKING:
     import keras
@@ -130,7 +130,7 @@ def is_ready_to_train(model: keras.Model) -> bool:
 
 
 @private_parts()
-def build_for_training(model: keras.Model, batch: Element) -> None:
+def build_for_training(model: keras.Model, batch: Batch) -> None:
     """Build the layers, loss, metrics and optimizer from the shapes of a batch, without running it."""
     model._symbolic_build(data_batch=batch)
 

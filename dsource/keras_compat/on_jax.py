@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from dsource.keras_compat.missing import private_parts
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 
 if TYPE_CHECKING:
     import keras
@@ -60,7 +60,7 @@ def jax_state_in_fit(model: keras.Model) -> Mapping[str, Sequence[Element]]:
 
 
 @private_parts()
-def distribute_jax_batch(batch: Element) -> Element:
+def distribute_jax_batch(batch: Batch) -> Element:
     """Lay a batch out over the devices of the current `keras.distribution`."""
     from keras.src.backend.jax import trainer
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from dsource import nest
 from dsource.keras_compat.fitting import Logs, StepFunction
 from dsource.keras_compat.missing import private_parts
-from dsource.nest import Element
+from dsource.nest import Batch, Element, Specs
 
 if TYPE_CHECKING:
     import keras
@@ -37,7 +37,7 @@ class TensorFlowTrainerHooks:
         """Return a context to be open whenever the traced step runs."""
         raise NotImplementedError
 
-    def _build_under_strategy(self, batch: Element) -> None:
+    def _build_under_strategy(self, batch: Batch) -> None:
         """Build the model from one replica's batch, or the spec of it. The strategy's scope is open."""
         raise NotImplementedError
 
@@ -56,7 +56,7 @@ class TensorFlowTrainerHooks:
 
         return in_scope
 
-    def _maybe_symbolic_build(self: keras.Model, iterator: Any = None, data_batch: Element = None) -> None:
+    def _maybe_symbolic_build(self: keras.Model, iterator: Any = None, data_batch: Batch = None) -> None:
         # Keras averages the replicas' first batches to learn their shapes, which fails for uneven or remote ones.
         if own_strategy(self) is None:
             return
@@ -87,7 +87,7 @@ def tracing_counter(model: keras.Model) -> Callable[[], int]:
     return getattr(_step_behind(model.train_function), "experimental_get_tracing_count", lambda: 0)
 
 
-def trace_as_fit_would(model: keras.Model, element_spec: Element) -> None:
+def trace_as_fit_would(model: keras.Model, element_spec: Specs) -> None:
     """Prepare a TensorFlow model for batches that are fetched in Python and handed to `train_function`.
 
     Older versions of Keras fetch inside the graph, and so trace the step once, for the data set's spec. Given

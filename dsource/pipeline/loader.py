@@ -7,7 +7,7 @@ from typing import Any
 
 from dsource.errors import DsourceError
 from dsource.explain import explain
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.pipeline.stage import Stage
 
 
@@ -39,7 +39,7 @@ class Loader(abc.ABC):
     def diagnose_stall(self) -> str:
         """Return where the copy is stuck, with the user's line. Call it while another thread waits for an element."""
 
-    def stated_spec(self) -> Element | None:
+    def stated_spec(self) -> Specs | None:
         """Return the nest of `Spec` for an element, if it is known without reading."""
         return None
 

@@ -10,7 +10,7 @@ from dsource import elements, nest
 from dsource.errors import DsourceError
 from dsource.inputs import arrays
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Data, Element, Specs
 from dsource.sources.indexed import IndexedSource
 from dsource.sources.labels import Labeling, stored_label
 from dsource.sources.layout import Label, Layout, feature_kinds
@@ -108,7 +108,7 @@ class ArraySource(IndexedSource):
         labels: Element = None,
         *,
         sample_weight: Element = None,
-        validation_data: Element = None,
+        validation_data: Data = None,
         class_names: Sequence[str] | None = None,
         task: str | None = None,
         image_size: int | tuple[int, int] | None = None,
@@ -158,7 +158,7 @@ class ArraySource(IndexedSource):
             features = np.reshape(features, replace(self._preparation, flatten=False).feature_spec(stored).shape)
         return super().feature_vis(features)
 
-    def _spec_of(self, split: str) -> Element:
+    def _spec_of(self, split: str) -> Specs:
         _, labels, weights = arrays.row_specs(self._arrays[split])
         return elements.pack(self._specs[0], None if labels is None else self._specs[1], weights)
 
@@ -177,7 +177,7 @@ class ArraySource(IndexedSource):
         return elements.pack(features, labels, weights)
 
 
-def _common_specs(splits: Mapping[str, Element]) -> Element:
+def _common_specs(splits: Mapping[str, Element]) -> Specs:
     (first_name, first), *others = splits.items()
     features, labels, weights = arrays.row_specs(first)
     for name, other in others:

@@ -13,7 +13,7 @@ import numpy as np
 from dsource import elements, nest, sources
 from dsource.inputs.indexed import Indexed
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.pipeline.construction import record_construction
 from dsource.source import DataSource
 from dsource.sources.encoding import Recorded
@@ -104,7 +104,7 @@ class IndexedSource(Indexed, DataSource):
         """Whether an example is the same in any batch."""
         return not any(map(self._varies_in_size, self._lengths))
 
-    def _spec_of(self, split: str) -> Element:
+    def _spec_of(self, split: str) -> Specs:
         if split == "unlabeled":
             return elements.pack(elements.unpack(self.example_spec)[0])
         return self.example_spec
@@ -189,5 +189,5 @@ def for_inspection(source: _AnySource, *, at_own_size: bool = True) -> _AnySourc
     return inspected
 
 
-def _as_declared(values: np.ndarray, spec: Element) -> np.ndarray:
+def _as_declared(values: np.ndarray, spec: Specs) -> np.ndarray:
     return values.astype(spec.dtype, copy=False)

@@ -8,7 +8,7 @@ from typing import Self
 
 from dsource import nest
 from dsource.explain import printable
-from dsource.nest import Element
+from dsource.nest import Specs
 from dsource.sources import names
 from dsource.sources.listing import Listing, folder_of, is_aside_file, is_code, suffix_of
 from dsource.sources.summary import NAMED_FILES, Summary
@@ -33,7 +33,7 @@ class Label:
 
     origin: str
     task: str | None
-    spec: Element
+    spec: Specs
     keys: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -145,7 +145,7 @@ def spec_text(spec: Spec) -> str:
     return f"{sizes} {spec.dtype.name}".strip()
 
 
-def feature_kinds(specs: Element) -> dict[str, str]:
+def feature_kinds(specs: Specs) -> dict[str, str]:
     """Return `Layout.features` for a nest of specs."""
     return {"/".join(map(str, path)): spec_text(spec) for path, spec in nest.flatten_with_paths(specs)}
 

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from dsource.errors import DsourceError
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.sources.images import DEFAULT_SIZE, Decoding, starts_like_image
 from dsource.sources.lazy_tf import tf
 from dsource.sources.summary import Summary
@@ -33,7 +33,7 @@ class Field:
 
     def decode(self, values: np.ndarray, key: str) -> np.ndarray:
         """Turn a parsed batch into the form of `spec`."""
-        spec: Element = self.spec  # Images and raw arrays have every size.
+        spec: Specs = self.spec  # Images and raw arrays have every size.
         if self.content == "values":
             return values.astype(spec.dtype, copy=False)
         if self.decoding:
@@ -65,9 +65,7 @@ def infer_field(key: str, sample: Sequence[Example], decoding: Decoding, summary
     return Field(Spec((), dtype), parser)
 
 
-def declared_field(
-    key: str, declared: Element, sample: Sequence[Example], decoding: Decoding, summary: Summary
-) -> Field:
+def declared_field(key: str, declared: Specs, sample: Sequence[Example], decoding: Decoding, summary: Summary) -> Field:
     """Work out how to read a feature as a Spec, a `(shape, dtype)` pair or one of `tf.io`'s classes declares it."""
     kind, lists = _stored(key, sample)
     if isinstance(declared, tf.io.FixedLenFeature):

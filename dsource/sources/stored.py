@@ -9,7 +9,7 @@ import pyarrow as pa
 from dsource import elements, nest
 from dsource.errors import DsourceError
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.sources import names
 from dsource.sources.indexed import IndexedSource, LazyNames
 from dsource.sources.labels import Labels
@@ -99,7 +99,7 @@ class StoredSource(IndexedSource):
             return super().get_example_ids(mode)
         return LazyNames(np.arange(self._lengths[split]), self._store.names[split])
 
-    def _spec_of(self, split: str) -> Element:
+    def _spec_of(self, split: str) -> Specs:
         features, labels, weights = elements.unpack(self._store.specs[split])
         return elements.pack(features, nest.map_structure(self._label_form.label_spec, labels), weights)
 
@@ -159,7 +159,7 @@ class StoredColumns(ColumnSource):
         return Cells({key: pa.chunked_array([array]) for key, array in (arrays | texts).items()})
 
 
-def _column(key: str, kind: str, values: Mapping[str, np.ndarray], specs: Element, train: np.ndarray) -> Column:
+def _column(key: str, kind: str, values: Mapping[str, np.ndarray], specs: Specs, train: np.ndarray) -> Column:
     if kind in ("text", "prose"):
         return Texts(key, pa.chunked_array([values[key]], pa.binary()), is_prose=kind == "prose")
     if kind == "category":

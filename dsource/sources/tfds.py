@@ -18,7 +18,7 @@ from dsource import elements, nest
 from dsource.errors import DsourceError
 from dsource.explain import summary as error_summary
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.sources.images import DEFAULT_SIZE
 from dsource.sources.indexed import IndexedSource
 from dsource.sources.labels import choose_label
@@ -99,7 +99,7 @@ class TfdsSource(IndexedSource):
         )
         super().__init__(layout, features, one_hot=one_hot, shuffle=shuffle, seed=seed)
 
-    def _spec_of(self, split: str) -> Element:
+    def _spec_of(self, split: str) -> Specs:
         return self.example_spec
 
     def _pipeline(self, split: str, rows: tf.data.Dataset, batch_size: int | None) -> tf.data.Dataset:

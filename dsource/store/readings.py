@@ -15,7 +15,7 @@ from dsource.inputs import Inputs
 from dsource.inputs.arrays import Arrays
 from dsource.inputs.indexed import Indexed, for_mode
 from dsource.inputs.sources import declared_spec
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.store.format import Facts
 from dsource.store.origin import files_named_in
 from dsource.store.repeatable import Watch, as_batches, digest_of, dropped_by
@@ -62,7 +62,7 @@ class Reading(abc.ABC):
         """Yield the examples from `start` on, in NumPy batches with no padding of dsource's."""
 
     @property
-    def specs(self) -> Element:
+    def specs(self) -> Specs:
         return declared_spec(self.inputs.source, self.inputs.source_mode)
 
     @property
@@ -88,7 +88,7 @@ class OwnReading(Reading):
             self.signature = f"{self.length} {digest_of(self._first)} {self.specs}"
 
     @property
-    def specs(self) -> Element:
+    def specs(self) -> Specs:
         return self._source._spec_of(self.split)
 
     def batches(self, start: int) -> Iterator[Element]:

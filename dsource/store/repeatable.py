@@ -10,7 +10,7 @@ from dsource import elements, nest
 from dsource.errors import DsourceError
 from dsource.explain import quote_line
 from dsource.inputs import Inputs
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.pipeline import lengths, randomness
 from dsource.pipeline.stage import Stage
 from dsource.reading import pulsing
@@ -70,7 +70,7 @@ class Watch:
         if self._inputs.loader.is_one_shot or (not may_reorder and self._first_hashes() != self._first_hashes()):
             raise _random_error("its code draws random numbers", line)
 
-    def note(self, batch: Element) -> None:
+    def note(self, batch: Batch) -> None:
         """Remember the examples that were stored. Raise an error once they only repeat."""
         if not self._is_opaque:
             return

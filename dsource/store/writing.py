@@ -14,7 +14,7 @@ import pydantic
 from dsource import elements, nest
 from dsource.errors import DsourceError
 from dsource.infer import IMAGE_CHANNELS
-from dsource.nest import Element, KeyPath
+from dsource.nest import Batch, Element, KeyPath, Specs
 from dsource.spec import Spec, as_dtype
 from dsource.store.format import Leaf, Scaling, Split, in_structure, scaled, structure_of
 
@@ -68,7 +68,7 @@ class SplitWriter:
     def size(self) -> int:
         return sum(leaf.values * leaf.stored_dtype.itemsize for leaf in self.state.leaves)
 
-    def append(self, batch: Element) -> None:
+    def append(self, batch: Batch) -> None:
         """Add a NumPy batch. If that fails, `state` is as it was before."""
         structure = self.state.structure if self._writers else structure_of(batch)
         if self._writers:  # This refuses another structure.
@@ -88,7 +88,7 @@ class SplitWriter:
             writer.sync()
         return self.state
 
-    def finish(self, specs: Element, ids: Sequence[str] | None) -> Split:
+    def finish(self, specs: Specs, ids: Sequence[str] | None) -> Split:
         """Complete the files. `specs` are those declared for one example, if any."""
         declared = nest.flatten(specs)
         if len(declared) != len(self._writers):
@@ -102,7 +102,7 @@ class SplitWriter:
             split.ids = writer.finish(split.length, None)
         return split
 
-    def _start(self, batch: Element) -> None:
+    def _start(self, batch: Batch) -> None:
         for role, part in zip(("features", "labels", "weights"), elements.unpack(batch), strict=True):
             for path, array in nest.flatten_with_paths(part):
                 name = "-".join([role, *(re.sub(r"\W", "_", str(key), flags=re.ASCII)[:40] for key in path)])

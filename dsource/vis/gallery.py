@@ -19,7 +19,7 @@ from matplotlib.patches import Patch
 from dsource.errors import DsourceError
 from dsource.files import atomic_path
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Specs
 from dsource.vis.panels import Drawing, Panel, Text, to_panel, with_words
 from dsource.vis.vocabularies import find_vocabularies
 
@@ -40,7 +40,7 @@ class Gallery:
         count: int = 1,
         path: str | os.PathLike[str] | None = None,
         mode: Mode | None = None,
-        specs: Element = None,
+        specs: Specs = None,
     ) -> None:
         if not 1 <= count <= MAX_EXAMPLES:
             raise DsourceError(f"A grid holds from 1 to {MAX_EXAMPLES} examples, not {count}.")

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from dsource import elements, nest
 from dsource.infer import IMAGE_CHANNELS
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.spec import Spec
 from dsource.vis.overlays import Boxes, Colour, Mask
 from dsource.vis.vocabularies import Vocabulary
@@ -83,7 +83,7 @@ class Group(Panel):
             yield from member.parts(".".join(filter(None, (name, key))))
 
 
-def to_panel(value: Element, spec: Element = None, *, is_label: bool = False) -> Panel:
+def to_panel(value: Element, spec: Specs = None, *, is_label: bool = False) -> Panel:
     """Return a panel for a string, an array, a function of an Axes, a panel, or a nest of those."""
     if isinstance(value, Panel):
         return value

@@ -11,7 +11,7 @@ import numpy as np
 from dsource import elements, nest
 from dsource.errors import DsourceError
 from dsource.models.step.uneven import Sizes
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 
 
 class Batch(NamedTuple):
@@ -85,7 +85,7 @@ def take_rows(batch: Element, rows: Element) -> Element:
     return jax.tree.map(lambda array: array[rows], batch)
 
 
-def specs_of(batch: Element, examples: int) -> Element:
+def specs_of(batch: Element, examples: int) -> Specs:
     """Return the shapes and types that JAX gives a batch like this one, with that many examples."""
 
     def spec(array: Element) -> jax.ShapeDtypeStruct:

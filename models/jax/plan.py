@@ -17,7 +17,7 @@ from dsource.models.jax.forms import Dense, Form, add_forms
 from dsource.models.jax.network import Network, Outcome, Values, full_float32
 from dsource.models.jax.sites import Site, Taps
 from dsource.models.methods import Choice
-from dsource.nest import Element
+from dsource.nest import Specs
 
 _NEEDS_VALUES = re.compile(r"Tracer\w+ConversionError|ConcretizationTypeError|NonConcreteBooleanIndexError")
 _NO_NEW_MEMORY = ("reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "jit", "pjit", "scan")
@@ -165,5 +165,5 @@ def _activation_bytes(jaxpr: core.Jaxpr, from_data: set[core.Var]) -> int:
     return total
 
 
-def _bytes(spec: Element) -> int:
+def _bytes(spec: Specs) -> int:
     return getattr(spec, "size", 0) * 4

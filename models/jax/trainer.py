@@ -18,7 +18,7 @@ from dsource.models.methods import warn_of_fallback
 from dsource.models.step.recipe import PrivateRecipe, Recipe
 from dsource.models.step.uneven import Grouped
 from dsource.models.step.wrapper import Wrapper
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 
 
 class Trainer(keras_compat.JaxTrainerHooks, Wrapper):
@@ -73,13 +73,13 @@ class SampledStep:
     def takes_every_core() -> bool:
         return False
 
-    def __init__(self, model: Trainer, recipe: PrivateRecipe, first_batch: Element, key: object) -> None:
+    def __init__(self, model: Trainer, recipe: PrivateRecipe, first_batch: Batch, key: object) -> None:
         self.key = key  # What the step was made for.
         if isinstance(first_batch, Grouped):
             first_batch = first_batch.rows
         self._recipe, self._step = recipe, model._plan_step(first_batch, recipe)
 
-    def __call__(self, batch: Element, noise_multiplier: float) -> Logs:
+    def __call__(self, batch: Batch, noise_multiplier: float) -> Logs:
         return self._step(batch, replace(self._recipe, noise_multiplier=lambda: noise_multiplier))
 
 
@@ -88,9 +88,7 @@ def as_train_function(take_steps: Callable[[Iterator[Element]], Logs]) -> Callab
     return lambda state, batches: (take_steps(iter(())), keras_compat.NO_JAX_STATE)
 
 
-def epoch_for_keras(
-    batches: Callable[[], Iterator[Element]], first_batch: Element, steps: int
-) -> keras.utils.PyDataset:
+def epoch_for_keras(batches: Callable[[], Iterator[Element]], first_batch: Batch, steps: int) -> keras.utils.PyDataset:
     """Return data from which Keras' `fit` learns an epoch's length and shapes. No step is taken on it."""
     as_batch(first_batch)  # Its refusals are clearer than Keras'.
 

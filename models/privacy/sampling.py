@@ -19,7 +19,7 @@ from dsource.models.privacy.source_choices import choice_by_data
 from dsource.models.step import preprocessing
 from dsource.models.step.kept_state import EachAlone
 from dsource.models.step.uneven import Grouped, Uneven, join_examples
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 
 ClassWeight = Mapping[int, float] | None
 KERAS_BATCH_SIZE = 32
@@ -227,7 +227,7 @@ class PoissonSampler:
             yield batch
 
 
-def _is_made_of(batch: Element, examples: list[Element]) -> bool:
+def _is_made_of(batch: Batch, examples: list[Element]) -> bool:
     """Return whether the batch holds the examples' values. Reading alone undoes any padding or sorting."""
     for example in examples:
         for rows, own in zip(nest.flatten(batch), nest.flatten(example), strict=True):

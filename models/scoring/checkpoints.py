@@ -24,7 +24,7 @@ from dsource.models.training.checkpoints import list_checkpoints
 from dsource.models.training.compiling import bare_network, has_diverged
 from dsource.models.training.feeding import Feed, with_class_weights
 from dsource.models.training.reporting import no_batches_error
-from dsource.nest import Element
+from dsource.nest import Batch
 from dsource.reading import working
 
 # They are all held in memory, so that the data is read only once.
@@ -104,7 +104,7 @@ def _own_scope(network: keras.Model) -> contextlib.AbstractContextManager[object
     return contextlib.nullcontext()
 
 
-def _take_step(network: keras.Model, batch: Element) -> None:
+def _take_step(network: keras.Model, batch: Batch) -> None:
     if keras.backend.backend() != "tensorflow":
         network.train_on_batch(*elements.unpack(batch))
         return

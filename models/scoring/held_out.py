@@ -15,7 +15,7 @@ from dsource.models.scoring.features import resized_by_area
 from dsource.models.scoring.pretrained import Extractor
 from dsource.models.scoring.table import Scores
 from dsource.models.task import infer_task
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.reading import working
 
 MAX_EXAMPLES, MAX_BYTES, MAX_CLASSES = 200_000, 2**30, 1000
@@ -130,13 +130,13 @@ class HeldExamples:
                 return rows.ravel().astype(np.int64)
         raise UnsuitableError(_NO_CLASSES)
 
-    def _extract(self, extractor: Extractor, batch: Element) -> np.ndarray:
+    def _extract(self, extractor: Extractor, batch: Batch) -> np.ndarray:
         features = elements.unpack(batch)[0]
         if extractor.takes_pictures:
             features = _channels_last(nest.flatten(features)[self._places[0]])
         return extractor(features)
 
-    def _shrunk(self, batch: Element) -> Element:
+    def _shrunk(self, batch: Batch) -> Element:
         """Return the batch with its pictures no larger than `side`, and laid out as the source draws them."""
         if self.side is None:
             return batch
@@ -205,7 +205,7 @@ def score(held: HeldExamples, first: int, seed: int) -> tuple[Scores, str]:
     return dataclasses.replace(scores, is_suggested=is_suggested), model
 
 
-def _bytes_in(batch: Element) -> int:
+def _bytes_in(batch: Batch) -> int:
     return sum(getattr(leaf, "nbytes", 0) for leaf in nest.flatten(batch))
 
 

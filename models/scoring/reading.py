@@ -10,7 +10,7 @@ from dsource.inputs import Inputs
 from dsource.models.backend import own_errors_unwrapped
 from dsource.models.training.feeding import Feed
 from dsource.models.training.launch import has_random_access
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.reading import pulse, pulsing
 
 MAX_EXAMPLES = 20_000_000
@@ -63,7 +63,7 @@ def is_repeatable(feed: Feed) -> bool:
     return all(np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in zip(one, other, strict=True))
 
 
-def _arrays_in(batch: Element) -> Iterator[np.ndarray]:
+def _arrays_in(batch: Batch) -> Iterator[np.ndarray]:
     for leaf in nest.flatten(batch):
         if elements.is_ragged(leaf):
             yield from _arrays_in((leaf.flat_values, leaf.nested_row_splits))

@@ -15,7 +15,7 @@ from dsource.models.scoring.checkpoints import Weights
 from dsource.models.scoring.reading import in_chunks
 from dsource.models.scoring.table import RANKINGS, Scores, highest_first
 from dsource.models.training.compiling import loss_has_value
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.reading import pulse, working
 
 
@@ -97,5 +97,5 @@ def _classes(labels: Element, outputs: Element) -> np.ndarray | None:
     return np.stack([labels.ravel().astype(np.int64), np.argmax(np.asarray(outputs), axis=1)], axis=1)
 
 
-def _example(batch: Element, row: int) -> Element:
+def _example(batch: Batch, row: int) -> Element:
     return next(itertools.islice(elements.examples_in(batch), row, None))

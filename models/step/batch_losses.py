@@ -10,13 +10,13 @@ from dsource import keras_compat, nest
 from dsource.errors import DsourceError
 from dsource.keras_compat import CompiledLoss
 from dsource.models.step.independence import is_row_wise
-from dsource.nest import Element
+from dsource.nest import Batch, Element, Specs
 
 Terms = Callable[[Element], Sequence[Element]]
 """Returns some terms of the loss, for a nest of arrays with a row for each example."""
 
 
-def refuse_batch_losses(compiled: CompiledLoss, label_specs: Element, outputs: Element, other_outputs: Element) -> None:
+def refuse_batch_losses(compiled: CompiledLoss, label_specs: Specs, outputs: Element, other_outputs: Element) -> None:
     """Try each loss on the network's outputs for two batches of made-up examples."""
     if compiled.loss is None:
         return
@@ -70,11 +70,11 @@ def _total(term: Element) -> float:
     return float(np.asarray(keras.ops.convert_to_numpy(term), np.float64).sum())
 
 
-def _rows(batch: Element, rows: slice) -> Element:
+def _rows(batch: Batch, rows: slice) -> Element:
     return nest.map_structure(lambda array: array[rows], batch)
 
 
-def _two_classes(spec: Element, size: int, output: Element) -> Element:
+def _two_classes(spec: Specs, size: int, output: Element) -> Element:
     """Return labels of 0 and 1, twice over. Open axes are as long as the output's."""
     shape = [length or output.shape[axis] for axis, length in enumerate(tuple(spec.shape)[1:], 1)]
     places = np.indices((size, *shape)).sum(axis=0) % 2

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from dsource import DsourceError, elements, keras_compat, nest
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 
 _KERAS_BATCH_SIZE = 32
 
@@ -25,7 +25,7 @@ def treats_examples_apart(network: keras.Layer) -> bool:
     return all(type(part).__module__.startswith("keras_hub.") for part in parts)
 
 
-def preprocessed(network: keras.Layer, batch: Element) -> Element:
+def preprocessed(network: keras.Layer, batch: Batch) -> Element:
     """Return the NumPy batch that the network takes for a raw one."""
     x, y, weights = elements.unpack(batch)
     x = nest.map_structure(lambda part: _as_text(part.tolist()) if part.dtype.kind in "OSU" else part, x)

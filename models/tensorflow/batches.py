@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from dsource.errors import DsourceError
 from dsource.models.step.uneven import Sizes, Uneven
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 
 Size: TypeAlias = int | tf.Tensor
 
@@ -100,7 +100,7 @@ def append_blanks(nest: Element, examples: Size) -> Element:
     return map_leaves(lambda *parts: tf.concat(parts, 0), nest, blank_rows(nest, examples))
 
 
-def specs_of(nest: Element, examples: int | None = None) -> Element:
+def specs_of(nest: Element, examples: int | None = None) -> Specs:
     """Return the signature of batches like this one, with that many examples or any number."""
     return map_leaves(lambda tensor: tf.TensorSpec([examples, *tensor.shape[1:]], tensor.dtype), nest)
 

@@ -32,7 +32,7 @@ from dsource.models.tensorflow.rewrites.layers import needs_batch_rewrites
 from dsource.models.tensorflow.rows import Unproved
 from dsource.models.tensorflow.rules.forms import cheapest
 from dsource.models.tensorflow.traits import read_traits
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 
 _MICROBATCHES_SPEC = Microbatches(
     tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None, None], tf.bool)
@@ -322,7 +322,7 @@ class Engine:
         key = "pass", loss_first
         return self._cached(key, lambda: self._backward.build(self.network, objective, self._spec(loss_first)))
 
-    def _compiled(self, key: Hashable, loss_first: bool, function: Callable[..., Result], *specs: Element) -> Traced:
+    def _compiled(self, key: Hashable, loss_first: bool, function: Callable[..., Result], *specs: Specs) -> Traced:
         xla = self._jit_compile and (loss_first or not self._has_python_loss)
         return self._cached((key, loss_first), lambda: trace(function, *specs, jit_compile=xla))
 

@@ -14,7 +14,7 @@ from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from dsource.errors import DsourceError
 from dsource.models.tensorflow.batches import leaves, with_leaves
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.patches import SharedPatch
 
 Traced: TypeAlias = tf.types.experimental.ConcreteFunction
@@ -106,7 +106,7 @@ def build_scope() -> Iterator[None]:
             pywrap_tfe.TFE_Py_TapeSetStopOnThread()
 
 
-def map_examples(traced: Traced, batch: Element, *more: tf.Tensor, vectorize: bool) -> Element:
+def map_examples(traced: Traced, batch: Batch, *more: tf.Tensor, vectorize: bool) -> Element:
     """Call `traced` on a batch of each example alone, and on `more`. The joined results can be differentiated."""
 
     @tf.autograph.experimental.do_not_convert

@@ -14,7 +14,7 @@ from dsource.models.tensorflow.engine import Engine
 from dsource.models.tensorflow.graphs import Traced, build_scope, trace
 from dsource.models.tensorflow.network import Network
 from dsource.models.tensorflow.precision import full_float32
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 
 _SHAPES_KEPT = 8
 
@@ -103,7 +103,7 @@ def _signature(model: keras.Model, batch: Batch) -> Batch:
     if functional is None or not any(None in tensor.shape[1:] for tensor in functional.inputs):
         return spec
 
-    def opened(given: Element, declared: Element) -> Element:
+    def opened(given: Element, declared: Specs) -> Element:
         def one(tensor: tf.TensorSpec, wanted: keras.KerasTensor) -> tf.TensorSpec:
             sizes = [size if known else None for size, known in zip(tensor.shape, wanted.shape, strict=False)]
             return tf.TensorSpec([*sizes, *tensor.shape[len(sizes) :]], tensor.dtype)

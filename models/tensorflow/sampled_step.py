@@ -29,7 +29,7 @@ from dsource.models.tensorflow.graphs import (
 from dsource.models.tensorflow.kernels import WithOneDnn
 from dsource.models.tensorflow.precision import full_float32
 from dsource.models.tensorflow.trainer import Trainer
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 
 # Less is drawn in the time that waking another thread takes.
 _WORTH_A_THREAD = 2**14
@@ -81,7 +81,7 @@ class SampledStep:
         return runs_on_eigen()
 
     @collection_paused()
-    def __init__(self, model: Trainer, recipe: PrivateRecipe, first_batch: Element, key: object) -> None:
+    def __init__(self, model: Trainer, recipe: PrivateRecipe, first_batch: Batch, key: object) -> None:
         self.key = key  # What the graph was made for.
         self._model, self._shapes, self._noise_multiplier = model, _example_shapes(first_batch), math.nan
         self._recipe = replace(recipe, noise_multiplier=lambda: self._noise_multiplier)
@@ -96,7 +96,7 @@ class SampledStep:
             self._for_any = tf.function(self._for_any, autograph=False, reduce_retracing=True)
             self._for_usual = self._traced_for(first_batch)
 
-    def _traced_for(self, first_batch: Element) -> _Step:
+    def _traced_for(self, first_batch: Batch) -> _Step:
         """Trace the step for examples like these. The result skips TensorFlow's slow check of its arguments."""
 
         def step(parts: list[tf.Tensor], noise: Noise) -> Logs:
@@ -111,7 +111,7 @@ class SampledStep:
             return lambda batch, noise: faster([*nest.flatten(batch), *noise])
         return lambda batch, noise: traced._call_flat([*nest.flatten(batch), *noise], traced.captured_inputs)
 
-    def __call__(self, batch: Element, noise_multiplier: float) -> Logs:
+    def __call__(self, batch: Batch, noise_multiplier: float) -> Logs:
         self._noise_multiplier = noise_multiplier
         # The first graph saves a look-up. The other function traces again if, say, sequences are of another length.
         function = self._for_usual if self._is_usual(batch) else self._for_any
@@ -120,12 +120,12 @@ class SampledStep:
         with full_float32(), called_with(self._options), self._noise.for_step() as cells:
             return function(tensors, Noise(cells if noise_multiplier else tf.zeros_like(cells), grid))
 
-    def _is_usual(self, batch: Element) -> bool:
+    def _is_usual(self, batch: Batch) -> bool:
         if self._at_most and not 0 < len(nest.flatten(batch)[0]) <= self._at_most:
             return False
         return _example_shapes(batch) == self._shapes
 
-    def _step(self, batch: Element, noise: Noise, at_most: int | None) -> Logs:
+    def _step(self, batch: Batch, noise: Noise, at_most: int | None) -> Logs:
         strategy = self._model.distribute_strategy
 
         def own_part(replica: tf.distribute.experimental.ValueContext) -> Element:
@@ -166,7 +166,7 @@ def _usual_limit(model: Trainer, recipe: PrivateRecipe) -> int | None:
     return math.ceil((expected + 6 * math.sqrt(expected)) / multiple) * multiple
 
 
-def _example_shapes(batch: Element) -> list[object]:
+def _example_shapes(batch: Batch) -> list[object]:
     return [(part.shape[1:], part.dtype) for part in nest.flatten(batch)]
 
 
@@ -175,7 +175,7 @@ def as_train_function(take_steps: Callable[[Iterator[Element]], Logs]) -> Callab
     return take_steps
 
 
-def epoch_for_keras(batches: Callable[[], Iterator[Element]], first_batch: Element, steps: int) -> tf.data.Dataset:
+def epoch_for_keras(batches: Callable[[], Iterator[Element]], first_batch: Batch, steps: int) -> tf.data.Dataset:
     """Return data from which Keras' `fit` learns an epoch's length and shapes. No step is taken on it."""
     specs = nest.flatten(specs_of(first_batch))
 

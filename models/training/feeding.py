@@ -12,7 +12,7 @@ import numpy as np
 from dsource import DsourceError, Spec, elements, keras_compat, nest
 from dsource.inputs import Inputs
 from dsource.keras_compat import Config
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.pipeline import lengths
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def make_feed(inputs: Inputs, data: Iterable[Element], batch_size: int, steps: i
     return Feed(dataset, steps, steps or count, is_endless and not steps, is_unlabelled=labels is None)
 
 
-def with_class_weights(batch: Element, class_weight: ClassWeight) -> Element:
+def with_class_weights(batch: Batch, class_weight: ClassWeight) -> Element:
     if not class_weight:
         return batch
     x, y, weights = elements.unpack(batch)

@@ -18,7 +18,7 @@ from dsource.inputs.sources import Delegate, declared_spec
 from dsource.models.privacy.column_encoder import Cells, ColumnEncoder, numbers_in
 from dsource.models.privacy.encoding import Encoding, as_number, dense
 from dsource.models.privacy.picture_encoder import SIDE, PictureEncoder
-from dsource.nest import Element
+from dsource.nest import Batch, Element, Specs
 from dsource.sources import values
 from dsource.sources.encoding import EncodableSource
 from dsource.sources.folders.texts import TextFolderSource
@@ -128,7 +128,7 @@ class PrivateSource(Indexed, DataSource):
     def get_example_ids(self, mode: Mode | str) -> Sequence[str] | None:
         return getattr(self._raw.source, "get_example_ids", lambda _: None)(self._raw.mode)
 
-    def _spec_of(self, split: str) -> Element:
+    def _spec_of(self, split: str) -> Specs:
         return self.example_spec
 
     def _read(self, split: str, rows: np.ndarray) -> Element:
@@ -213,7 +213,7 @@ def _with_public_options(source: Element, given: dict[str, object], shrinks_pict
     return source.reopened(**options) if options else source
 
 
-def _spec_of_row(batch: Element) -> Spec:
+def _spec_of_row(batch: Batch) -> Spec:
     found = spec_of_value(batch)
     return Spec(found.shape[1:], found.dtype)
 

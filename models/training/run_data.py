@@ -9,7 +9,7 @@ from dsource.inputs.sources import Delegate, declared_spec
 from dsource.models.privacy.encoding import Encoding
 from dsource.models.training.private_source import PrivateData
 from dsource.models.training.settings import RunData, StoredSpec
-from dsource.nest import Element
+from dsource.nest import Specs
 from dsource.sources.encoding import EncodableSource, Recorded, Scales
 from dsource.sources.indexed import IndexedSource
 
@@ -93,7 +93,7 @@ def _example_specs(inputs: Inputs) -> dict[str, StoredSpec]:
     return _by_name("features", features) | _by_name("label", labels)
 
 
-def _by_name(role: str, specs: Element) -> dict[str, StoredSpec]:
+def _by_name(role: str, specs: Specs) -> dict[str, StoredSpec]:
     stored = {}
     for path, spec in nest.flatten_with_paths(specs):
         stored[" ".join([role, *map(repr, path)])] = StoredSpec(spec.shape, spec.class_names)

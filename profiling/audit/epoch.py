@@ -9,7 +9,7 @@ import numpy as np
 
 from dsource import elements, nest
 from dsource.machine import memory_in_use
-from dsource.nest import Element, KeyPath
+from dsource.nest import Batch, Element, KeyPath
 from dsource.profiling.audit.rows import Rows, Shape, as_rows
 from dsource.profiling.audit.sample import MOST_EXAMPLES, OPENING, Blocks, Originals, Sample, Sketches
 from dsource.reading import LimitedPass
@@ -237,7 +237,7 @@ def by_path(element: Element) -> dict[KeyPath, Element]:
     return leaves
 
 
-def _listed_examples(batch: Element) -> list[Element]:
+def _listed_examples(batch: Batch) -> list[Element]:
     """Return the examples of a batch that lists them instead of stacking them, as those for detection do."""
     if isinstance(batch, tuple) and batch and all(isinstance(part, Mapping) for part in batch):
         return list(batch) if all(part.keys() == batch[0].keys() for part in batch) else []

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dsource.elements import is_a, is_py_dataset
-from dsource.nest import Element
+from dsource.nest import Data, Element
 from dsource.profiling.audit.by_index import allowed_to_fail
 from dsource.profiling.audit.epoch import Epoch
 from dsource.profiling.audit.evidence import ModeData
@@ -47,7 +47,7 @@ def stream_workers(data: ModeData) -> int:
 
 def shared_draws(data: ModeData) -> SharedDraws | None:
     """Return what the loader's draws share, or None if it cannot be asked for an example again or draws nothing."""
-    loader: Element = getattr(data.inputs.batches, "original", None)  # The frontend's copy writes no files.
+    loader: Data = getattr(data.inputs.batches, "original", None)  # The frontend's copy writes no files.
     with allowed_to_fail():
         if is_py_dataset(loader):
             return data.inputs.run(lambda: _of_py_dataset(loader))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from dsource.errors import DsourceError
 from dsource.explain import explain
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.profiling.reports.profile import StepParts
 from dsource.units import format_ms
 
@@ -44,29 +44,29 @@ class Consumer(StepTaker, abc.ABC):
     """Takes steps when dsource asks it to."""
 
     @abc.abstractmethod
-    def step(self, batch: Element) -> None:
+    def step(self, batch: Batch) -> None:
         """Start one step. It may still be running on return, but the one before it is done."""
 
     def synchronize(self) -> None:
         """Wait until the device has finished all that was started."""
 
-    def on_host(self, batch: Element) -> Element:
+    def on_host(self, batch: Batch) -> Element:
         """Return a NumPy batch in the form in which a pipeline would deliver it."""
         return batch
 
-    def uncopied(self, batch: Element) -> Element:
+    def uncopied(self, batch: Batch) -> Element:
         """Return a batch from `on_host` as if it were new, so that it has to be copied to the device again."""
         return batch
 
-    def place(self, batch: Element) -> Element:
+    def place(self, batch: Batch) -> Element:
         """Return a batch from `on_host`, on the device."""
         return batch
 
-    def is_placed(self, batch: Element) -> bool:
+    def is_placed(self, batch: Batch) -> bool:
         """Return whether a batch from `feed` is on the device already."""
         return False
 
-    def wait_for(self, batch: Element) -> None:
+    def wait_for(self, batch: Batch) -> None:
         """Wait until a batch from `place` has arrived."""
         self.synchronize()
 
@@ -85,7 +85,7 @@ class Consumer(StepTaker, abc.ABC):
         """Return a block that undoes the steps in it. Steps are taken only there, and on one thread."""
         return contextlib.nullcontext()
 
-    def split_step(self, batch: Element, step_ms: float) -> StepParts | None:
+    def split_step(self, batch: Batch, step_ms: float) -> StepParts | None:
         """Return how `step_ms` divides into the forward pass, the backward pass and the update, if it can tell."""
         return None
 
@@ -97,5 +97,5 @@ class WaitingConsumer(Consumer):
         self.name = f"a {format_ms(seconds * 1000)} step"
         self._seconds = seconds
 
-    def step(self, batch: Element) -> None:
+    def step(self, batch: Batch) -> None:
         time.sleep(self._seconds)

@@ -9,7 +9,7 @@ import keras
 from dsource import elements, keras_compat
 from dsource.errors import DsourceError
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.pipeline.python.batches import Batches
 from dsource.profiling.consumers.base import Consumer
 from dsource.profiling.consumers.devices import on_device
@@ -49,7 +49,7 @@ class KerasConsumer(Consumer):
             finally:
                 self._function = None
 
-    def step_function(self, batch: Element) -> Callable[..., Element]:
+    def step_function(self, batch: Batch) -> Callable[..., Element]:
         """Return Keras' function for one step. The first call builds the model for `batch`."""
         if self._function is None:
             self._adopt_settings()
@@ -74,7 +74,7 @@ class KerasConsumer(Consumer):
         twin.convert = functools.partial(elements.to_numpy, keeps=keras.ops.is_tensor)
         return twin
 
-    def build(self, batch: Element) -> None:
+    def build(self, batch: Batch) -> None:
         with on_device(self.device):
             if self.mode is not Mode.INFER:
                 keras_compat.build_for_training(self.model, batch)

@@ -9,7 +9,7 @@ import numpy as np
 
 from dsource import keras_compat, nest
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.profiling.consumers.frameworks import JAX
 from dsource.profiling.consumers.keras_model import KerasConsumer
 
@@ -36,7 +36,7 @@ class JaxConsumer(KerasConsumer):
             finally:
                 self._state = self._outputs = None
 
-    def step(self, batch: Element) -> None:
+    def step(self, batch: Batch) -> None:
         batch = self.place(batch)
         function = self.step_function(batch)
         state = self._state or tuple([variable.value for variable in group] for group in self._variables)
@@ -45,7 +45,7 @@ class JaxConsumer(KerasConsumer):
         # One step stays queued, as in `fit`, so the device works while the next batch is fetched.
         jax.block_until_ready(previous)
 
-    def build(self, batch: Element) -> None:
+    def build(self, batch: Batch) -> None:
         super().build(batch)
         model = self.model
         self._variables = [model.trainable_variables, model.non_trainable_variables]
@@ -68,14 +68,14 @@ class JaxConsumer(KerasConsumer):
                 keras_compat.store_value(variable, array)
         jax.block_until_ready((self._outputs, state))
 
-    def is_placed(self, batch: Element) -> bool:
+    def is_placed(self, batch: Batch) -> bool:
         return all(isinstance(leaf, jax.Array) and self._device in leaf.devices() for leaf in nest.flatten(batch))
 
-    def place(self, batch: Element) -> Element:
+    def place(self, batch: Batch) -> Element:
         batch = nest.map_structure(lambda leaf: leaf if isinstance(leaf, jax.Array) else np.asarray(leaf), batch)
         if keras.distribution.distribution() is None:
             return jax.device_put(batch, self._device)
         return keras_compat.distribute_jax_batch(batch)
 
-    def wait_for(self, batch: Element) -> None:
+    def wait_for(self, batch: Batch) -> None:
         jax.block_until_ready(batch)

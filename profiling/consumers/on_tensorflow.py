@@ -12,7 +12,7 @@ import tensorflow as tf
 from dsource import elements, keras_compat, nest
 from dsource.models.forward_backward import ForwardBackward
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.pipeline.python.batches import Batches, PyDatasetBatches, RegeneratedBatches
 from dsource.profiling.consumers.keras_model import KerasConsumer
 from dsource.profiling.probes.tfdata.stand_in import instant_dataset
@@ -29,7 +29,7 @@ class TensorFlowConsumer(KerasConsumer):
             "the last stage, and fit adds more for class_weight: yield (x, y, sample_weight) instead."
         )
 
-    def step(self, batch: Element) -> None:
+    def step(self, batch: Batch) -> None:
         strategy = self.model.distribute_strategy
         if strategy.num_replicas_in_sync > 1:
             self._run(batch, shared_out(batch, strategy))
@@ -37,13 +37,13 @@ class TensorFlowConsumer(KerasConsumer):
         with tf.device(self.device):
             self._run(batch, batch)
 
-    def _run(self, batch: Element, for_replicas: Element) -> None:
+    def _run(self, batch: Batch, for_replicas: Element) -> None:
         self.step_function(batch)([for_replicas] if self.mode is Mode.INFER else iter([for_replicas]))
 
     def traced(self, function: Callable[..., Element]) -> Callable[..., Element]:
         return tf.function(function, autograph=False)
 
-    def build(self, batch: Element) -> None:
+    def build(self, batch: Batch) -> None:
         # As in `fit`: without a strategy, tracing the step builds everything.
         if keras_compat.own_strategy(self.model):
             with self.model.distribute_strategy.scope():
@@ -52,7 +52,7 @@ class TensorFlowConsumer(KerasConsumer):
     def synchronize(self) -> None:
         tf.test.experimental.sync_devices()
 
-    def on_host(self, batch: Element) -> Element:
+    def on_host(self, batch: Batch) -> Element:
         def convert(leaf: Element) -> Element:
             if elements.is_scipy_sparse(leaf):
                 return keras_compat.scipy_to_tf_sparse(leaf)
@@ -63,16 +63,16 @@ class TensorFlowConsumer(KerasConsumer):
         with tf.device("cpu:0"):
             return nest.map_structure(convert, batch)
 
-    def uncopied(self, batch: Element) -> Element:
+    def uncopied(self, batch: Batch) -> Element:
         # An eager tensor keeps each copy that was made of it. A new tensor on the same memory has none.
         with tf.device("cpu:0"):
             return nest.map_structure(tf.identity, batch)
 
-    def place(self, batch: Element) -> Element:
+    def place(self, batch: Batch) -> Element:
         with tf.device(self.device):
             return nest.map_structure(lambda leaf: leaf if leaf.dtype == tf.string else tf.identity(leaf), batch)
 
-    def is_placed(self, batch: Element) -> bool:
+    def is_placed(self, batch: Batch) -> bool:
         places = [getattr(leaf, "backing_device", "").lower() for leaf in nest.flatten(batch)]
         return all(place.endswith(self.device) for place in places)
 
@@ -105,7 +105,7 @@ class TensorFlowConsumer(KerasConsumer):
             raise StopIteration
         return optional.get_value()
 
-    def split_step(self, batch: Element, step_ms: float) -> StepParts | None:
+    def split_step(self, batch: Batch, step_ms: float) -> StepParts | None:
         """Time each part of a stock train step alone, and scale them to add up to `step_ms`."""
         model = self.model
         variables, jit_compile = model.trainable_variables, bool(model.jit_compile)
@@ -114,7 +114,7 @@ class TensorFlowConsumer(KerasConsumer):
             return None
         options = {"training": True} if keras_compat.takes_training(model) else {}
 
-        def loss(batch: Element) -> tf.Tensor:
+        def loss(batch: Batch) -> tf.Tensor:
             x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
             return model.compute_loss(x, y, model(x, **options), weight)
 
@@ -154,7 +154,7 @@ def _of_any_size(spec: tf.TypeSpec) -> tf.TypeSpec:
     return spec
 
 
-def shared_out(batch: Element, strategy: tf.distribute.Strategy) -> Element:
+def shared_out(batch: Batch, strategy: tf.distribute.Strategy) -> Element:
     """Return the batch divided among the strategy's replicas."""
     share = math.ceil((elements.batch_length(batch) or 0) / strategy.num_replicas_in_sync)
 

@@ -8,7 +8,7 @@ import torch
 
 from dsource import nest
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.pipeline.python.batches import Batches
 from dsource.profiling.consumers.devices import on_device
 from dsource.profiling.consumers.frameworks import TORCH
@@ -27,7 +27,7 @@ class TorchConsumer(KerasConsumer):
         self._device = torch.device(TORCH.device(device))
         self._previous_step: torch.Event | None = None
 
-    def step(self, batch: Element) -> None:
+    def step(self, batch: Batch) -> None:
         with on_device(self.device), torch.set_grad_enabled(self.mode is Mode.TRAIN):
             batch = self.place(batch)
             function = self.step_function(batch)
@@ -49,18 +49,18 @@ class TorchConsumer(KerasConsumer):
             if previous:
                 previous.synchronize()
 
-    def build(self, batch: Element) -> None:
+    def build(self, batch: Batch) -> None:
         super().build(batch)
         self.model.train(self.mode is Mode.TRAIN)
 
     def synchronize(self) -> None:
         TORCH.wait_on(self.device)
 
-    def place(self, batch: Element) -> Element:
+    def place(self, batch: Batch) -> Element:
         with on_device(self.device):
             return nest.map_structure(keras.ops.convert_to_tensor, batch)
 
-    def is_placed(self, batch: Element) -> bool:
+    def is_placed(self, batch: Batch) -> bool:
         return all(getattr(leaf, "device", None) == self._device for leaf in nest.flatten(batch))
 
     def feed(self, batches: Iterable[Element]) -> Iterable[Element]:

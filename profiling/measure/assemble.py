@@ -6,7 +6,7 @@ import statistics
 
 from dsource import elements, nest
 from dsource.machine import usable_cores
-from dsource.nest import Element
+from dsource.nest import Batch
 from dsource.profiling.audit.structural import structural_findings
 from dsource.profiling.consumers.base import StepTaker
 from dsource.profiling.measure.analysis import Block, Samples, estimate
@@ -43,7 +43,7 @@ def input_profile(target: str, mode: str, probe: Probe, first: Survey, samples: 
 
 
 def with_steps(
-    profile: Profile, probe: Probe, batch: Element, consumer: StepTaker, timings: Timings, devices: int
+    profile: Profile, probe: Probe, batch: Batch, consumer: StepTaker, timings: Timings, devices: int
 ) -> Profile:
     """Return the profile with the step's times, the verdict, and what holds the step up."""
     profile, found = with_verdict(profile, consumer, timings, devices), estimate(timings.samples)
@@ -97,7 +97,7 @@ def with_verdict(profile: Profile, consumer: StepTaker, timings: Timings, device
     )
 
 
-def _choke(profile: Profile, probe: Probe, consumer: StepTaker, batch: Element) -> Choke | None:
+def _choke(profile: Profile, probe: Probe, consumer: StepTaker, batch: Batch) -> Choke | None:
     """Return what holds the step up, which need not be the slowest stage."""
     if profile.verdict == "compute-bound":
         return None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dsource import nest
-from dsource.nest import Element
+from dsource.nest import Batch
 
 Shapes = tuple[tuple[int | None, ...], ...]  # of a batch's leaves
 
@@ -57,7 +57,7 @@ class Compiling:
         return few_lengths(max(most_varied))
 
 
-def shapes_of(batch: Element) -> Shapes:
+def shapes_of(batch: Batch) -> Shapes:
     return tuple(tuple(getattr(leaf, "shape", ())) for leaf in nest.flatten(batch))
 
 

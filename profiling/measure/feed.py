@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from dsource import elements, nest
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.profiling.measure.analysis import Block
 from dsource.profiling.measure.compiling import Shapes, shapes_of
 from dsource.profiling.probes.base import dense_bytes
@@ -132,11 +132,11 @@ def survey(feed: Feed, seconds: float, *, max_batches: float = math.inf, length:
     return Survey(first_at - start, block, kept, examples if block.count == feed.batches_per_epoch else None)
 
 
-def how_many_to_keep(batch: Element) -> int:
+def how_many_to_keep(batch: Batch) -> int:
     return max(1, min(_KEPT_BATCHES, _KEPT_BYTES // max(dense_bytes(batch), 1)))
 
 
-def _length(batch: Element) -> int:
+def _length(batch: Batch) -> int:
     leaves = nest.flatten(batch)
     if leaves and len(getattr(leaves[0], "shape", ())):
         return elements.shape_of(leaves[0])[0] or 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dsource import elements, nest
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 
 # Sparse features and one-hot rows are blank throughout, and a sequence only past its end.
 _MOST_BLANKS_INSIDE = 0.25
@@ -29,7 +29,7 @@ class PaddedAxis:
 class Padded:
     """A NumPy batch with about the average amount of padding."""
 
-    batch: Element
+    batch: Batch
     axes: tuple[PaddedAxis, ...]
     longest: int  # in any of the batches that were looked at
 
@@ -65,7 +65,7 @@ def _is_numeric(leaf: Element) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf" and leaf.size > 0
 
 
-def _padded_axes(batch: Element) -> tuple[PaddedAxis, ...]:
+def _padded_axes(batch: Batch) -> tuple[PaddedAxis, ...]:
     """Return the padded axes of the features. Where several features share one, the longest of them decides."""
     axes: dict[tuple[int, int], PaddedAxis] = {}
     for leaf in filter(_is_numeric, nest.flatten(elements.unpack(batch)[0])):

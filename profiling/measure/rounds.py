@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from dsource.dummy import dummy_like
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.profiling.consumers.base import Consumer, misfit
 from dsource.profiling.measure.analysis import SLOW_STEP, Block
 from dsource.profiling.measure.compiling import TRACED_APART, Shapes, shapes_of
@@ -83,7 +83,7 @@ class Rounds:
     def is_slow(self) -> bool:
         return SLOW_STEP < self.usual_step < math.inf
 
-    def compile_for(self, batch: Element) -> Block | None:
+    def compile_for(self, batch: Batch) -> Block | None:
         """Step twice on a batch of a new shape, to learn what that costs. Return the second step."""
         if shapes_of(batch) in self._compiled:
             return None
@@ -122,7 +122,7 @@ class Rounds:
     def real_steps(self, seconds: float, **limits: float) -> Block:
         """Take steps on the pipeline's batches, within the limits that `time_block` takes."""
 
-        def step(batch: Element) -> float:
+        def step(batch: Batch) -> float:
             if len(self._latest) < self._most_latest:
                 self._latest.append(batch)
             with working():
@@ -169,7 +169,7 @@ class Rounds:
         self.usual_step = statistics.median(block.steps)
         return block
 
-    def _step(self, batch: Element) -> float:
+    def _step(self, batch: Batch) -> float:
         """Take a step, and return how much of its time went to compiling it for new shapes."""
         shapes, start = shapes_of(batch), self._feed.clock()
         try:

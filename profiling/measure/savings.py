@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, cast
 
 from dsource import elements, keras_compat
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.pipeline.construction import constructed_at
 from dsource.profiling.consumers.base import Consumer
 from dsource.profiling.consumers.devices import on_device
@@ -90,7 +90,7 @@ def padding_remedy(probe: Probe, lengths: Sequence[int]) -> Remedy:
     return Remedy(probe.blame_shapes(()).line, probe.blame_shapes(lengths).fix)
 
 
-def slow_mode_saving(consumer: KerasConsumer, batch: Element, seconds: float) -> Saving | None:
+def slow_mode_saving(consumer: KerasConsumer, batch: Batch, seconds: float) -> Saving | None:
     """Time the step compiled, and with the switches for debugging off."""
     switches = [switch for switch in (*switches_on(), *switches_of(consumer.model)) if switch.turn]
     if not switches:
@@ -111,7 +111,7 @@ def slow_mode_saving(consumer: KerasConsumer, batch: Element, seconds: float) ->
     return Saving("slow-mode", fraction, Remedy(None, switches[0].fix))
 
 
-def preprocessing_saving(consumer: KerasConsumer, probe: Probe, batch: Element, seconds: float) -> Saving | None:
+def preprocessing_saving(consumer: KerasConsumer, probe: Probe, batch: Batch, seconds: float) -> Saving | None:
     """Time the step with the model's weightless front layers left out."""
     from dsource.profiling.measure import front_layers
 
@@ -166,7 +166,7 @@ def _saved_fraction(usual: Callable[[float], float], changed: Callable[[float], 
     return sure_saving(pairs)
 
 
-def _time_steps(consumer: Consumer, batch: Element, seconds: float) -> float:
+def _time_steps(consumer: Consumer, batch: Batch, seconds: float) -> float:
     """Return the median time of a step, over at least one."""
     times: list[float] = []
     consumer.synchronize()

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 
 from dsource.errors import DsourceError
-from dsource.nest import Element
+from dsource.nest import Batch
 from dsource.pipeline.lengths import is_endless
 from dsource.pipeline.randomness import shuffles
 from dsource.profiling.consumers.base import Consumer, WaitingConsumer, misfit
@@ -224,7 +224,7 @@ def _read_gpu(consumer: Consumer, rounds: Rounds, timings: Timings) -> None:
             timings.utilization = statistics.fmean(readings)
 
 
-def _time_copy(consumer: Consumer, batch: Element) -> float:
+def _time_copy(consumer: Consumer, batch: Batch) -> float:
     times = []
     for _ in range(9):
         uncopied = consumer.uncopied(batch)

@@ -7,7 +7,7 @@ import keras
 
 from dsource import keras_compat
 from dsource.keras_compat import EpochSteps
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.profiling.monitor.ledger import Ledger
 from dsource.profiling.monitor.overlap import Overlap
 
@@ -24,7 +24,7 @@ class TraceWatch:
         self._compiles_each_shape = model.jit_compile and not model.run_eagerly
         self._seen_shapes: set[tuple[object, ...]] = set()
 
-    def was_traced(self, batch: Element, seconds: float, usual_seconds: float) -> bool:
+    def was_traced(self, batch: Batch, seconds: float, usual_seconds: float) -> bool:
         """Return whether the step on `batch`, which computed for `seconds`, was traced. `usual_seconds` may be NaN."""
         traces_before, self._traces = self._traces, self._count_traces()
         if self._compiles_each_shape and _shapes_of(batch) not in self._seen_shapes:
@@ -35,7 +35,7 @@ class TraceWatch:
         return self._traces > traces_before
 
 
-def _shapes_of(batch: Element) -> tuple[object, ...]:
+def _shapes_of(batch: Batch) -> tuple[object, ...]:
     if hasattr(batch, "shape"):
         return (tuple(batch.shape),)
     if isinstance(batch, dict):
@@ -54,7 +54,7 @@ class Feed:
         self._overlap = overlap
         self._clock = clock
         self._source: Element = None
-        self._batch: Element = None
+        self._batch: Batch = None
         self._began = self._waiting = 0.0
         self._usual_computing = math.nan  # kept from one epoch to the next
         self._is_first_step = True

@@ -15,7 +15,7 @@ from dsource import elements
 from dsource.errors import DsourceError
 from dsource.explain import summary
 from dsource.inputs import open_inputs
-from dsource.nest import Element
+from dsource.nest import Data, Element
 from dsource.pipeline.python.batches import Batches, RegeneratedBatches
 from dsource.pipeline.tfdata.hooks import watch_call_sites
 from dsource.profiling.measure.analysis import Samples, estimate
@@ -55,7 +55,7 @@ class ProfiledLoader:
         self, loader: Iterable[Element] | Callable[[], Iterable[Element]], *, duration: float | str = DEFAULT_DURATION
     ) -> None:
         self._name = name_of(loader)
-        self._loader: Element = loader
+        self._loader: Data = loader
         if callable(loader) and not isinstance(loader, Iterable) and not inspect.isclass(loader):
             with watch_call_sites():
                 self._loader = loader()
@@ -208,7 +208,7 @@ class _ReadAhead(Batches):
             yield self.original.held[-1]
 
 
-def _stated_length(loader: Element) -> int | None:
+def _stated_length(loader: Data) -> int | None:
     try:
         return len(loader)
     except (TypeError, NotImplementedError):

@@ -11,7 +11,7 @@ from typing import TypeVar
 from dsource import elements, nest
 from dsource.errors import DsourceError
 from dsource.inputs import Inputs
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.pipeline.lengths import finite_length
 from dsource.pipeline.stage import Stage
 from dsource.profiling.reports.profile import Choke, StageReport
@@ -151,7 +151,7 @@ def traced_to(path: str) -> Iterator[None]:
     trace.write_chrome(path)
 
 
-def dense_bytes(batch: Element) -> int:
+def dense_bytes(batch: Batch) -> int:
     """Return the size of the dense numeric leaves, which are what a device is sent."""
     arrays = [leaf for leaf in nest.flatten(elements.to_numpy(batch)) if hasattr(leaf, "nbytes")]
     return sum(array.nbytes for array in arrays if array.dtype.kind != "O")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dsource.elements import is_a, to_array
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.profiling.consumers.base import StepTaker
 from dsource.profiling.consumers.devices import UTILIZATION_SECONDS, gpu_counters
 from dsource.profiling.consumers.frameworks import Framework, started
@@ -58,12 +58,12 @@ class LoopDevice(StepTaker):
                     self._utilizations.append(utilization())
                     self._next_reading += UTILIZATION_SECONDS / _READINGS
 
-    def timings(self, samples: Samples, batch: Element = None) -> Timings:
+    def timings(self, samples: Samples, batch: Batch = None) -> Timings:
         """Return the samples with the device's figures. `batch` is one of the loop's, as its loader gave it."""
         utilization = statistics.fmean(self._utilizations) if self._utilizations else None
         return Timings(samples, self._time_copy(batch), device_name=self._gpu_name, utilization=utilization)
 
-    def _time_copy(self, batch: Element) -> float | None:
+    def _time_copy(self, batch: Batch) -> float | None:
         """Return the seconds that the batch takes to reach the device, or None if its loader has put it there."""
         if self.framework is None or self.device is None:
             return None

@@ -14,7 +14,7 @@ from collections.abc import Callable, Generator, Iterator
 import numpy as np
 
 from dsource import nest
-from dsource.nest import Element
+from dsource.nest import Batch, Element
 from dsource.profiling.measure.analysis import Block
 from dsource.profiling.probes.cpu import CpuMeter
 from dsource.profiling.rehearsal.batches import size_of, with_new_containers
@@ -158,7 +158,7 @@ def _let_loader_rest() -> None:
             return
 
 
-def _shares_memory(batch: Element, earlier: Element) -> bool:
+def _shares_memory(batch: Batch, earlier: Element) -> bool:
     if batch is earlier:
         return True
     for new, old in zip(nest.flatten(batch), nest.flatten(earlier), strict=False):

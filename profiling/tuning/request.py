@@ -12,7 +12,7 @@ from dsource.errors import DsourceError
 from dsource.explain import summary
 from dsource.inputs import DEFAULT_BATCH_SIZE, Inputs, open_inputs
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Batch
 from dsource.profiling.consumers import Consumer, WaitingConsumer, model_consumer
 from dsource.profiling.measure.waste import Training
 from dsource.profiling.tuning.settings import Settings
@@ -70,7 +70,7 @@ def training(inputs: Inputs, request: Request) -> Iterator[Trainer | None]:
         yield Trainer(consumer, inputs.run(lambda: _step_ms(consumer, batch)), request.rest_time * 1000)
 
 
-def _step_ms(consumer: Consumer, batch: Element) -> float:
+def _step_ms(consumer: Consumer, batch: Batch) -> float:
     """Return the usual time of a step, after a first one that compiles it."""
     batch = consumer.on_host(batch)
     times: list[float] = []

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow.python.data.util import nest
 from tensorflow.python.ops.parallel_for import pfor
 
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.patches import patched
 from dsource.pipeline.tfdata.components import arguments_of, call_flat, flat_function, results_of
 from dsource.pipeline.tfdata.functions import TracedFunction
@@ -55,7 +55,7 @@ def ops_to_adapt(function: TracedFunction) -> list[tf.Operation] | None:
     return reshapes
 
 
-def vectorized(function: TracedFunction, batch_spec: Element, *, as_by_hand: bool = False) -> Callable[..., Element]:
+def vectorized(function: TracedFunction, batch_spec: Specs, *, as_by_hand: bool = False) -> Callable[..., Element]:
     """Return the function under tf.vectorized_map. `as_by_hand` also batches the ops that it would loop over."""
     converters = {}
     if as_by_hand:

@@ -8,7 +8,7 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.util import nest, structure
 
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.pipeline.tfdata.functions import TracedFunction
 
 
@@ -55,7 +55,7 @@ def passed_through(function: TracedFunction) -> dict[int, int]:
     return found
 
 
-def tensor_names(spec: Element, name: str) -> list[str]:
+def tensor_names(spec: Specs, name: str) -> list[str]:
     """Return, for each flat tensor of an element called `name`, the code for its component, such as `name[0]['x']`."""
     if not nest.is_nested(spec):
         return [name] * len(structure.get_flat_tensor_specs(spec))
@@ -65,7 +65,7 @@ def tensor_names(spec: Element, name: str) -> list[str]:
     return names
 
 
-def flat_function(function: Callable[[list[tf.Tensor]], Element], spec: Element) -> Callable[..., Element]:
+def flat_function(function: Callable[[list[tf.Tensor]], Element], spec: Specs) -> Callable[..., Element]:
     """Return a function for `map` or `filter` that hands `function` the flat tensors of elements like `spec`."""
 
     @tf.autograph.experimental.do_not_convert

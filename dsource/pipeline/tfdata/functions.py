@@ -13,7 +13,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.data.ops import structured_function
 from tensorflow.python.framework import op_def_registry
 
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.pipeline.stage import Effects
 from dsource.pipeline.tfdata.hooks import returned_dataset, watch_call_sites
 from dsource.usercode import Line, innermost_user_line
@@ -48,7 +48,7 @@ class TracedFunction:
         return self.wrapper.function
 
     @property
-    def input_spec(self) -> Element:
+    def input_spec(self) -> Specs:
         return self.wrapper._input_structure
 
     @property

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dsource.elements import is_a
-from dsource.nest import Element
+from dsource.nest import Data, Element
 from dsource.patches import SharedPatch, patched
 from dsource.pipeline.construction import keep, watch_constructors
 from dsource.pipeline.sites import CallSite, SiteFinder
@@ -74,7 +74,7 @@ def watch_call_sites() -> Iterator[None]:
         yield
 
 
-def undistributed(data: Element) -> Element:
+def undistributed(data: Data) -> Element:
     """Return the Dataset that a distribution strategy has wrapped for its replicas, and any other data as it is."""
     if is_a(data, "tensorflow", "DistributedDataset"):
         return vars(data)["_original_dataset"]

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dsource.errors import DsourceError
 from dsource.infer import spec_stated_by
-from dsource.nest import Element
+from dsource.nest import Specs
 from dsource.pipeline.loader import Loader, Workspace
 from dsource.pipeline.tfdata import stalls
 from dsource.pipeline.tfdata.guard import copier_for
@@ -38,7 +38,7 @@ class TfLoader(Loader):
     def copy(self) -> tf.data.Dataset:
         return self.copier.copy(self.root, copies=self._workspace.copies)
 
-    def stated_spec(self) -> Element | None:
+    def stated_spec(self) -> Specs | None:
         return spec_stated_by(self.original)
 
     def diagnose_stall(self) -> str:

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, interleave_op, map_op, structured_function
 from tensorflow.python.data.util import nest, random_seed
 
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.patches import patched
 from dsource.pipeline.tfdata.hooks import set_site
 from dsource.pipeline.tfdata.stage import TfStage, stored_arguments
@@ -75,7 +75,7 @@ def restarted(stage: TfStage) -> tf.data.Dataset:
     return dataset
 
 
-def with_spec(dataset: tf.data.Dataset, spec: Element) -> tf.data.Dataset:
+def with_spec(dataset: tf.data.Dataset, spec: Specs) -> tf.data.Dataset:
     """Return a dataset whose tensors have the meaning that `spec` gives them."""
     if dataset.element_spec == spec:
         return dataset

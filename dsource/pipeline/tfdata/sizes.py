@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 
 import tensorflow as tf
 
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.pipeline.kinds import Yields
 from dsource.pipeline.lengths import Length, length_of
 from dsource.pipeline.tfdata.copies import Copier
@@ -155,7 +155,7 @@ class Sizes:
         return self._run(total_bytes) // (size + _RECORD_FRAME_BYTES) or None
 
 
-def fixed_bytes(spec: Element) -> int | None:
+def fixed_bytes(spec: Specs) -> int | None:
     """Return the size of an element's values, if its spec alone fixes that."""
     total = 0
     for leaf in tf.nest.flatten(spec):

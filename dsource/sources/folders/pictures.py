@@ -21,7 +21,7 @@ from dsource.errors import DsourceError
 from dsource.inputs.indexed import tensor_reader
 from dsource.keras_compat import is_tensorflow_wanted
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.sources import names, values
 from dsource.sources.folders import box_files, boxes, masks
 from dsource.sources.folders.classes import has_class_folders
@@ -203,7 +203,7 @@ class ImageFolderSource(RowSource):
 
 
 def _looked_up(
-    read: Callable[[np.ndarray], Element], length: int, spec: Element, *, is_constant: bool
+    read: Callable[[np.ndarray], Element], length: int, spec: Specs, *, is_constant: bool
 ) -> Callable[[tf.Tensor], Element]:
     if not is_constant:
         return tensor_reader(read, spec)

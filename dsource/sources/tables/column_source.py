@@ -13,7 +13,7 @@ import pyarrow as pa
 from dsource import elements, nest
 from dsource.errors import DsourceError
 from dsource.modes import Mode
-from dsource.nest import Element
+from dsource.nest import Element, Specs
 from dsource.sources import names
 from dsource.sources.encoding import LABEL_SCALE, EncodableSource, Scales
 from dsource.sources.indexed import RowSource
@@ -115,7 +115,7 @@ class ColumnSource(RowSource, EncodableSource):
         self._applied_scales = scales
         self.example_spec = elements.pack(self._feature_specs(), elements.unpack(self.example_spec)[1])
 
-    def _feature_specs(self) -> Element:
+    def _feature_specs(self) -> Specs:
         specs = {key: spec for column in self._columns for key, spec in column.specs.items()}
         if self._applied_scales is not None:
             width = sum(column.width for column in self._columns)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from dsource.elements import is_a
 from dsource.machine import usable_cores
-from dsource.nest import Element
+from dsource.nest import Data, Element
 from dsource.pipeline.construction import Caller
 from dsource.pipeline.grain.loader import GrainLoader
 from dsource.pipeline.lengths import finite_length
@@ -31,7 +31,7 @@ class GrainKnobs(Knobs):
     loader: GrainLoader
 
     @staticmethod
-    def roots_of(data: Element) -> tuple[object, ...]:
+    def roots_of(data: Data) -> tuple[object, ...]:
         """Grain's own objects are made for threads, so these are the sources and functions that they hold."""
         roots, pending = [], [data]
         for node in pending:

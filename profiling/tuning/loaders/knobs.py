@@ -9,7 +9,7 @@ from typing import Self
 
 from dsource.inputs.opening import frontend_for
 from dsource.machine import usable_cores
-from dsource.nest import Element
+from dsource.nest import Data, Element
 from dsource.pipeline.construction import Caller, Made
 from dsource.pipeline.lengths import finite_length
 from dsource.pipeline.python.batches import Batches, as_batches
@@ -57,14 +57,14 @@ class Knobs(abc.ABC):
     ) -> None:
         self.loader, self.reader, self.settings = loader, reader, settings
         self.surroundings, self.made = surroundings, made
-        self.data: Element = loader.original.original
+        self.data: Data = loader.original.original
         self.notes: dict[str, str] = {}
         surroundings.watch.rewind()
         self.inspection = Inspection(self.code(), surroundings)
 
     @staticmethod
     @abc.abstractmethod
-    def roots_of(data: Element) -> tuple[object, ...]:
+    def roots_of(data: Data) -> tuple[object, ...]:
         """Return the objects whose code makes the examples of such a loader."""
 
     @abc.abstractmethod
@@ -176,11 +176,11 @@ class Knobs(abc.ABC):
             later_ms = first.ms_per_batch(None)
         return Timing((first.ms_per_batch(length) + (epochs - 1) * later_ms) / epochs)
 
-    def open(self, data: Element) -> PythonLoader:
+    def open(self, data: Data) -> PythonLoader:
         return frontend_for(data)(as_batches(data, shuffle=False), self.loader.workspace)
 
     @contextlib.contextmanager
-    def opened(self, data: Element) -> Iterator[Batches]:
+    def opened(self, data: Data) -> Iterator[Batches]:
         """Give a copy to read. The user's objects are put back after it, so no worker inherits what it has opened."""
         loader = self.open(data)
         try:

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Iterator
 
 from dsource.machine import usable_cores
-from dsource.nest import Element
+from dsource.nest import Data, Element
 from dsource.pipeline.construction import Caller, real_name
 from dsource.pipeline.python.py_dataset import PyDatasetLoader
 from dsource.profiling.tuning.changes import edit_line, keywords
@@ -28,7 +28,7 @@ class PyDatasetKnobs(Knobs):
     loader: PyDatasetLoader
 
     @staticmethod
-    def roots_of(data: Element) -> tuple[object, ...]:
+    def roots_of(data: Data) -> tuple[object, ...]:
         return (data,)
 
     def code(self) -> Code:
@@ -150,7 +150,7 @@ def _sets_attributes(caller: Caller, values: Values) -> bool:
     return any(step.opname == "STORE_ATTR" and step.argval in values for step in steps)
 
 
-def _with_attributes(data: Element, values: Values) -> Element:
+def _with_attributes(data: Data, values: Values) -> Element:
     twin = copy.copy(data)
     for name, value in values.items():
         setattr(twin, name, value)

@@ -11,7 +11,7 @@ from typing import Any
 
 from dsource import nest
 from dsource.elements import is_a, to_numpy
-from dsource.nest import Element
+from dsource.nest import Batch, Data, Element
 from dsource.pipeline.construction import Caller, Made
 from dsource.pipeline.python.batches import Batches
 from dsource.profiling.consumers.frameworks import TORCH, started
@@ -39,7 +39,7 @@ _STILL_REPEATS = "The run would still repeat itself."
 
 class TorchKnobs(Knobs):
     @staticmethod
-    def roots_of(data: Element) -> tuple[object, ...]:
+    def roots_of(data: Data) -> tuple[object, ...]:
         return data.dataset, data.collate_fn
 
     def code(self) -> Code:
@@ -327,7 +327,7 @@ def gpu() -> str | None:
     return "cuda" if torch.cuda.is_available() else None
 
 
-def _copied_to(device: str, batch: Element) -> Element:
+def _copied_to(device: str, batch: Batch) -> Element:
     for leaf in nest.flatten(batch):
         if is_a(leaf, "torch", "Tensor"):
             leaf.to(device)
