@@ -1,10 +1,11 @@
 """One run of a script. It is told of the script's loops and steps, and answers whether each loop goes on."""
 
+import contextlib
 import gc
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Protocol, TypeVar
 
 from dsource.nest import Element
@@ -290,6 +291,14 @@ class Rehearsal:
             return is_hit
         self.has_meddled = check.was_forced = True
         return True
+
+    @contextlib.contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        self.enter_block(block)
+        try:
+            yield
+        finally:
+            self.leave_block(block)
 
     def enter_block(self, block: Block) -> None:
         loop = self.timeline.loop

@@ -1,11 +1,13 @@
 """The `Trainer` of Transformers. Its passes over loaders are followed like any library's."""
 
+import functools
 import math
 from typing import Any
 
 from dsource.patches import Function, Patches
 from dsource.profiling.rehearsal.record import Block, Loop, loops_in
 from dsource.profiling.rehearsal.rehearsal import Rehearsal
+from dsource.profiling.rehearsal.trainers.epochs import EpochsWatcher
 
 _EVALUATION, _CHECKPOINT = "Trainer's evaluation", "Trainer's checkpoint"
 
@@ -18,23 +20,9 @@ def watch(patches: Patches, rehearsal: Rehearsal) -> None:
     patches.wrap("transformers.trainer_callback:CallbackHandler.call_event", watcher.call_event)
 
 
-class _Watcher:
-    def __init__(self, rehearsal: Rehearsal) -> None:
-        self._rehearsal = rehearsal
-        self._epochs: Loop | None = None
-
+class _Watcher(EpochsWatcher):
     def train(self, original: Any, /, *args: object, **kwargs: object) -> object:
-        if not self._rehearsal.is_watching():
-            return original(*args, **kwargs)
-        self._rehearsal.before_training(original.__self__)
-        self._epochs = None
-        try:
-            result = original(*args, **kwargs)
-        except Exception as error:
-            self._close(error)
-            raise
-        self._close(None)
-        return result
+        return self._run_training(functools.partial(original, *args, **kwargs), original.__self__)
 
     def evaluate(self, original: Function, /, *args: object, **kwargs: object) -> object:
         line = self._rehearsal.sources.line_that_sets("eval_steps") if self._is_training else None
@@ -54,7 +42,7 @@ class _Watcher:
             self._epochs = self._epochs or self._open_epochs(original.__self__.train_dataloader, settings, state)
             rehearsal.begin_round(self._epochs)
         elif event == "on_epoch_end" and self._epochs:
-            self._close_batches(self._epochs)
+            self._close_batches()
         elif event == "on_train_end" and self._epochs:
             rehearsal.timeline.end_rounds(self._epochs)
         control = original(event, settings, state, *args, **kwargs)
@@ -91,20 +79,8 @@ class _Watcher:
         if settings.save_strategy == "steps" and (period := getattr(state, "save_steps", settings.save_steps)):
             control.should_save = self._rehearsal.is_due(_CHECKPOINT, period, bool(control.should_save))
 
-    def _close_batches(self, epochs: Loop) -> None:
-        inner = self._rehearsal.timeline.loop
-        if inner and inner is not epochs:
-            self._rehearsal.close_loop(inner)
-
     def _in_block(self, block: Block, original: Function, /, *args: object, **kwargs: object) -> object:
         if not self._rehearsal.is_watching():
             return original(*args, **kwargs)
-        self._rehearsal.enter_block(block)
-        try:
+        with self._rehearsal.inside(block):
             return original(*args, **kwargs)
-        finally:
-            self._rehearsal.leave_block(block)
-
-    def _close(self, error: Exception | None) -> None:
-        if self._epochs:
-            self._rehearsal.close_loop(self._epochs, error)

@@ -145,12 +145,8 @@ class _Watcher:
     def save(self, original: Any, /, *args: object, **kwargs: object) -> object:
         if not self._call:
             return original(*args, **kwargs)
-        block = Block((_CHECKPOINT, id(original.__self__)))
-        self._rehearsal.enter_block(block)
-        try:
+        with self._rehearsal.inside(Block((_CHECKPOINT, id(original.__self__)))):
             return original(*args, **kwargs)
-        finally:
-            self._rehearsal.leave_block(block)
 
     def epoch(self, steps: EpochSteps, length: int | None, end_epoch: Callable[[], None]) -> EpochSteps:
         """Yield the steps of one pass until the rehearsal has seen enough."""

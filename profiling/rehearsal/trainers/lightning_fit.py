@@ -1,11 +1,13 @@
 """Lightning's `Trainer.fit`. Its passes over loaders are followed like any library's."""
 
+import functools
 import math
 from typing import Any
 
 from dsource.patches import Function, Patches
-from dsource.profiling.rehearsal.record import Block, Loop
+from dsource.profiling.rehearsal.record import Block
 from dsource.profiling.rehearsal.rehearsal import Rehearsal
+from dsource.profiling.rehearsal.trainers.epochs import EpochsWatcher
 
 _VALIDATION = "Lightning's validation"
 
@@ -20,23 +22,10 @@ def watch(patches: Patches, rehearsal: Rehearsal) -> None:
         patches.wrap(f"{package}.callbacks.model_checkpoint:ModelCheckpoint.on_train_batch_end", watcher.checkpoint)
 
 
-class _Watcher:
-    def __init__(self, rehearsal: Rehearsal) -> None:
-        self._rehearsal, self._timeline = rehearsal, rehearsal.timeline
-        self._epochs: Loop | None = None
-
+class _Watcher(EpochsWatcher):
     def fit(self, original: Any, /, *args: object, **kwargs: object) -> object:
-        if not self._rehearsal.is_watching():
-            return original(*args, **kwargs)
-        self._rehearsal.before_training([original.__self__, *args[:1], kwargs.get("model")])
-        self._epochs = None
-        try:
-            result = original(*args, **kwargs)
-        except Exception as error:
-            self._close(error)
-            raise
-        self._close(None)
-        return result
+        weights = [original.__self__, *args[:1], kwargs.get("model")]
+        return self._run_training(functools.partial(original, *args, **kwargs), weights)
 
     def call_hooks(self, original: Function, /, trainer: Any, name: str, *args: object, **kwargs: object) -> object:
         if name in ("on_train_epoch_start", "on_train_epoch_end", "on_train_end") and self._rehearsal.is_watching():
@@ -48,15 +37,12 @@ class _Watcher:
             return original(*args, **kwargs)
         trainer = original.__self__.trainer
         block = Block(_VALIDATION, "validation")
-        self._rehearsal.enter_block(block)
-        limit = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches
-        if limit != 1.0 or isinstance(limit, int):
-            original.__self__.setup_data()
-            block.inner_length = _finite(max(original.__self__.max_batches, default=0))
-        try:
+        with self._rehearsal.inside(block):
+            limit = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches
+            if limit != 1.0 or isinstance(limit, int):
+                original.__self__.setup_data()
+                block.inner_length = _finite(max(original.__self__.max_batches, default=0))
             return original(*args, **kwargs)
-        finally:
-            self._rehearsal.leave_block(block)
 
     def is_due(self, original: Any, /, *args: object, **kwargs: object) -> bool:
         is_due, trainer = bool(original(*args, **kwargs)), original.__self__.trainer
@@ -75,22 +61,19 @@ class _Watcher:
         block, batches = Block(id(callback)), steps * trainer.accumulate_grad_batches
         if not self._rehearsal.is_due(block.site, batches, trainer.global_step % steps == 0):
             return original(trainer, *args, **kwargs)
-        self._rehearsal.enter_block(block)
-        callback._every_n_train_steps = 1
-        try:
-            return original(trainer, *args, **kwargs)
-        finally:
-            callback._every_n_train_steps = steps
-            self._rehearsal.leave_block(block)
+        with self._rehearsal.inside(block):
+            callback._every_n_train_steps = 1
+            try:
+                return original(trainer, *args, **kwargs)
+            finally:
+                callback._every_n_train_steps = steps
 
     def _follow(self, trainer: Any, name: str) -> None:
         if self._epochs is None and name == "on_train_epoch_start":
             self._open_epochs(trainer)
         if self._epochs is None:
             return
-        inner = self._timeline.loop
-        if inner and inner is not self._epochs:  # Lightning never asks a loader for more than its length.
-            self._rehearsal.close_loop(inner)
+        self._close_batches()  # Lightning never asks a loader for more than its length.
         if name == "on_train_end":
             self._timeline.end_rounds(self._epochs)
         elif name == "on_train_epoch_start" and not self._rehearsal.next_round(self._epochs):
@@ -110,10 +93,6 @@ class _Watcher:
             epochs = min(epochs, in_all / batches)
         self._epochs = self._rehearsal.open_loop("Lightning's epochs", "trainer", _finite(epochs))
         self._epochs.inner_length = batches
-
-    def _close(self, error: Exception | None) -> None:
-        if self._epochs:
-            self._rehearsal.close_loop(self._epochs, error)
 
 
 def _finite(number: float | None) -> float | None:
