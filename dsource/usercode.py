@@ -1,8 +1,6 @@
 """Telling the user's code from the libraries that it calls."""
 
-import contextlib
 import functools
-import gc
 import inspect
 import itertools
 import os
@@ -17,6 +15,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from dsource.cells import is_cell
+from dsource.interpreter import collector_paused
 
 _OWN_PACKAGES = ("dsource", "dsource.cli", "dsource.models", "dsource.profiling")
 # Read now: the first read imports a module, which a guard on files would answer by calling `library_of` again.
@@ -140,21 +139,6 @@ def failing_line(error: BaseException) -> Line | None:
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         lines.append(Line(error.filename, error.lineno))
     return innermost_user_line(line for line in reversed(lines) if is_cell(line.file) or Path(line.file).is_file())
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Keep the garbage collector off while another thread's frames are read. It also serves as a decorator.
-
-    Python 3.11 may collect in the middle of `f_back`, which lets that thread run on, and then reads freed memory.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @collector_paused()

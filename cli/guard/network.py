@@ -17,9 +17,10 @@ import psutil
 
 from dsource.cli.guard import linux
 from dsource.cli.guard.scratch import Scratch
+from dsource.interpreter import collector_paused
 from dsource.launchers import job_member
 from dsource.patches import Function, Patches
-from dsource.usercode import Line, collector_paused, frames_from, is_data_library, library_of, user_frames, user_line
+from dsource.usercode import Line, frames_from, is_data_library, library_of, user_frames, user_line
 
 # A tracker opens its run before the first step, when the network is still open.
 _DISABLED_TRACKERS = {

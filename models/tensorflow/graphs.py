@@ -1,7 +1,6 @@
 """Tracing functions into graphs, running them on each example, and reading which ops depend on which."""
 
 import contextlib
-import gc
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
@@ -13,9 +12,9 @@ from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from dsource.errors import DsourceError
+from dsource.interpreter import collector_paused
 from dsource.models.tensorflow.batches import leaves, with_leaves
 from dsource.nest import Batch, Element
-from dsource.patches import SharedPatch
 
 Traced: TypeAlias = tf.types.experimental.ConcreteFunction
 
@@ -37,19 +36,6 @@ def trace(function: Callable[..., Element], *signature: Element, jit_compile: bo
     """Return a graph of its own for `function`."""
     traced = tf.function(lambda *nests: function(*nests), autograph=False, jit_compile=jit_compile or None)
     return traced.get_concrete_function(*signature)
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        if gc.isenabled():
-            undo.callback(gc.enable)
-            gc.disable()
-        yield
-
-
-# Tracing makes many objects that stay alive, and Python would search them for garbage again and again.
-collection_paused = SharedPatch(_without_garbage_collection).applied
 
 
 def runs_on_eigen() -> bool:
@@ -86,7 +72,8 @@ def in_isolation(function: Callable[[], None]) -> None:
             function()
 
     try:
-        with collection_paused(), ThreadPoolExecutor(1) as pool:
+        # Tracing makes many objects that stay alive, and Python would search them for garbage again and again.
+        with collector_paused(), ThreadPoolExecutor(1) as pool:
             pool.submit(unoptimized).result()
     except tf.errors.OperatorNotAllowedInGraphError as error:
         raise DsourceError(

@@ -14,13 +14,13 @@ from tensorflow.python.framework.ops import EagerTensor
 
 from dsource import nest
 from dsource.errors import DsourceError
+from dsource.interpreter import collector_paused
 from dsource.keras_compat import Logs
 from dsource.models.step.recipe import PrivateRecipe, SecretDraws
 from dsource.models.tensorflow.batches import slice_rows, specs_of
 from dsource.models.tensorflow.draws import Noise, noise_size
 from dsource.models.tensorflow.graphs import (
     called_with,
-    collection_paused,
     optimizer_options,
     runs_on_eigen,
     trace,
@@ -80,7 +80,7 @@ class SampledStep:
     def takes_every_core() -> bool:
         return runs_on_eigen()
 
-    @collection_paused()
+    @collector_paused()  # Tracing makes many objects, and none is garbage.
     def __init__(self, model: Trainer, recipe: PrivateRecipe, first_batch: Batch, key: object) -> None:
         self.key = key  # What the graph was made for.
         self._model, self._shapes, self._noise_multiplier = model, _example_shapes(first_batch), math.nan

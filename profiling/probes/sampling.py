@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import gc
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,7 +10,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from dsource.explain import source_line
-from dsource.pipeline.python.stacks import QUICK_SWITCH
+from dsource.interpreter import QUICK_SWITCH, full_collections_put_off, switch_interval
 from dsource.profiling.reports.profile import Cause, Part
 from dsource.usercode import Line, is_framework, library_of, other_frames, user_line
 
@@ -24,7 +23,6 @@ SHOWN_ABOVE = 0.02
 _HOLD = 0.0004
 _SWITCH = 0.002
 SAMPLE_EVERY = 0.001
-_NEVER = 2**31 - 1
 
 
 def hot_lines(threads: Callable[[], Iterable[int]], seconds: float) -> tuple[Part, ...]:
@@ -149,24 +147,6 @@ def _cpu_clock(threads: Iterable[int]) -> Callable[[], float]:
 
 @contextlib.contextmanager
 def ready_for_sampling() -> Iterator[None]:
-    """Let a sampler take Python's lock often, and put off full garbage collections.
-
-    One of those can take longer than all the samples together, on whichever line happened to set it off.
-    """
-    thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], _NEVER)
-    try:
-        with switch_interval(QUICK_SWITCH):
-            yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-@contextlib.contextmanager
-def switch_interval(seconds: float) -> Iterator[None]:
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(seconds)
-    try:
+    """Let a sampler take Python's lock often, and put off full garbage collections."""
+    with full_collections_put_off(), switch_interval(QUICK_SWITCH):
         yield
-    finally:
-        sys.setswitchinterval(before)

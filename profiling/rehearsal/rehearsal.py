@@ -1,13 +1,14 @@
 """One run of a script. It is told of the script's loops and steps, and answers whether each loop goes on."""
 
 import contextlib
-import gc
+import math
 import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Protocol, TypeVar
 
+from dsource.interpreter import full_collections_put_off
 from dsource.nest import Element
 from dsource.profiling.rehearsal.endings import Ending, Outlook, Watchdog
 from dsource.profiling.rehearsal.evaluation import Evaluations
@@ -33,7 +34,6 @@ _MOST_TAPS = 8
 _COUNTING_SHARE = 0.3
 # Waiting for a device before a block that runs more often than this would itself slow the loop.
 _RARE_PERIOD = 8
-_NEVER = 2**31 - 1
 
 
 class Host(Protocol):
@@ -85,7 +85,7 @@ class Rehearsal:
         self._sampler = Sampler(self.timeline, self.thread, self.queued, self._watch)
         self._counted: dict[Hashable, float | None] = {}
         self._earlier_threads: set[threading.Thread] = set()  # as those of a notebook's kernel
-        self._thresholds = gc.get_threshold()
+        self._until_finished = contextlib.ExitStack()
 
     def start(self) -> None:
         """Call it on the thread that is about to run the script."""
@@ -99,7 +99,7 @@ class Rehearsal:
             return
         self.is_over = True
         self._sampler.stop()
-        gc.set_threshold(*self._thresholds)
+        self._until_finished.close()
         for node in self.timeline.open:
             if isinstance(node, Loop) and not node.is_ending:
                 node.is_cut = True
@@ -267,7 +267,8 @@ class Rehearsal:
             self.host.begin_training()
             self.timeline.switch(before)
             # A full collection is rare in a long run, and would pass for a slow line in this short one.
-            gc.set_threshold(*self._thresholds[:2], _NEVER)
+            if not self.is_over:
+                self._until_finished.enter_context(full_collections_put_off())
         if is_stepping:
             self._stop_if_last(loop)
         return facts
@@ -308,7 +309,7 @@ class Rehearsal:
         if check:
             check.runs += 1
             self._pacing.runs[block.site] += 1
-        if self.has_begun and (check is None or (check.period or _NEVER) > _RARE_PERIOD):
+        if self.has_begun and (check is None or (check.period or math.inf) > _RARE_PERIOD):
             self.queued.wait()  # What the steps have queued is theirs.
         block.lines = user_lines(sys._getframe())
         self.timeline.open_block(block)

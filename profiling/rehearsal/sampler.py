@@ -5,18 +5,18 @@ the script gives it up, and so would miss short stretches of pure Python. Fine s
 hands quickly. That slows the script, so quick rounds are sampled finely only half of the time.
 """
 
+import contextlib
 import sys
 import threading
 import time
 from collections.abc import Callable
 
+from dsource.interpreter import QUICK_SWITCH, collector_paused, switch_interval
 from dsource.profiling.rehearsal.queued_work import QueuedWork
 from dsource.profiling.rehearsal.record import Sample
 from dsource.profiling.rehearsal.timeline import Timeline
-from dsource.usercode import collector_paused
 
 _FINE_INTERVAL, _COARSE_INTERVAL = 0.001, 0.015
-_QUICK_SWITCH = 0.00005
 # A stretch of this many samples is known well enough to be sampled less often.
 _PLENTY = 500
 
@@ -26,7 +26,7 @@ class Sampler:
         self.thread = thread
         self.is_fine = False
         self._timeline, self._queued, self._on_sample = timeline, queued, on_sample
-        self._usual_switch = sys.getswitchinterval()
+        self._quick_switching = contextlib.ExitStack()
         self._is_stopped = False
 
     def start(self) -> None:
@@ -39,10 +39,11 @@ class Sampler:
     def set_fine(self, is_fine: bool) -> None:
         if is_fine == self.is_fine:
             return
-        if is_fine:
-            self._usual_switch = sys.getswitchinterval()
         self.is_fine = is_fine
-        sys.setswitchinterval(_QUICK_SWITCH if is_fine else self._usual_switch)
+        if is_fine:
+            self._quick_switching.enter_context(switch_interval(QUICK_SWITCH))
+        else:
+            self._quick_switching.close()
 
     def _run(self) -> None:
         before = time.perf_counter()

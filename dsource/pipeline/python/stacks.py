@@ -18,12 +18,11 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import NamedTuple
 
+from dsource.interpreter import QUICK_SWITCH, collector_paused
 from dsource.patches import SharedPatch, patched
 from dsource.pipeline.python.stage import Code
-from dsource.usercode import Line, collector_paused, innermost_user_line
+from dsource.usercode import Line, innermost_user_line
 
-# With the usual 5 ms, a sample would nearly always land where the code gives up Python's lock by itself.
-QUICK_SWITCH = 0.00005
 _code = functools.lru_cache(4096)(Code)  # Samples share them, which saves time and memory.
 
 

@@ -11,10 +11,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dsource.interpreter import switch_interval
 from dsource.nest import Element
 from dsource.pipeline.python.loader import PythonLoader
 from dsource.pipeline.python.stacks import Stack
-from dsource.profiling.probes.sampling import SAMPLE_EVERY, ready_for_sampling, switch_interval
+from dsource.profiling.probes.sampling import SAMPLE_EVERY, ready_for_sampling
 from dsource.reading import BackgroundPass
 
 # Samples are this far apart, as a share of the time so far, so that a long wait takes little memory.

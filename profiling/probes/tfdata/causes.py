@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 
 from tensorflow.python.ops import script_ops
 
+from dsource.interpreter import collector_paused
 from dsource.pipeline.tfdata.functions import FILE_OPS, PYTHON_OPS
 from dsource.pipeline.tfdata.stage import TfStage
 from dsource.profiling.probes.sampling import SHOWN_ABOVE, WAITS_BELOW, LineClock, computing_cause, line_parts
 from dsource.profiling.probes.tfdata.stage_times import StageTimes
 from dsource.profiling.reports.profile import Cause, Part
 from dsource.reading import BackgroundPass
-from dsource.usercode import Line, collector_paused
+from dsource.usercode import Line
 
 Callback = Callable[..., object]
 

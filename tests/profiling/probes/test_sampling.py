@@ -1,34 +1,12 @@
 import functools
-import gc
 import itertools
 import sys
 import types
-import weakref
 
 import pytest
 
 from dsource.profiling.probes import sampling
-from dsource.profiling.probes.sampling import ready_for_sampling
 from dsource.usercode import Line
-
-
-class Cycle:
-    def __init__(self):
-        self.itself = self
-
-
-def test_old_garbage_is_not_collected_while_lines_are_sampled():
-    thresholds, old = gc.get_threshold(), Cycle()
-    gc.collect()
-    remains = weakref.ref(old)
-    del old
-    with ready_for_sampling():
-        # Python collects everything once the objects that last have grown by a quarter.
-        lasting = [[] for _ in range(len(gc.get_objects()) // 2 + 300_000)]
-        assert remains() is not None
-    assert gc.get_threshold() == thresholds
-    lasting += [[] for _ in range(300_000)]
-    assert remains() is None
 
 
 def test_a_line_that_keeps_pythons_lock_counts_for_its_time_and_not_its_samples(monkeypatch):
