@@ -22,7 +22,7 @@ from PIL import Image
 
 from dsource.sources import from_path
 
-COUNT, SIDE, BATCH, ROUNDS = 2048, 224, 32, 3
+COUNT, SIDE, BATCH, ROUNDS = 8192, 224, 32, 3
 PLAIN, KERAS, FLOATS, GRAIN, BYTES = "ImageFolderSource", "Keras", "store, float32", "Grain, uint8", "store, uint8"
 
 

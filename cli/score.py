@@ -17,9 +17,8 @@ from dsource.cli.options import (
 )
 from dsource.cli.output import claim_outputs, deliver_text, say
 from dsource.cli.running import guarded
-from dsource.cli.target import Target, load_target
+from dsource.cli.target import Target, is_code, load_target
 from dsource.errors import DsourceError
-from dsource.models.methods import require_backend
 from dsource.models.networks import REFERENCE_NETWORKS
 from dsource.models.scoring.table import RANKINGS
 from dsource.models.training.checkpoints import data_of_run
@@ -96,8 +95,8 @@ def command(
     runs = [Path(folder, "run.json") for folder in (model, checkpoints) if folder]
     claim_outputs([output, json_path], inputs=[target, *runs])
     claim_outputs([picture or Path(output).with_suffix(".png"), json_path], inputs=[target])
-    require_backend("dsource score")
-    from dsource.models.scoring.launch import Options, run
+    from dsource.models.scoring.launch import run
+    from dsource.models.scoring.options import Options
     from dsource.sources import for_inspection
 
     options = Options(
@@ -114,6 +113,7 @@ def command(
         picture=picture,
         seed=seed,
         timeout=timeout,
+        runs_code=is_code(target),
     )
     data = RunData.given(target, settings, script_args)
     if options.remembers_data:
@@ -130,9 +130,11 @@ def command(
 
 def _resolved_features(name: str | None) -> str | None:
     """Return the name with a path made absolute, since a script may change the working folder."""
+    if name is None:
+        return None
     from dsource.models.scoring.pretrained import PRESETS
 
-    if name is None or name in PRESETS:
+    if name in PRESETS:
         return name
     if name.endswith(".keras") or Path(name).is_dir():
         return str(Path(name).absolute())

@@ -12,6 +12,8 @@ from dsource.infer import spec_of_value
 from dsource.inputs import Inputs
 from dsource.nest import Batch, Element, Specs
 
+# For training and scoring. It is longer than when profiling, since a class that is missed stops the run later.
+SAMPLE_SECONDS = 5
 _MAX_EXAMPLES = 100_000
 _MAX_LABEL_BYTES = 64 * 2**20
 # A generator that cannot start again has to keep what is read from it.

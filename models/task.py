@@ -1,13 +1,15 @@
 """What the labels ask a network to predict, and the loss that suits it."""
 
 import dataclasses
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import keras
 import numpy as np
 
 from dsource import DsourceError, Spec
 from dsource.models.data_sample import declared_classes
+
+if TYPE_CHECKING:
+    import keras
 
 MAX_CLASSES = 100_000
 # Outputs given to a network when the labels read so far say little about the rest. Spare ones only cost time.
@@ -20,7 +22,9 @@ class Task:
     outputs: int
     has_spare_outputs: bool = False
 
-    def loss(self, *, from_logits: bool) -> keras.losses.Loss:
+    def loss(self, *, from_logits: bool) -> "keras.losses.Loss":
+        import keras
+
         if self.kind == "class ids":
             return keras.losses.SparseCategoricalCrossentropy(from_logits=from_logits)
         if self.kind == "one-hot":
@@ -29,7 +33,9 @@ class Task:
             return keras.losses.BinaryCrossentropy(from_logits=from_logits)
         return keras.losses.MeanSquaredError()
 
-    def metric(self, *, from_logits: bool) -> keras.metrics.Metric:
+    def metric(self, *, from_logits: bool) -> "keras.metrics.Metric":
+        import keras
+
         if self.kind == "class ids":
             return keras.metrics.SparseCategoricalAccuracy(name="accuracy")
         if self.kind == "one-hot":

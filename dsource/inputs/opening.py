@@ -224,6 +224,13 @@ class Inputs:
             )
         return get_examples(self.source_mode, indices)
 
+    def has_random_access(self) -> bool:
+        try:
+            self.get_examples([0])
+        except NoRandomAccessError:
+            return False
+        return True
+
     # What the elements are like.
 
     @functools.cached_property

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
+import scipy.linalg
 import scipy.optimize
 from scipy.special import log_softmax, softmax
 
@@ -124,7 +125,7 @@ def _kernel_basis(
     landmarks = rows[rng.permutation(known)[: min(_MAX_LANDMARKS, _MAX_KERNEL_VALUES // len(rows))]]
     exact = landmarks.astype(np.float64)
     root = np.linalg.cholesky(_kernel(exact, exact, sharpness) + 0.01 * np.eye(len(landmarks))).T
-    inverse_root = np.linalg.inv(root).astype(np.float32)
+    inverse_root = scipy.linalg.lapack.dtrtri(root)[0].astype(np.float32)  # `inv` would not see that it is triangular.
     basis = np.empty((len(rows), len(landmarks)), np.float32)
     parts = [slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(rows), _ROWS_AT_ONCE)]
     for part in parts:

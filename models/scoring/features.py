@@ -3,13 +3,16 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import sparse
 
+from dsource import elements, nest
 from dsource.models.networks import unflattened
+from dsource.nest import Element
 
 # From a batch of examples to a row of numbers for each.
 Describe = Callable[[np.ndarray], np.ndarray]
@@ -27,7 +30,7 @@ _COMPONENTS = 300
 # The strongest directions are mostly lighting and outline. Damping them brings out what tells similar classes apart.
 # A small sample has few directions that are more than noise.
 _EXAMPLES_PER_DAMPED_COMPONENT = 50
-_BATCH_SIZE, _PICTURES_IN_CACHE = 128, 4
+_BATCH_SIZE, _MODEL_BATCH, _PICTURES_IN_CACHE = 128, 16, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +38,21 @@ class Description:
     name: str
     describe: Describe
     sample_rows: np.ndarray  # what it makes of the sample that it was fitted to
+
+
+@dataclasses.dataclass(frozen=True)
+class Extractor:
+    """A model that describes examples."""
+
+    name: str
+    describe: Callable[[Element], np.ndarray]  # from a batch's features to a row for each example
+    takes_pictures: bool = False  # alone, as (count, height, width, channels); otherwise all features as they come
+
+    def __call__(self, features: Element) -> np.ndarray:
+        starts = range(0, elements.batch_length(features) or 0, _MODEL_BATCH)
+        parts = (slice(start, start + _MODEL_BATCH) for start in starts)
+        batches = (nest.map_structure(operator.itemgetter(part), features) for part in parts)
+        return np.concatenate([self.describe(batch) for batch in batches])
 
 
 def describe_all(describe: Describe, examples: Sequence[np.ndarray]) -> np.ndarray:

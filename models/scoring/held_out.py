@@ -11,8 +11,7 @@ from dsource import DsourceError, elements, nest
 from dsource.models import networks
 from dsource.models.data_sample import DataSample
 from dsource.models.scoring.classifier import predict_held_out
-from dsource.models.scoring.features import resized_by_area
-from dsource.models.scoring.pretrained import Extractor
+from dsource.models.scoring.features import Extractor, resized_by_area
 from dsource.models.scoring.table import Scores
 from dsource.models.task import infer_task
 from dsource.nest import Batch, Element

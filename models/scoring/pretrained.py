@@ -1,19 +1,21 @@
 """`--features`: a model that describes each example, in place of the descriptions that know nothing of objects."""
 
-import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 import keras
 import numpy as np
 from keras import ops
 
-from dsource import DsourceError, elements, nest
+from dsource import DsourceError, nest
 from dsource.explain import summary
 from dsource.files import for_real
+from dsource.models import prepare
+from dsource.models.methods import require_backend
+from dsource.models.scoring.features import Extractor
+from dsource.models.training.target import LoadObject
 from dsource.nest import Element
 
 PRESETS = {"dinov2-small": "facebook/dinov2-small"}
@@ -22,19 +24,15 @@ _FILES = ("config.json", "model.safetensors")
 _MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 # Pictures are enlarged fourfold, within these limits. The time grows with the square of the side.
 _LEAST_SIDE, _MOST_SIDE = 112, 224
-_BATCH_SIZE = 16
 
 
-@dataclasses.dataclass(frozen=True)
-class Extractor:
-    name: str
-    describe: Callable[[Element], np.ndarray]  # from a batch's features to a row for each example
-    takes_pictures: bool = False  # alone, as (count, height, width, channels); otherwise all features as they come
-
-    def __call__(self, features: Element) -> np.ndarray:
-        starts = range(0, elements.batch_length(features) or 0, _BATCH_SIZE)
-        batches = (nest.map_structure(lambda leaf, at=start: leaf[at : at + _BATCH_SIZE], features) for start in starts)
-        return np.concatenate([self.describe(batch) for batch in batches])
+def extractor_named(name: str, load: LoadObject) -> Extractor:
+    require_backend("--features")
+    if name in PRESETS:
+        return of_dinov2(downloaded(name), name)
+    if Path(name).is_dir():
+        return of_dinov2(Path(name), Path(name).name)
+    return of_keras_model(prepare.own_model(name, load), Path(name).name)
 
 
 def of_keras_model(model: keras.Model, name: str) -> Extractor:

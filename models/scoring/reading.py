@@ -1,26 +1,78 @@
 """Passes over the data, in which only the wait for a batch counts against the timeout."""
 
+import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from dsource import DsourceError, elements, nest
+from dsource import DsourceError, Mode, elements, nest
 from dsource.inputs import Inputs
-from dsource.models.backend import own_errors_unwrapped
-from dsource.models.training.feeding import Feed
-from dsource.models.training.launch import has_random_access
+from dsource.models.scoring.options import Options
+from dsource.models.scoring.table import Scores
+from dsource.models.training.feeding import Feed, make_feed
+from dsource.models.training.settings import DEFAULT_BATCH_SIZE
+from dsource.models.training.target import Target
 from dsource.nest import Batch, Element
-from dsource.reading import pulse, pulsing
+from dsource.reading import pulse, pulsing, supervised
 
+if TYPE_CHECKING:
+    import keras
+
+T = TypeVar("T")
 MAX_EXAMPLES = 20_000_000
 _BATCH_SIZE = 256
 _CHUNK_BATCHES, _CHUNK_BYTES = 64, 64 * 2**20
 
 
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    """What a pass has found."""
+
+    scores: Scores
+    example: Callable[[int], Element]  # by index, for at least the highest ones
+    checkpoints: int = 1
+    epochs: int = 0
+    held_out_model: str | None = None
+
+
+def read_once(
+    options: Options,
+    target: Target,
+    inputs: Inputs,
+    length: int | None,
+    consume: Callable[[Iterable[Element]], T],
+    network: "keras.Model | None" = None,
+) -> T:
+    """Return what `consume` makes of one pass: by index if there is a `length`, and else through the pipeline."""
+    if length:
+        return supervised(lambda: consume(indexed_batches(inputs, length)), timeout=options.timeout)
+    stream = feed_of(options, target, inputs, network)
+    return inputs.run(lambda: consume(next(epochs_of(inputs, stream))))
+
+
+def feed_of(options: Options, target: Target, inputs: Inputs, network: "keras.Model | None" = None) -> Feed:
+    """Return the data in batches. Without a network, only a `tf.data.Dataset` goes through TensorFlow."""
+    script_steps = target.fit_options.get("steps_per_epoch" if inputs.mode is Mode.TRAIN else "validation_steps")
+    steps, batch_size = options.steps_per_epoch or script_steps, inputs.batch_size or DEFAULT_BATCH_SIZE
+    feed = make_feed(inputs, inputs.batches, batch_size, steps, for_keras=network is not None)
+    if network is not None:
+        feed = feed.for_network(network)
+    if feed.is_endless:
+        raise DsourceError(f"The {inputs.mode} data is endless. Give --steps-per-epoch, or leave out its repeat().")
+    if elements.is_tf_dataset(feed.dataset):
+        from dsource.pipeline.tfdata.loader import TfLoader
+        from dsource.pipeline.tfdata.stage import read_pipeline
+
+        if isinstance(inputs.loader, TfLoader):
+            inputs.loader.running = read_pipeline(feed.dataset)
+    return feed
+
+
 def indexed_examples(inputs: Inputs) -> tuple[int | None, Sequence[str] | None]:
     """Return the number of examples and their names, if the source has random access."""
-    if not has_random_access(inputs):
+    if not inputs.has_random_access():
         return None, None
     length = inputs.declared_length() or inputs.counted_length()
     if length is None:
@@ -46,8 +98,8 @@ def epochs_of(inputs: Inputs, feed: Feed) -> Iterator[Iterator[Element]]:
     """Yield each epoch's batches. As in `fit`, an epoch that is cut short leaves the rest of its pass to the next."""
 
     def new_pass() -> Iterator[Element]:
-        with inputs.explaining_errors(), own_errors_unwrapped():
-            yield from pulsing(feed.dataset)
+        with inputs.explaining_errors():
+            yield from pulsing(feed.read())
 
     rest: Iterator[Element] = iter(())
     while True:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Self
 
-import keras
 import numpy as np
 
 from dsource import DsourceError, Spec, elements, keras_compat, nest
@@ -16,6 +15,7 @@ from dsource.nest import Batch, Element
 from dsource.pipeline import lengths
 
 if TYPE_CHECKING:
+    import keras
     import tensorflow as tf
 
 ClassWeight = Mapping[int, float] | None
@@ -51,7 +51,7 @@ class Feed:
     is_endless: bool
     is_unlabelled: bool
 
-    def for_network(self, network: keras.Model) -> Self:
+    def for_network(self, network: "keras.Model") -> Self:
         """Return the feed with prefetching, and with a check that its labels are classes of the network."""
         dataset, classes = self.dataset, None
         if not self.is_unlabelled:
@@ -64,6 +64,16 @@ class Feed:
             dataset = _with_checked_labels(dataset, classes)
         return dataclasses.replace(self, dataset=dataset.prefetch(tf.data.AUTOTUNE))
 
+    def read(self) -> Iterator[Element]:
+        """Yield the batches of one pass."""
+        if isinstance(self.dataset, _NumpyBatches):
+            yield from self.dataset
+            return
+        from dsource.models.backend import own_errors_unwrapped
+
+        with own_errors_unwrapped():
+            yield from self.dataset
+
     def fit_arguments(self, class_weight: ClassWeight) -> Config:
         arguments = {"x": self.dataset, "class_weight": class_weight, "steps_per_epoch": self.steps, "shuffle": False}
         if not isinstance(self.dataset, _NumpyBatches):
@@ -72,13 +82,16 @@ class Feed:
         return arguments | {"x": keras_compat.for_every_epoch(weighted, weighted.length), "class_weight": None}
 
 
-def make_feed(inputs: Inputs, data: Iterable[Element], batch_size: int, steps: int | None) -> Feed:
+def make_feed(
+    inputs: Inputs, data: Iterable[Element], batch_size: int, steps: int | None, *, for_keras: bool = True
+) -> Feed:
     """Return `data` in batches, unread. It is the copy in `inputs` or, for real training, what that is a copy of."""
     count = _batches_in_epoch(inputs, batch_size)
     is_endless = lengths.is_endless(inputs.root)
     if is_endless:
         steps = steps or count
-    if keras.backend.backend() == "tensorflow":
+    uses_tf_data = _keras_takes_datasets() if for_keras else elements.is_tf_dataset(data)
+    if uses_tf_data:
         dataset = _as_dataset(inputs, data, batch_size)
         labels = elements.unpack(dataset.element_spec)[1]
     else:
@@ -88,9 +101,17 @@ def make_feed(inputs: Inputs, data: Iterable[Element], batch_size: int, steps: i
     return Feed(dataset, steps, steps or count, is_endless and not steps, is_unlabelled=labels is None)
 
 
+def _keras_takes_datasets() -> bool:
+    import keras
+
+    return keras.backend.backend() == "tensorflow"
+
+
 def with_class_weights(batch: Batch, class_weight: ClassWeight) -> Element:
     if not class_weight:
         return batch
+    import keras
+
     x, y, weights = elements.unpack(batch)
     if weights is not None:
         raise DsourceError("The script passes fit class_weight for data that has sample weights. Give one of them.")
@@ -111,6 +132,7 @@ def _stacked(examples: Iterator[Element], batch_size: int) -> Iterator[Element]:
 
 
 def _as_dataset(inputs: Inputs, data: Iterable[Element], batch_size: int) -> "tf.data.Dataset":
+    import keras
     import tensorflow as tf
 
     def tensor_spec(spec: Spec) -> tf.TensorSpec:
@@ -142,8 +164,10 @@ def _batches_in_epoch(inputs: Inputs, batch_size: int) -> int | None:
     return math.ceil(examples / batch_size)
 
 
-def _class_count(network: keras.Model) -> int | None:
+def _class_count(network: "keras.Model") -> int | None:
     """Return the number of outputs, if the loss takes every label as the number of one."""
+    import keras
+
     outputs = list(getattr(network, "outputs", None) or ())
     if not isinstance(network.loss, keras.losses.SparseCategoricalCrossentropy) or len(outputs) != 1:
         return None

@@ -8,13 +8,12 @@ from typing import Protocol
 import keras
 
 from dsource import DataSource, DsourceError, MissingModeError, Mode
-from dsource.errors import NoRandomAccessError
 from dsource.inputs import Inputs, Source, open_inputs
 from dsource.inputs.arrays import Arrays
 from dsource.keras_compat import Config
 from dsource.models import prepare
 from dsource.models.backend import own_errors_unwrapped
-from dsource.models.data_sample import DataSample, read_sample
+from dsource.models.data_sample import SAMPLE_SECONDS, DataSample, read_sample
 from dsource.models.networks import DEFAULT_ACTIVATION, DEFAULT_WIDTHS, REFERENCE_NETWORKS
 from dsource.models.privacy.encoding import Encoding
 from dsource.models.privacy.ledger import Ledger
@@ -26,26 +25,10 @@ from dsource.models.training.feeding import Feed, make_feed
 from dsource.models.training.reporting import Progress, Result
 from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, NOT_PRIVATE, RunData, Settings
 from dsource.models.training.statement import privacy_of
+from dsource.models.training.target import LoadObject, Say, Target
 from dsource.nest import Element
 from dsource.sources.encoding import LABEL_SCALE
 from dsource.sources.indexed import is_ready_made
-
-# Longer than when profiling, since a class that is missed here stops the run later.
-SAMPLE_SECONDS = 5
-
-Say = Callable[[str], None]
-LoadObject = Callable[[str], object]
-
-
-class Target(Protocol):
-    @property
-    def source(self) -> Source: ...
-    @property
-    def model(self) -> keras.Model | None: ...
-    @property
-    def batch_size(self) -> int | None: ...
-    @property
-    def fit_options(self) -> Config: ...
 
 
 class Served(Protocol):
@@ -112,7 +95,7 @@ def run(
 
     class_weight = target.fit_options.get("class_weight")
     options: Config = {"steps_per_epoch": settings.steps_per_epoch, "class_weight": class_weight}
-    if settings.is_private and has_random_access(inputs):
+    if settings.is_private and inputs.has_random_access():
         source = inputs.source if private else _EarlierData(inputs)
         options |= {"x": source, "batch_size": settings.batch_size, "groups": private.groups if private else groups}
         expected_steps = None
@@ -148,14 +131,6 @@ def _say_unit_of_label(record: RunData, encoding: Encoding, say: Say) -> None:
     else:
         return
     say(f"The network predicts (label − {mean:.6g}) / {deviation:.6g}, and its errors are in that unit.")
-
-
-def has_random_access(inputs: Inputs) -> bool:
-    try:
-        inputs.get_examples([0])
-    except NoRandomAccessError:
-        return False
-    return True
 
 
 class _EarlierData(DataSource):

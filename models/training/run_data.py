@@ -6,8 +6,6 @@ import dataclasses
 from dsource import DsourceError, Mode, elements, nest
 from dsource.inputs import Inputs, Source, open_inputs
 from dsource.inputs.sources import Delegate, declared_spec
-from dsource.models.privacy.encoding import Encoding
-from dsource.models.training.private_source import PrivateData
 from dsource.models.training.settings import RunData, StoredSpec
 from dsource.nest import Specs
 from dsource.sources.encoding import EncodableSource, Recorded, Scales
@@ -33,6 +31,9 @@ class EncodedData(Delegate):
 def for_network(source: Source, batch_size: int, earlier: RunData | None) -> Source:
     """Return the data as a network takes it. A table is scaled as it was in the `earlier` run, if there is one."""
     if earlier is not None and earlier.encoding is not None:
+        from dsource.models.privacy.encoding import Encoding  # These import Keras, which other data does not need.
+        from dsource.models.training.private_source import PrivateData
+
         return PrivateData(source, Encoding.from_config(earlier.encoding))
     if earlier is not None and isinstance(source, IndexedSource):
         source = source.as_recorded(_as_recorded(earlier))
@@ -47,6 +48,8 @@ def for_network(source: Source, batch_size: int, earlier: RunData | None) -> Sou
 
 def recorded(data: RunData, source: Source, inputs: Inputs) -> RunData:
     """Return `data` with the shapes, classes and scales of `source`, whose train mode is open as `inputs`."""
+    from dsource.models.training.private_source import PrivateData
+
     if isinstance(source, PrivateData):
         return dataclasses.replace(data, encoding=source.encoding.to_config())
     specs = _example_specs(inputs)
