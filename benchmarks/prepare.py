@@ -1,10 +1,12 @@
 """A prepared store against Keras' folder reader and against Grain with ArrayRecord, in interleaved rounds.
 
 500×375 JPEGs are read shuffled at 224×224, in batches of 32. The files are in the system's cache for every reader.
-Needs grain. Exits with 1 if a target is missed.
+Each ratio is the median of the rounds', after a first epoch. Needs grain.
+Exits with 1 if a target is missed.
 """
 
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -22,8 +24,10 @@ from PIL import Image
 
 from dsource.sources import from_path
 
-COUNT, SIDE, BATCH, ROUNDS = 8192, 224, 32, 3
+COUNT, SIDE, BATCH, ROUNDS = 8192, 224, 32, 5
+LEAST_SECONDS = 1.5
 PLAIN, KERAS, FLOATS, GRAIN, BYTES = "ImageFolderSource", "Keras", "store, float32", "Grain, uint8", "store, uint8"
+PREPARING = "preparing"
 
 
 def write_photographs(folder: Path) -> None:
@@ -51,11 +55,19 @@ def grain_batches(store, path: str, threads: int):
     return batches.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads))
 
 
+def mean_epoch_seconds(batches) -> float:
+    """A quick reader goes on for several epochs, so that a hiccup weighs on it no more than on a slow one."""
+    epochs = []
+    while sum(epochs) < LEAST_SECONDS:
+        epochs.append(epoch_seconds(batches))
+    return statistics.mean(epochs)
+
+
 def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         photos, store = Path(folder, "photos"), Path(folder, "store")
         write_photographs(photos)
-        source, preparing = from_path(photos, image_size=SIDE), []
+        source = from_path(photos, image_size=SIDE)
         source.prepare(store)
         as_bytes = from_path(store, rescale=False)
         readers = {
@@ -65,17 +77,21 @@ def main() -> int:
             GRAIN: [grain_batches(as_bytes, f"{folder}/records", threads) for threads in (0, 2)],
             BYTES: [as_bytes.get_inputs("train", BATCH)],
         }
-        seconds = {name: [] for name in readers}
+        first = {name: min(map(epoch_seconds, ways)) for name, ways in readers.items()}
+        rounds = []
         for _ in range(ROUNDS):
-            for name, ways in readers.items():
-                seconds[name] += map(epoch_seconds, ways)
+            rounds.append({name: min(map(mean_epoch_seconds, ways)) for name, ways in readers.items()})
             start = time.perf_counter()
             source.prepare(Path(folder, "again"))
-            preparing.append(time.perf_counter() - start)
-    best = {name: min(times) for name, times in seconds.items()}
+            rounds[-1][PREPARING] = time.perf_counter() - start
     for name in readers:
-        print(f"{name:20}{COUNT / best[name]:10,.0f} pictures/s")
-    floats, uint8, epochs = best[KERAS] / best[FLOATS], best[GRAIN] / best[BYTES], min(preparing) / best[PLAIN]
+        usual = statistics.median(seconds[name] for seconds in rounds)
+        print(f"{name:20}{COUNT / usual:8,.0f} pictures/s, and {COUNT / first[name]:,.0f} in the first epoch")
+
+    def ratio(slower: str, faster: str) -> float:
+        return statistics.median(seconds[slower] / seconds[faster] for seconds in rounds)
+
+    floats, uint8, epochs = ratio(KERAS, FLOATS), ratio(GRAIN, BYTES), ratio(PREPARING, PLAIN)
     print(f"float32: {floats:.1f} times Keras (target 10). uint8: {uint8:.1f} times Grain (target 2).")
     print(f"Preparing: {epochs:.2f} epochs of the plain reader (target at most 2).")
     return int(floats < 10 or uint8 < 2 or epochs > 2)

@@ -11,7 +11,7 @@ from dsource.cli import options
 from dsource.cli.guard.protection import current_guard
 from dsource.cli.output import claim_outputs, print_result, say
 from dsource.cli.running import guarded
-from dsource.cli.target import load_target
+from dsource.cli.target import load_target, say_if_stretched
 
 
 @click.command(epilog=options.TARGET_HELP)
@@ -41,12 +41,13 @@ def command(
     check_output(folder)
     claim_outputs([folder], inputs=[target])
     current_guard().allow_folder(draft_folder(folder))
-    is_code = Path(target).suffix in (".py", ".ipynb") or not Path(target).exists()
+    may_run_code = Path(target).suffix in (".py", ".ipynb") or not Path(target).exists()
     started = time.time()
     with watching_files() as opened:
         source = load_target(target, settings, script_args, loop_timeout=timeout).source
+    say_if_stretched(source)
     described = " ".join([target, *script_args]), {key: repr(value) for key, value in settings.items()}
-    files = opened | _imported_files() if is_code else ()
+    files = opened | _imported_files() if may_run_code else ()
     prepare(source, folder, described=described, files=files, started=started, timeout=timeout)
     size = for_real(lambda: sum(file.stat().st_size for file in folder.rglob("*.npy")))
     manifest = for_real(lambda: read_manifest(folder))

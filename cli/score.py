@@ -19,6 +19,7 @@ from dsource.cli.output import claim_outputs, deliver_text, say
 from dsource.cli.running import guarded
 from dsource.cli.target import Target, is_code, load_target
 from dsource.errors import DsourceError
+from dsource.models.methods import require_backend
 from dsource.models.networks import REFERENCE_NETWORKS
 from dsource.models.scoring.table import RANKINGS
 from dsource.models.training.checkpoints import data_of_run
@@ -115,13 +116,15 @@ def command(
         timeout=timeout,
         runs_code=is_code(target),
     )
+    if options.asks_for_network:
+        require_backend("dsource score with a network")
     data = RunData.given(target, settings, script_args)
     if options.remembers_data:
         data = data.continuing(data_of_run(options.remembers_data))
 
     def load() -> Target:
         loaded = load_target(target, data.settings, data.script_args)
-        if loaded.model is not None or options.asks_for_network:
+        if loaded.model is not None or options.fixes_input_shape:
             return loaded
         return dataclasses.replace(loaded, source=for_inspection(loaded.source))
 

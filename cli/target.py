@@ -111,6 +111,14 @@ def is_code(target: str) -> bool:
     return is_script(target) or _ready_made_source(target, Path(target).expanduser()) is None
 
 
+def say_if_stretched(source: "Source") -> None:
+    from dsource.sources.indexed import note_on_stretching
+
+    note = note_on_stretching(source)
+    if note:
+        say(note)
+
+
 def rehearse_script(
     target: str, script: Callable[[], None], plan: "Plan", on_loader: Callable[[object], None] | None = None
 ) -> "Outcome":

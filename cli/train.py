@@ -15,9 +15,10 @@ from dsource.cli.output import claim_outputs, deliver_text, say
 from dsource.cli.running import guarded
 from dsource.cli.scripts.loading import load_object
 from dsource.cli.service_option import service_options, serving
-from dsource.cli.target import load_target
+from dsource.cli.target import Target, load_target, say_if_stretched
 from dsource.errors import DsourceError
 from dsource.models.methods import METHODS, require_backend
+from dsource.models.networks import REFERENCE_NETWORKS
 from dsource.models.training.checkpoints import RunFolder
 from dsource.models.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, NOT_PRIVATE, RunData, Settings
 
@@ -133,11 +134,16 @@ def command(
             return load_object(reference)
         return load_model_object(reference)
 
+    def load() -> Target:
+        loaded = load_target(target, data.settings, data.script_args)
+        if flags.model in (None, *REFERENCE_NETWORKS) and not flags.is_private and not resume:
+            say_if_stretched(loaded.source)
+        return loaded
+
     with serving(service, workers) as serve:
         require_backend("dsource train")
         from dsource.models.training.launch import run
 
-        load = functools.partial(load_target, target, data.settings, data.script_args)
         result = run(
             flags, folder, named_data=data, load_target=load, load_object=load_model_or_loss, say=say, serve=serve
         )

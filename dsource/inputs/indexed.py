@@ -4,6 +4,7 @@ import abc
 import collections
 import functools
 import math
+import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -114,7 +115,10 @@ class Indexed(abc.ABC):
     # As NumPy.
 
     def _numpy_inputs(self, mode: Mode, batch_size: int | None, *, shuffle: bool) -> RegeneratedBatches:
-        split, rng = self._split(mode), np.random.default_rng(self._next_seed())
+        split, seed = self._split(mode), self._next_seed()
+        if seed is None and shuffle:
+            seed = random.getrandbits(63)  # which follows Keras' `set_random_seed`, as a Dataset's order does
+        rng = np.random.default_rng(seed)
         size = batch_size or self._rows_at_once(split)
 
         def draw_batches() -> list[np.ndarray]:

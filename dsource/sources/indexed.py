@@ -4,6 +4,7 @@ import abc
 import copy
 import itertools
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
@@ -96,8 +97,9 @@ class IndexedSource(Indexed, DataSource):
         shown = {key: repr(value) for key, value in options.items() if key not in ("shuffle", "seed")}
         return Provenance(facts, str(given), shown, files, layout.root if is_folder else None)
 
-    def _at_own_size(self) -> Self:
-        return self
+    def _own_size(self) -> tuple[int, int] | None:
+        """Return the height and width of the largest picture, if all are smaller than a default that they get."""
+        return None
 
     @property
     def _reads_examples_apart(self) -> bool:
@@ -184,9 +186,23 @@ def for_inspection(source: _AnySource, *, at_own_size: bool = True) -> _AnySourc
     """
     if not isinstance(source, IndexedSource) or not is_ready_made(source):
         return source
-    inspected = copy.copy(source._at_own_size() if at_own_size else source)
+    size = source._own_size() if at_own_size else None
+    with warnings.catch_warnings(action="ignore"):  # They were raised the first time.
+        inspected = source.reopened(image_size=size) if size else copy.copy(source)
     inspected._avoids_tensorflow = True
     return inspected
+
+
+def note_on_stretching(source: object) -> str | None:
+    """Return how to spare the work, if a source stretches small pictures to a size that nobody asked for."""
+    size = source._own_size() if isinstance(source, IndexedSource) and is_ready_made(source) else None
+    if size is None:
+        return None
+    height, width = size
+    return (
+        f"Note: pictures of up to {height}×{width} are stretched to the default size. "
+        f"--set image_size={height},{width} keeps them as they are, which is quicker."
+    )
 
 
 def _as_declared(values: np.ndarray, spec: Specs) -> np.ndarray:

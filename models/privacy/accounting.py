@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import dp_accounting
 import numpy as np
@@ -17,7 +17,7 @@ from dsource.errors import DsourceError
 from dsource.models.privacy import settings
 
 # dp-accounting's default spacing of privacy losses. Any spacing gives an upper bound.
-_FINEST_GRID = 1e-4
+_FINEST_GRID, _COARSE_GRID = 1e-4, 16e-4
 # Past this epsilon the grid coarsens in proportion, or little noise would take gigabytes.
 _FINEST_GRID_UP_TO = 4.0
 # PLD works with exp(epsilon), which overflows at 709.
@@ -73,7 +73,9 @@ def epsilon(
     return total_epsilon([entry], settings.checked_delta(delta), settings.checked_accountant(accountant))
 
 
-def total_epsilon(entries: Sequence[LedgerEntry], delta: float, accountant: str) -> float:
+def total_epsilon(
+    entries: Sequence[LedgerEntry], delta: float, accountant: str, finest_grid: float = _FINEST_GRID
+) -> float:
     # Order does not matter to composition, so an interrupted run costs exactly what a whole one does.
     steps: collections.Counter[tuple[float, float]] = collections.Counter()
     for entry in entries:
@@ -85,11 +87,11 @@ def total_epsilon(entries: Sequence[LedgerEntry], delta: float, accountant: str)
         return math.inf
     runs = tuple((*key, count) for key, count in sorted(steps.items()))
     # Without an example, its own words are certain not to show, which is likelier by a factor of 1 / (1 − shown).
-    return _composed(runs, delta - shown, accountant) - math.log1p(-shown)
+    return _composed(runs, delta - shown, accountant, finest_grid) - math.log1p(-shown)
 
 
 @functools.lru_cache(maxsize=256)
-def _composed(runs: tuple[tuple[float, float, int], ...], delta: float, accountant: str) -> float:
+def _composed(runs: tuple[tuple[float, float, int], ...], delta: float, accountant: str, finest_grid: float) -> float:
     if not runs:
         return 0.0
     if any(noise < _LEAST_NOISE for _, noise, _ in runs):
@@ -99,7 +101,7 @@ def _composed(runs: tuple[tuple[float, float, int], ...], delta: float, accounta
     safe_delta = delta - _ROUNDING_PER_STEP * sum(count for _, _, count in runs)
     if accountant == "rdp" or by_rdp > _LARGEST_PLD_EPSILON or safe_delta <= 0:
         return by_rdp
-    grid = _FINEST_GRID * 2 ** math.ceil(math.log2(max(by_rdp / _FINEST_GRID_UP_TO, 1)))
+    grid = finest_grid * 2 ** math.ceil(math.log2(max(by_rdp / _FINEST_GRID_UP_TO, 1)))
     parts = (_pld_of_step(rate, noise, grid).self_compose(count) for rate, noise, count in runs)
     composed = functools.reduce(lambda total, part: total.compose(part), parts)
     # Both are upper bounds. PLD's is infinite where delta is less than the tails that it cuts off.
@@ -153,8 +155,9 @@ class Budget:
     def least_noise(self, *, sampling_rate: float, steps: int, microbatched: bool) -> float:
         """Return the least noise multiplier, to about 0.1%, with which these steps stay within the target."""
 
-        def excess(noise: float) -> float:
-            return self._epsilon_after(LedgerEntry(sampling_rate, noise, steps, microbatched)) - self.epsilon
+        def excess(noise: float, finest_grid: float = _FINEST_GRID) -> float:
+            planned = LedgerEntry(sampling_rate, noise, steps, microbatched)
+            return self._epsilon_after(planned, finest_grid) - self.epsilon
 
         spent, most = total_epsilon(self.spent, self.delta, self.accountant), _MOST_CHOSEN_NOISE
         if math.inf > spent > _NEARLY_ALL * self.epsilon:
@@ -165,20 +168,33 @@ class Budget:
                 f"No useful amount of noise keeps {steps:,} more steps within epsilon {self.epsilon:g}, of which "
                 f"{spent:.4g} is spent. Raise the target."
             )
-        high = min(2.0, most)
-        while excess(high) > 0:
-            high = min(2 * high, most)
-        while excess(high / 2) <= 0:
-            high /= 2
-            if high <= _LEAST_CHOSEN_NOISE:
-                return high
-        noise = _rounded_up(optimize.brentq(excess, high / 2, high, rtol=_NOISE_TOLERANCE / 4))
-        while excess(noise) > 0:
-            noise = _rounded_up(noise * (1 + _NOISE_TOLERANCE / 4))
-        return noise
+        # A coarse grid is quick, and only says where to look. The noise is always checked on the finest.
+        rough = _least_without(functools.partial(excess, finest_grid=_COARSE_GRID), min(2.0, most), 2.0, most)
+        return _least_without(excess, rough, 1 + _NOISE_TOLERANCE, most)
 
-    def _epsilon_after(self, entry: LedgerEntry) -> float:
-        return total_epsilon([*self.spent, entry], self.delta, self.accountant)
+    def _epsilon_after(self, entry: LedgerEntry, finest_grid: float = _FINEST_GRID) -> float:
+        return total_epsilon([*self.spent, entry], self.delta, self.accountant, finest_grid)
+
+
+def _least_without(excess: Callable[[float], float], start: float, factor: float, most: float) -> float:
+    """Return the least noise up to `most` that leaves no excess. The search leaves `start` by a growing `factor`."""
+    low, high = start / factor, start
+    while excess(high) > 0:
+        if high >= most:
+            return most
+        low, high = high, min(high * factor, most)
+        factor = min(factor**4, 2.0)
+    while excess(low) <= 0:
+        if low <= _LEAST_CHOSEN_NOISE:
+            return _LEAST_CHOSEN_NOISE  # which is no less than `low`
+        factor = min(factor**4, 2.0)
+        low, high = max(low / factor, _LEAST_CHOSEN_NOISE), low
+    if high == start and factor <= 1 + _NOISE_TOLERANCE:
+        return start
+    noise = _rounded_up(optimize.brentq(excess, low, high, rtol=_NOISE_TOLERANCE / 4))
+    while excess(noise) > 0:
+        noise = _rounded_up(noise * (1 + _NOISE_TOLERANCE / 4))
+    return noise
 
 
 def _rounded_up(value: float) -> float:

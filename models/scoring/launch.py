@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import itertools
+import random
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -39,10 +41,8 @@ def run(options: Options, *, load_target: Callable[[], Target], load_object: Loa
             "--features is for scoring with no network. Leave out --model, --checkpoints, --epochs and --by."
         )
     gallery = Gallery(options.count, picture_path)
-    if options.seed is not None and (options.runs_code or options.asks_for_network):
-        import keras
-
-        keras.utils.set_random_seed(options.seed)
+    if options.seed is not None:
+        _seed(options.seed, with_keras=options.runs_code or options.asks_for_network or bool(options.features))
     extractor = None
     if options.features:  # First, since later writes, as of a download, are held back.
         from dsource.models.scoring.pretrained import extractor_named
@@ -56,6 +56,14 @@ def run(options: Options, *, load_target: Callable[[], Target], load_object: Loa
             return _score(options, target, inputs, inputs, gallery, extractor, load_object, say)
         with open_inputs(source, Mode.TRAIN, batch_size) as training:
             return _score(options, target, inputs, training, gallery, extractor, load_object, say)
+
+
+def _seed(seed: int, *, with_keras: bool) -> None:
+    random.seed(seed)
+    if with_keras or "tensorflow" in sys.modules:
+        import keras
+
+        keras.utils.set_random_seed(seed)
 
 
 def _checked_for_network(source: Source, batch_size: int, options: Options) -> Source:

@@ -41,5 +41,10 @@ class Options:
         return self.saved
 
     @property
+    def fixes_input_shape(self) -> bool:
+        """Whether the network exists already, and is not made here to fit the data."""
+        return bool(self.checkpoints) or self.model not in (None, *REFERENCE_NETWORKS)
+
+    @property
     def asks_for_network(self) -> bool:
         return bool(self.model or self.checkpoints) or self.epochs is not None or self.by != "loss"

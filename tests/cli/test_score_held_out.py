@@ -3,9 +3,11 @@
 import csv
 import json
 import shutil
+import subprocess
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from dsource.cli.main import main
+from dsource.models import prepare
 from dsource.models.scoring import held_out
 
 WRONG = [3, 31, 59]
@@ -182,3 +185,41 @@ def test_features_that_cannot_be_used_are_refused(user, arguments, message):
     user.narrow = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
     result = CliRunner().invoke(main, ["score", "user:data", *arguments.split()])
     assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+
+
+def small_pictures(count=12):
+    for number in range(count):
+        path = Path("pictures", str(number % 2), f"{number}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.random.default_rng(number).integers(0, 256, (12, 10, 3), "uint8")).save(path)
+
+
+def test_data_files_are_scored_without_any_framework():
+    small_pictures()
+    Path("table.csv").write_text("x,label\n" + "".join(f"{n / 7},{'ab'[n > 20]}\n" for n in range(40)))
+    code = (
+        "import sys; from dsource.cli.main import main\n"
+        "for target in ('table.csv', 'pictures'):\n"
+        "    main(['score', target, '--seed', '1', '-n', '1'], standalone_mode=False)\n"
+        "print('imported:', *{'keras', 'tensorflow', 'jax', 'torch'} & set(sys.modules))"
+    )
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "among 40 examples" in printed
+    assert "among 12 examples" in printed
+    assert printed.splitlines()[-1] == "imported:"
+
+
+def test_a_network_that_is_made_for_small_pictures_takes_them_at_their_own_size(monkeypatch):
+    small_pictures()
+    made = mock.Mock(wraps=prepare.reference_network)
+    monkeypatch.setattr(prepare, "reference_network", made)
+    score("pictures --epochs 1")
+    assert made.call_args.args[1].feature_specs.shape == (12, 10, 3)
+
+
+@pytest.mark.parametrize(("options", "is_told"), [("", True), ("--set image_size=16", False)])
+def test_prepare_names_the_option_that_spares_small_pictures_the_stretching(options, is_told):
+    small_pictures()
+    result = CliRunner().invoke(main, f"prepare pictures --output store {options}".split())
+    assert result.exit_code == 0, result.output
+    assert ("--set image_size=12,10" in result.output) == is_told

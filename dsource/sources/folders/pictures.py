@@ -11,7 +11,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 from PIL import Image
@@ -133,18 +132,17 @@ class ImageFolderSource(RowSource):
         sound = {split: rows[~np.isin(rows, list(problems))] for split, rows in examples.rows.items()}
         return dataclasses.replace(examples, rows={split: rows for split, rows in sound.items() if len(rows)})
 
-    def _at_own_size(self) -> Self:
+    def _own_size(self) -> tuple[int, int] | None:
         if "image_size" in self._arguments[1]:
-            return self
+            return None
         sizes = set()
         for row in np.intersect1d(self._sample, np.concatenate(list(self._rows.values()))):
             with opened(self._paths[row], self._paths[row]) as image:
                 sizes.add(upright_size(image))
-        largest = tuple(np.max(list(sizes or [DEFAULT_SIZE]), axis=0).tolist())
-        if max(largest) >= max(DEFAULT_SIZE):
-            return self
-        with warnings.catch_warnings(action="ignore"):  # They were raised the first time.
-            return self.reopened(image_size=largest)
+        height, width = np.max(list(sizes or [DEFAULT_SIZE]), axis=0).tolist()
+        if max(height, width) >= max(DEFAULT_SIZE):
+            return None
+        return height, width
 
     def _read_features(self, rows: np.ndarray) -> Element:
         return self._loader.read([self._paths[row] for row in rows])

@@ -2,6 +2,8 @@ import math
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import optimize, stats
 
 from dsource import DsourceError
@@ -103,3 +105,13 @@ def test_the_crumb_that_a_finished_run_leaves_is_refused_but_its_last_step_is_no
 def test_the_steps_allowed_are_the_last_within_the_budget(planned, fitting):
     target = epsilon(sampling_rate=0.1, noise_multiplier=2, steps=fitting, delta=1e-5, accountant="rdp") + 1e-9
     assert Budget(target, 1e-5, "rdp").steps_allowed(LedgerEntry(0.1, 2, planned, False)) == min(planned, fitting)
+
+
+@settings(max_examples=6)
+@given(st.floats(0.1, 2), st.floats(0.02, 1), st.integers(100, 3000))
+def test_the_chosen_noise_is_enough_and_a_little_less_is_not(target, rate, steps):
+    noise = Budget(target, 1e-5, "pld").least_noise(sampling_rate=rate, steps=steps, microbatched=False)
+    spent, with_less = (
+        epsilon(sampling_rate=rate, noise_multiplier=each, steps=steps, delta=1e-5) for each in (noise, 0.997 * noise)
+    )
+    assert spent <= target < with_less
