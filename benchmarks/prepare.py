@@ -6,6 +6,7 @@ Exits with 1 if a target is missed.
 """
 
 import os
+import shutil
 import statistics
 import sys
 import tempfile
@@ -81,6 +82,7 @@ def main() -> int:
         rounds = []
         for _ in range(ROUNDS):
             rounds.append({name: min(map(mean_epoch_seconds, ways)) for name, ways in readers.items()})
+            shutil.rmtree(Path(folder, "again"), ignore_errors=True)
             start = time.perf_counter()
             source.prepare(Path(folder, "again"))
             rounds[-1][PREPARING] = time.perf_counter() - start

@@ -32,6 +32,7 @@ class Indexed(abc.ABC):
         _prefers_dataset: Whether to give a Dataset on Keras' other backends too, if TensorFlow is installed.
         _avoids_tensorflow: Whether to give NumPy batches on every backend, unless TensorFlow is imported already.
         _has_decoded_pictures: Whether its pictures are resized bytes, which a store may round to bytes again.
+        _rescales_bytes: Whether its features are bytes times 1 / 255. `_in_order` then gives the bytes themselves.
     """
 
     _missing_hint = "Add that split."
@@ -39,6 +40,7 @@ class Indexed(abc.ABC):
     _prefers_dataset = False
     _avoids_tensorflow = False
     _has_decoded_pictures = False
+    _rescales_bytes = False
 
     def __init__(self, lengths: Mapping[str, int], *, shuffle: bool, seed: int | None) -> None:
         self._lengths = dict(lengths)

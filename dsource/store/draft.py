@@ -14,7 +14,7 @@ from dsource.errors import DsourceError
 from dsource.files import for_real, write_text
 from dsource.store.format import MANIFEST, SPLITS, Manifest, Origin
 from dsource.store.origin import changes_since
-from dsource.store.writing import SplitState, SplitWriter
+from dsource.store.writing import Pixels, SplitState, SplitWriter
 from dsource.units import format_bytes
 
 _LEAST_SECONDS_BETWEEN_SAVES = 2.0
@@ -72,14 +72,14 @@ class Draft:
         self._next_save = 0.0
         self.save_now_and_then()
 
-    def writer(self, split: str, signature: str, *, are_decoded: bool) -> SplitWriter:
+    def writer(self, split: str, signature: str, pixels: Pixels) -> SplitWriter:
         """Return a split's writer. It goes on from an earlier one of the same `signature`, unless that is empty."""
         earlier, state = self._progress.splits.pop(split, ("", SplitState()))
         if not signature or signature != earlier:
             state = SplitState()
             self._write_progress()  # first, so that it never counts files that are gone
             shutil.rmtree(self._store / split, ignore_errors=True)
-        self._writers[split] = signature, SplitWriter(self._store / split, state, are_decoded=are_decoded)
+        self._writers[split] = signature, SplitWriter(self._store / split, state, pixels)
         return self._writers[split][1]
 
     def check_space(self, needed: float) -> None:

@@ -110,7 +110,7 @@ def _open_modes(source: Source, stack: contextlib.ExitStack, timeout: float | No
 def _write(split: str, readings: dict[str, Reading], draft: Draft) -> Split:
     reading, names = readings[split], list(readings)
     later_examples = sum(readings[name].length or 0 for name in names[names.index(split) + 1 :])
-    writer = draft.writer(split, reading.signature, are_decoded=reading.are_decoded)
+    writer = draft.writer(split, reading.signature, reading.pixels)
     bar = tqdm(desc=f"Preparing {split}", total=reading.length, initial=writer.state.length, leave=False, disable=None)
 
     def append_all() -> None:

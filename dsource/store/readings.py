@@ -16,9 +16,11 @@ from dsource.inputs.arrays import Arrays
 from dsource.inputs.indexed import Indexed, for_mode
 from dsource.inputs.sources import declared_spec
 from dsource.nest import Element, Specs
+from dsource.pipeline.stage import Stage
 from dsource.store.format import Facts
 from dsource.store.origin import files_named_in
 from dsource.store.repeatable import Watch, as_batches, digest_of, dropped_by
+from dsource.store.writing import Pixels
 
 _CHUNK_BYTES, _MOST_IN_CHUNK = 2**23, 4096
 _DECODERS = ("DecodeJpeg", "DecodeAndCropJpeg", "DecodePng", "DecodeImage", "DecodeBmp", "DecodeGif", "DecodeWebP")
@@ -46,12 +48,11 @@ class Reading(abc.ABC):
 
     Attributes:
         signature: Tells these examples from others. It is empty if the reading cannot be taken up again.
-        are_decoded: Whether its pictures are known to come from files of 8-bit pixels.
     """
 
     provenance: Provenance | None = None
     signature = ""
-    are_decoded = False
+    pixels: Pixels = "unknown"
 
     def __init__(self, inputs: Inputs, length: int | None) -> None:
         self.inputs, self.length = inputs, length
@@ -82,7 +83,11 @@ class OwnReading(Reading):
         self.provenance = Provenance(Facts(is_one_record_each=True), "arrays")
         if not isinstance(source, Arrays):
             self.provenance = source._provenance()  # type: ignore[attr-defined]
-        self.files, self.are_decoded = self.provenance.files, source._has_decoded_pictures
+        self.files = self.provenance.files
+        if source._rescales_bytes:
+            self.pixels = "unscaled"
+        elif source._has_decoded_pictures:
+            self.pixels = "decoded"
         self._first = source._read(self.split, np.arange(1))
         if self.files:  # Arrays in memory may have changed unseen.
             self.signature = f"{self.length} {digest_of(self._first)} {self.specs}"
@@ -136,7 +141,7 @@ class PassReading(Reading):
         self._watch.refuse_if_random()
         super().__init__(inputs, inputs.declared_length() or inputs.counted_length())
         self.files, stages = list(files_named_in(root)), list(root.walk(inner=True))
-        self.are_decoded = any(decodes_bytes(function) for stage in stages for function in stage.functions)
+        self.pixels = pixels_of(stages)
         if not self.files and any(getattr(stage, "processes", 0) for stage in stages):
             warnings.warn(
                 "Worker processes read the files unseen, so the store cannot tell when it is stale. Prepare it with "
@@ -180,6 +185,11 @@ def reading_of(inputs: Inputs) -> Reading:
         return PassReading(inputs)
 
 
-def decodes_bytes(function: object) -> bool:
+def pixels_of(stages: Sequence[Stage]) -> Pixels:
+    are_decoded = any(_decodes_bytes(function) for stage in stages for function in stage.functions)
+    return "decoded" if are_decoded else "unknown"
+
+
+def _decodes_bytes(function: object) -> bool:
     decoders = [node for node in getattr(function, "nodes", ()) if node.op in _DECODERS]
     return bool(decoders) and all("dtype" not in node.attr or node.attr["dtype"].type == _UINT8 for node in decoders)

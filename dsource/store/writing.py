@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pydantic
@@ -31,6 +31,7 @@ class LeafState(pydantic.BaseModel):
         shape: That of the examples so far, with None for a size that has varied.
         as_bytes: Whether it is stored as uint8, which `scaling` turns back.
         is_rounded: Whether it is a decoded picture, whose values between two bytes are rounded to the nearer.
+        comes_as_bytes: Whether it is appended as the bytes that are stored.
     """
 
     name: str
@@ -40,10 +41,16 @@ class LeafState(pydantic.BaseModel):
     as_bytes: bool = False
     scaling: Scaling = ""
     is_rounded: bool = False
+    comes_as_bytes: bool = False
 
     @property
     def stored_dtype(self) -> np.dtype:
         return np.dtype(np.uint8) if self.as_bytes or self.dtype == "object" else as_dtype(self.dtype)
+
+
+Pixels = Literal["unknown", "decoded", "unscaled"]
+"""What is known of the features. Decoded pictures come from files of 8-bit pixels, and may be rounded to bytes again.
+Unscaled ones come as those bytes, and stand for float32 from 0 to 1."""
 
 
 class SplitState(pydantic.BaseModel):
@@ -53,14 +60,10 @@ class SplitState(pydantic.BaseModel):
 
 
 class SplitWriter:
-    """Appends to the files in `folder`, after cutting off whatever was written since `state` was saved.
+    """Appends to the files in `folder`, after cutting off whatever was written since `state` was saved."""
 
-    Args:
-        are_decoded: Whether the features' pictures are known to come from files of 8-bit pixels.
-    """
-
-    def __init__(self, folder: Path, state: SplitState, *, are_decoded: bool = False) -> None:
-        self.state, self._folder, self._are_decoded = state, folder, are_decoded
+    def __init__(self, folder: Path, state: SplitState, pixels: Pixels = "unknown") -> None:
+        self.state, self._folder, self._pixels = state, folder, pixels
         folder.mkdir(parents=True, exist_ok=True)
         self._writers = [_LeafWriter(folder, leaf, state.length) for leaf in state.leaves]
 
@@ -108,7 +111,7 @@ class SplitWriter:
                 name = "-".join([role, *(re.sub(r"\W", "_", str(key), flags=re.ASCII)[:40] for key in path)])
                 if any(writer.state.name.lower() == name.lower() for writer in self._writers):
                     name += f"-{len(self._writers)}"
-                state = _first_state(name, _checked(array, path), self._are_decoded and role == "features")
+                state = _first_state(name, _checked(array, path), self._pixels if role == "features" else "unknown")
                 self._writers.append(_LeafWriter(self._folder, state, 0))
 
 
@@ -143,6 +146,8 @@ class _LeafWriter:
             texts = [text if isinstance(text, bytes) else text.encode(errors="surrogateescape") for text in array]
             return np.frombuffer(b"".join(texts), np.uint8), np.array([[len(text)] for text in texts], np.int64)
         shapes = np.tile(np.array(array.shape[1:], np.int64), (len(array), 1))
+        if state.comes_as_bytes:
+            return array, shapes
         if state.as_bytes:
             pixels = _as_bytes(array, state.scaling, is_rounded=state.is_rounded)
             if pixels is not None:
@@ -198,9 +203,13 @@ def _checked(array: Element, path: KeyPath) -> np.ndarray:
     return array
 
 
-def _first_state(name: str, batch: np.ndarray, is_decoded: bool) -> LeafState:
+def _first_state(name: str, batch: np.ndarray, pixels: Pixels) -> LeafState:
     """Return the state for an array like this. Pictures and masks are stored as bytes if that keeps their values."""
     state = LeafState(name=name, dtype=batch.dtype.name, shape=batch.shape[1:])
+    if pixels == "unscaled":
+        as_floats = {"dtype": "float32", "as_bytes": True, "scaling": "* (1 / 255)", "comes_as_bytes": True}
+        return state.model_copy(update=as_floats)
+    is_decoded = pixels == "decoded"
     if not _is_picture(batch.shape[1:]) or batch.dtype.kind not in "if" or batch.dtype.itemsize == 1:
         return state
     scalings: Sequence[Scaling] = [""]

@@ -33,6 +33,9 @@ class ImageLoader:
         self._decoding, self._rescale = decoding, rescale
         self._size, self._channels = decoding.size or DEFAULT_SIZE, decoding.channels or 3
 
+    def of_bytes(self) -> ImageLoader:
+        return ImageLoader(self._decoding, rescale=False)
+
     def choose_decoder(self, path: str, *, thorough: bool = False) -> int:
         """Raise BrokenImageError for a bad header or a cut-off file, and if `thorough` for any damage."""
         with opened(path, path) as image:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -39,6 +40,7 @@ from dsource.spec import Spec
 _UNBATCHED_TOGETHER = 32
 # Opening checks the header of each picture, unless there are more than this. Each is then checked when it is read.
 MOST_CHECKED = 10_000
+_READ_AHEAD = 4  # batches, so that decoding goes on while a store waits for the disk
 _SAMPLE = 500
 _UNCHECKED = -1
 _SMALL_LABELS = 2**26
@@ -100,6 +102,7 @@ class ImageFolderSource(RowSource):
         self._sample = examples.sample(_SAMPLE)
         decoding = Decoding(size, channels, bit_depth).fitted(map(self._paths.__getitem__, self._sample), summary)
         self._loader = ImageLoader(decoding, rescale)
+        self._rescales_bytes = rescale
         self._decoders = np.full(len(self._paths), _UNCHECKED, np.int32)
         examples = self._without_broken_files(examples, summary, skip_broken=skip_broken)
 
@@ -149,11 +152,15 @@ class ImageFolderSource(RowSource):
 
     def _in_order(self, split: str, start: int, size: int) -> Iterator[Element]:
         """TensorFlow's decoders are the faster, and need no lock. They are worth its import only for many pictures."""
+        if self._rescales_bytes:
+            of_bytes = copy.copy(self)
+            of_bytes._loader, of_bytes._rescales_bytes = self._loader.of_bytes(), False
+            return of_bytes._in_order(split, start, size)
         is_worth_importing = self._lengths[split] - start > MOST_CHECKED and is_tensorflow_wanted()
         if not is_worth_importing and not sys.modules.get("tensorflow"):
             return super()._in_order(split, start, size)
         batches = self._pipeline(split, tf.data.Dataset.range(start, self._lengths[split]), min(size, 256))
-        return batches.prefetch(1).as_numpy_iterator()
+        return batches.prefetch(_READ_AHEAD).as_numpy_iterator()
 
     def _checked_decoders(self, rows: np.ndarray) -> np.ndarray:
         for row in rows[self._decoders[rows] == _UNCHECKED]:

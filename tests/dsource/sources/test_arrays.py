@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 
@@ -54,3 +55,16 @@ def test_missing_eval_mode():
 def test_bad_input(attempt, message):
     with pytest.raises(DsourceError, match=message):
         attempt()
+
+
+def test_numpy_batches_follow_the_global_seed_and_still_differ_by_epoch(monkeypatch):
+    monkeypatch.setattr("dsource.keras_compat.is_tensorflow_wanted", lambda **_: False)
+
+    def two_epochs():
+        keras.utils.set_random_seed(1)
+        batches = ArraySource(np.arange(50.0)[:, None], np.arange(50) % 2).get_inputs("train", 50)
+        return [next(iter(batches))[0].ravel().tolist() for _ in range(2)]
+
+    first, second = two_epochs()
+    assert first != second
+    assert two_epochs() == [first, second]
