@@ -40,6 +40,9 @@ class Listener(Protocol):
     def leave_block(self, block: Any) -> None: ...
 
 
+# For a file and a line that asks a function, the blocks that its answer decides.
+askers: dict[tuple[str, int], tuple[Site, ...]] = {}
+_deciding_calls: dict[tuple[str, int], tuple[int, tuple[Site, ...]]] = {}
 listeners: list[Listener] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=listeners.clear)
@@ -142,9 +145,26 @@ def branch(site: Site, test: object) -> object:
     return is_taken
 
 
-def every(site: Site, counter: Any, period: Any, remainder: Any) -> object:
-    """Return `counter % period == remainder`, or True where the rehearsal would otherwise never see that happen."""
+def every(sites: tuple[Site, ...], counter: Any, period: Any, remainder: Any) -> object:
+    """Return `counter % period == remainder`, or True where the rehearsal would otherwise never see that happen.
+
+    `sites` are the blocks that it decides. With none it is a function's answer, and decides those of the caller.
+    """
     listener = _listener()
     if listener and all(isinstance(number, Integral) for number in (counter, period, remainder)) and period > 0:
-        return listener.is_due(site, int(period), int(counter), int(remainder))
+        sites = sites or _sites_asking(sys._getframe(1).f_back)
+        answers = [listener.is_due(site, int(period), int(counter), int(remainder)) for site in sites]
+        if answers:
+            return any(answers)
     return counter % period == remainder
+
+
+def _sites_asking(frame: FrameType | None) -> tuple[Site, ...]:
+    """Of several calls on one line, the first that turns out to be periodic decides the blocks."""
+    if frame is None:
+        return ()
+    line = frame.f_code.co_filename, frame.f_lineno
+    if line in askers:
+        _deciding_calls[line] = frame.f_lasti, askers.pop(line)
+    instruction, sites = _deciding_calls.get(line, (None, ()))
+    return sites if instruction == frame.f_lasti else ()

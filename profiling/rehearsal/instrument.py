@@ -5,7 +5,7 @@ A `range` or a list cannot be patched, and a running loop does not show how long
     with hooks.InsideLoop(site):
         for step, batch in hooks.iterate(site, enumerate(batches)):
             ...
-            if hooks.every(site, step, 500, 0):  # step % 500 == 0
+            if hooks.every((site,), step, 500, 0):  # step % 500 == 0
                 with hooks.InsideBlock(site):
                     ...
             if hooks.compare(site, loop_site, step, "ge", 9000, 0):  # step >= 9000
@@ -15,11 +15,10 @@ A `range` or a list cannot be patched, and a running loop does not show how long
 import ast
 import contextlib
 import re
-from collections.abc import Iterator
 from types import CodeType
 from typing import TypeVar
 
-from dsource.profiling.rehearsal import hooks
+from dsource.profiling.rehearsal import hooks, periodic
 from dsource.profiling.rehearsal.syntax import dotted_name, names_in, walk_in_scope
 
 # A global that holds a module, which cloudpickle can send to a worker.
@@ -52,6 +51,8 @@ class HookAdder(ast.NodeTransformer):
         self._loops: list[Loop] = []  # around the node in hand, within its function
         self._left_alone = set(_NEVER_TRAIN)
         self._has_own_next = False
+        self._predicates = periodic.predicates_in(module)
+        self._decided: set[ast.If] = set()  # by a flag
         for node in ast.walk(module):
             if isinstance(node, ast.Call) and _COMPILERS.search(dotted_name(node.func)):
                 self._left_alone.update(map(dotted_name, node.args))
@@ -119,24 +120,73 @@ class HookAdder(ast.NodeTransformer):
     def generic_visit(self, node: ast.AST) -> ast.AST:
         body = getattr(node, "body", None)
         if isinstance(body, list):
-            node.body = _with_guards_turned(body)  # type: ignore[attr-defined]
+            node.body = body = periodic.with_guards_turned(body, self._predicates)  # type: ignore[attr-defined]
+            for index, statement in enumerate(body):
+                if isinstance(statement, ast.Assign):
+                    self._follow_flag(statement, body[index + 1 :])
         return super().generic_visit(node)
 
-    def visit_If(self, node: ast.If) -> ast.AST:
+    def _follow_flag(self, assignment: ast.Assign, later: list[ast.stmt]) -> None:
+        """The flag itself is made true early, so that all which depend on it agree."""
+        flag, condition = periodic.flag_set_by(assignment), periodic.periodic_in(assignment)
+        questions = self._questions_in(assignment)
+        if not flag or not (condition or questions):
+            return
+        decided = [each for each in periodic.tests_of_flag(flag, later) if self._is_undecided(each)]
+        self._decided.update(decided)
+        if condition and decided:
+            self._decide_by(condition, decided)
+        elif decided:
+            self._note_askers(questions, decided)
+
+    def visit_Return(self, node: ast.Return) -> ast.AST:
         self.generic_visit(node)
-        last = node.body[-1]
-        if self._loops and (isinstance(last, ast.Break | ast.Return) or _is_exit(last)):
+        answer = periodic.answer_in(node)
+        if answer:
+            self._decide_by(answer, [])
+        return node
+
+    def visit_If(self, node: ast.If) -> ast.AST:
+        ends_loop, questions = self._ends_loop(node), self._questions_in(node)
+        self.generic_visit(node)
+        if ends_loop:
             node.test = self._with_limits(node.test, self._loops[-1], ends_if=True)
             return node
-        for holder, index, condition in _conditions(node):
-            if periodic := _periodic(condition):
-                site = self._site(node)
-                _replace(holder, index, self._call("every", site, *periodic, at=condition))
-                node.body = [self._inside("InsideBlock", site, node.body)]
+        answer, condition = periodic.answer_in(node), periodic.periodic_in(node)
+        if answer:
+            self._decide_by(answer, [])
+            return node
+        if condition:
+            self._decide_by(condition, [node])
+        elif node not in self._decided:
+            has_work = any(map(_has_call, node.body))
+            if has_work and _waits_for_progress(node.test, self._loops):
+                node.test = self._call("branch", self._site(node), node.test, at=node.test)
+            if not (has_work and questions):
                 return node
-        if any(map(_has_call, node.body)) and _waits_for_progress(node.test, self._loops):
-            node.test = self._call("branch", self._site(node), node.test, at=node.test)
+            self._note_askers(questions, [node])
+        node.body = [self._inside("InsideBlock", self._site(node), node.body)]
         return node
+
+    def _ends_loop(self, node: ast.If) -> bool:
+        last = node.body[-1]
+        return bool(self._loops) and (isinstance(last, ast.Break | ast.Return) or _is_exit(last))
+
+    def _is_undecided(self, node: ast.If) -> bool:
+        return not (node in self._decided or periodic.periodic_in(node) or self._ends_loop(node))
+
+    def _questions_in(self, holder: periodic.Holder) -> list[ast.Call]:
+        """Inside a loop any function may turn out to be periodic, such as one from another file."""
+        return periodic.questions_in(holder, None if self._loops else self._predicates)
+
+    def _decide_by(self, condition: periodic.Condition, decided: list[ast.If]) -> None:
+        sites = ast.Constant(tuple(map(self._place, decided)))  # type: ignore[arg-type]
+        condition.replace(self._call("every", sites, *condition.terms or (), at=condition.node))
+
+    def _note_askers(self, questions: list[ast.Call], decided: list[ast.If]) -> None:
+        for call in questions:
+            for line in range(call.lineno, (call.end_lineno or call.lineno) + 1):
+                hooks.askers[self.file, line] = tuple(map(self._place, decided))
 
     def _with_limits(self, test: ast.expr, loop: Loop, *, ends_if: bool) -> ast.expr:
         """Return the test with a hook on each comparison that may count the way to the loop's end."""
@@ -151,8 +201,11 @@ class HookAdder(ast.NodeTransformer):
         arguments = self._site(test), self._site(loop), left, ast.Constant(name), right, ast.Constant(int(must_pass))
         return self._call("compare", *arguments, at=test)
 
+    def _place(self, node: ast.stmt | ast.expr) -> hooks.Site:
+        return self.file, node.lineno, node.col_offset, node.end_lineno or node.lineno
+
     def _site(self, node: ast.stmt | ast.expr) -> ast.expr:
-        return ast.Constant((self.file, node.lineno, node.col_offset, node.end_lineno))  # type: ignore[arg-type]
+        return ast.Constant(self._place(node))  # type: ignore[arg-type]
 
     def _inside(self, name: str, site: ast.expr, body: list[ast.stmt]) -> ast.stmt:
         return _on_first_line(ast.With([ast.withitem(self._call(name, site, at=body[0]))], body), body[0])
@@ -176,49 +229,6 @@ def _on_first_line(node: Added, at: ast.expr | ast.stmt) -> Added:
     node.lineno = node.end_lineno = at.lineno
     node.col_offset = node.end_col_offset = at.col_offset
     return node
-
-
-def _conditions(holder: ast.If | ast.BoolOp) -> Iterator[tuple[ast.If | ast.BoolOp, int, ast.expr]]:
-    """Yield the parts of a test between its `and`s and `or`s, each after what holds it and its place there."""
-    for index, value in enumerate([holder.test] if isinstance(holder, ast.If) else holder.values):
-        if isinstance(value, ast.BoolOp):
-            yield from _conditions(value)
-        else:
-            yield holder, index, value
-
-
-def _replace(holder: ast.If | ast.BoolOp, index: int, condition: ast.expr) -> None:
-    if isinstance(holder, ast.If):
-        holder.test = condition
-    else:
-        holder.values[index] = condition
-
-
-def _periodic(condition: ast.expr) -> tuple[ast.expr, ast.expr, ast.expr] | None:
-    """Return the counter, period and remainder of `counter % period == remainder`, or of `not counter % period`."""
-    match condition:
-        case ast.Compare(ast.BinOp(counter, ast.Mod(), period), [ast.Eq()], [remainder]):
-            return counter, period, remainder
-        case ast.UnaryOp(ast.Not(), ast.BinOp(counter, ast.Mod(), period)):
-            return counter, period, ast.Constant(0)
-    return None
-
-
-def _with_guards_turned(body: list[ast.stmt]) -> list[ast.stmt]:
-    """Turn `if step % 500 != 0: continue` and what follows it into `if step % 500 == 0: ... else: continue`."""
-    for index, statement in enumerate(body[:-1]):
-        match statement:
-            case ast.If(
-                ast.Compare(ast.BinOp(op=ast.Mod()) as left, [ast.NotEq()], right), [ast.Continue() | ast.Return()], []
-            ):
-                test: ast.expr = ast.Compare(left, [ast.Eq()], right)
-            case ast.If(ast.BinOp(op=ast.Mod()) as left, [ast.Continue() | ast.Return()], []):
-                test = ast.UnaryOp(ast.Not(), left)
-            case _:
-                continue
-        turned = ast.If(ast.copy_location(test, statement.test), body[index + 1 :], statement.body)
-        return [*body[:index], ast.copy_location(turned, statement)]
-    return body
 
 
 def _waits_for_progress(test: ast.expr, loops: list[Loop]) -> bool:

@@ -6,6 +6,7 @@ from types import CodeType
 from typing import Any, Literal, NamedTuple
 
 from dsource.profiling.measure.slow_modes import Switch
+from dsource.profiling.rehearsal.hooks import Site
 from dsource.profiling.rehearsal.steps import Step
 from dsource.profiling.reports.profile import AccountPart
 from dsource.usercode import Line
@@ -146,7 +147,7 @@ class Loop:
     calls_model: bool = False
     is_evaluation: bool = False
     checks: dict[Hashable, Check] = field(default_factory=dict)
-    branches: dict[tuple[str, int, int, int], bool] = field(default_factory=dict)  # whether each was ever taken
+    branches: dict[Site, bool] = field(default_factory=dict)  # whether each was ever taken
     limits: dict[Hashable, Limit] = field(default_factory=dict)
     taps: list[Any] = field(default_factory=list)  # that it has fetched from
     keras_fit: KerasFit | None = None

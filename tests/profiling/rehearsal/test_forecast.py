@@ -54,6 +54,20 @@ LOOPS = {
     "            spend(20)",
     "guard": "def save(n):\n    if n % 800 != 0:\n        return\n    spend(25)\nfor n in range(1, 8001):\n"
     "    step()\n    save(n)",
+    "flag": "for i in range(1, 9001):\n    step()\n    due = i > 0 and i % 1000 == 0\n    if due:\n        spend(30)",
+    "flag of two blocks": "for i in range(1, 9001):\n    due = i % 1000 == 0\n    if due:\n        spend(7)\n"
+    "    step()\n    if due or i < 0:\n        spend(30)",
+    "flag as a guard": "for i in range(1, 9001):\n    step()\n    due = not i % 900\n    if not due:\n"
+    "        continue\n    spend(30)",
+    "function for two periods": "def every(i, n):\n    return i % n == 0\nfor i in range(1, 9001):\n    step()\n"
+    "    if every(i, 300):\n        spend(4)\n    if i and every(i, 3000):\n        spend(50)",
+    "function that says True": "def is_due(i):\n    if i % 1000 == 0:\n        return True\n    return False\n"
+    "for i in range(1, 9001):\n    step()\n    due = is_due(i)\n    if due:\n        spend(30)",
+    "method as a guard": "class Saver:\n    def is_due(self, i):\n        return i % 1000 == 0\n"
+    "    def save(self, i):\n        if not self.is_due(i):\n            return\n        spend(30)\n"
+    "for i in range(1, 9001):\n    step()\n    Saver().save(i)",
+    "function that picks examples": "def is_even(n):\n    return n % 2 == 0\nfor i in range(9000):\n    step()\n"
+    "    if is_even(i):\n        spend(0.02)\n    for k in range(6):\n        if is_even(k):\n            spend(0.01)",
     "rare epoch": "for epoch in range(40):\n    for b in batches(200):\n        step(b)\n"
     "    if (epoch + 1) % 10 == 0:\n"
     "        spend(60)",

@@ -11,6 +11,7 @@ numbers = st.sampled_from(["i", "n", "2", "3", "len(seen)", "see(i)"])
 conditions = st.recursive(
     st.one_of(
         st.builds("{} % 3 {} 1".format, numbers, st.sampled_from(["==", "!="])),
+        st.sampled_from(["due", "not due", "is_due(i)", "not is_due(n)"]),
         st.builds("{}{} % 2".format, st.sampled_from(["", "not "]), numbers),
         st.builds("{} {} {}".format, numbers, st.sampled_from(["<", "<=", ">", ">=", "==", "!="]), numbers),
     ),
@@ -21,6 +22,8 @@ simple = st.sampled_from(
     [
         "see(i)",
         "n += 1",
+        "due = see(i) % 2 == 0",
+        "due = n and is_due(i)",
         "see(next(source, None))",
         "see([see(k) for k in range(i % 3)])",
         "see(sum(see(k) for k in (1, 2)))",
@@ -55,7 +58,8 @@ def trace_of(code):
 @settings(max_examples=200)
 @given(st.lists(st.recursive(simple, compound, max_leaves=6), min_size=1, max_size=4))
 def test_any_loop_does_the_same(statements):
-    source = "def run():\n" + indented(["n = 0", "for i in range(5):\n" + indented(statements), "return -n"])
+    source = "def is_due(k):\n    return see(k) % 3 == 0\n"
+    source += "def run():\n" + indented(["n = due = 0", "for i in range(5):\n" + indented(statements), "return -n"])
     assert trace_of(compile_with_hooks(source, "t.py")) == trace_of(compile(source, "t.py", "exec"))
 
 
