@@ -95,7 +95,7 @@ def what_was_not_seen(outcome: Outcome) -> Iterator[str]:
     if untaken := _untaken_branches(outcome):
         names = ", ".join(map(_named, untaken))
         yield f"The `if` at {names} may come true later in the run. What it then does is not in the account."
-    for fit in filter(outcome.forecaster.grows_slower, outcome.fits):
+    for fit in filter(outcome.steady.grows_slower, outcome.fits):
         yield (
             f"The rounds of the loop at {_named(fit.line)} grew steadily slower, as when each works on all that was "
             "gathered so far. So the run's length is unknown, and the shares are those of its start."
@@ -155,7 +155,7 @@ def _row_of(entry: Entry, *, is_by_fit: bool) -> Hashable:
 
 
 def _has_endless_loop(outcome: Outcome) -> bool:
-    is_growing = any(map(outcome.forecaster.grows_slower, outcome.fits))
+    is_growing = any(map(outcome.steady.grows_slower, outcome.fits))
     return is_growing or any(loop.trains for loop in outcome.forecast.unknown)
 
 

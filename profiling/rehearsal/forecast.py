@@ -1,7 +1,6 @@
 """Scaling the cut loops back up, to the seconds that the whole run would spend in each place."""
 
 import collections
-import itertools
 import math
 import statistics
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -12,14 +11,12 @@ from dsource.profiling.rehearsal.fits import Fit
 from dsource.profiling.rehearsal.lengths import Lengths, runs_of_block
 from dsource.profiling.rehearsal.parts import Kind, Parts, Place, Setting
 from dsource.profiling.rehearsal.record import Block, Loop, Round, Sample, Time, all_loops, loops_in
+from dsource.profiling.rehearsal.steady import SteadyRounds, slowdown_by_sampling
 from dsource.usercode import Line
 
 # A stretch this long has samples enough to divide it by itself. Shorter ones go by all of their kind together.
 _LONG_TIME = 0.1
-# Buffers that filled before or during the first round flatter the next ones.
-_WARM_UP_SHARE = 0.2
-_FEWEST_TO_COMPARE = 5
-_STRETCHES, _LEAST_GROWTH, _GROWTH_IN_ALL = 6, 1.03, 1.5
+_ENOUGH_FINE_SAMPLES = 20
 # A first round that takes this much longer than the others has compiled, even where no stack shows that.
 _LEAST_COMPILE, _COMPILE_FACTOR = 0.05, 3
 
@@ -71,7 +68,7 @@ class Forecaster:
         self._blocks: dict[Hashable, list[Block]] = collections.defaultdict(list)
         self._pools: dict[Hashable, list[Sample]] = collections.defaultdict(list)
         self._shares: dict[Hashable, dict[Place, float]] = {}
-        self._steady: dict[Loop, list[Round]] = {}
+        self.steady = SteadyRounds(parts)
         self._nested: set[Block] = set()  # periodic blocks inside others, which have a count of their own
         self._result = Forecast()
         for loop in all_loops(top):
@@ -87,38 +84,6 @@ class Forecaster:
 
     def length_of(self, loop: Loop) -> float:
         return self._lengths.of(loop, lambda: self._round_seconds(loop))
-
-    def steady_rounds(self, loop: Loop) -> list[Round]:
-        """Return the rounds of this pass that stand for those which were cut."""
-        if loop not in self._steady:
-            rounds = [round for round in loop.rounds[1 + loop.warm_up :] if not round.is_trial]
-            if loop.has_tail and len(rounds) > 1 and rounds[-1] is loop.rounds[-1]:
-                rounds.pop()
-            compiled = [round for round in rounds if self._has_compiled(round)]
-            if len(compiled) < len(rounds) / 2:
-                rounds = [round for round in rounds if round not in compiled]
-            self._steady[loop] = _after_warm_up(rounds) if loop.is_cut else rounds
-        return self._steady[loop]
-
-    def steadiest(self, passes: Sequence[Loop]) -> Loop:
-        """Return the pass with the most steady rounds, and of several the latest, which has the least to compile."""
-        return max(reversed(passes), key=lambda loop: len(self.steady_rounds(loop)))
-
-    def compiles_usually(self, fit: Fit) -> bool:
-        rounds = [round for loop in fit.passes for round in loop.rounds[1:] if not round.is_trial]
-        return 2 * sum(map(self._has_compiled, rounds)) >= len(rounds)
-
-    def grows_slower(self, fit: Fit) -> bool:
-        """Return whether each sixth of its rounds was slower than the one before, and the last far slower in all."""
-        is_cut = any(loop.is_cut for loop in fit.loops)
-        rounds = (round for loop in fit.passes for round in loop.rounds[1 + loop.warm_up :])
-        seconds = [round.body.seconds for round in rounds if not round.is_trial]
-        size = len(seconds) // _STRETCHES
-        if not is_cut or size < _FEWEST_TO_COMPARE:
-            return False
-        usual = [statistics.median(seconds[size * index : size * (index + 1)]) for index in range(_STRETCHES)]
-        is_steady = all(later > _LEAST_GROWTH * earlier for earlier, later in itertools.pairwise(usual))
-        return is_steady and usual[-1] > _GROWTH_IN_ALL * usual[0]
 
     def costs_of(self, loop: Loop, rounds: Sequence[Round]) -> dict[Place, float]:
         """Return the mean seconds of these rounds of a loop that trains, without the periodic blocks."""
@@ -168,15 +133,15 @@ class Forecaster:
             self._add_periodic(costs, loop, site, runs, times, context)
 
     def _add_timed_loop(self, costs: Costs, loop: Loop, length: float, times: float, context: _Context) -> None:
-        steady = self.steady_rounds(loop)
+        steady = self.steady.of(loop)
         is_steady = set(steady)
         special = [round for round in loop.rounds[1:] if not round.is_trial and round not in is_steady]
         special = special[: max(0, math.floor(length) - 1)]
         further = max(0.0, length - 1 - len(special) - loop.uncounted)
         holder, typical_context = loop, context
         if len(steady) < 2 and not any(each.trains for round in steady for each in loops_in(round)):
-            holder = self.steadiest(self._passes[loop.key])
-            steady = self.steady_rounds(holder)
+            holder = self.steady.steadiest(self._passes[loop.key])
+            steady = self.steady.of(holder)
         if not steady:
             steady, typical_context = loop.rounds[:1], context._replace(repeats_compiling=False)
         first: Costs = collections.defaultdict(float)
@@ -216,7 +181,7 @@ class Forecaster:
             self._add_round(costs, block.round, times, outer._replace(setting=setting, pool=(outer.pool, block.site)))
 
     def _add_rounds(self, costs: Costs, loop: Loop, rounds: Sequence[Round], times: float, context: _Context) -> None:
-        slowdown = _slowdown_by_sampling(rounds)
+        slowdown = slowdown_by_sampling(rounds)
         short = {True: 0.0, False: 0.0}
         for round in rounds:
             for is_fetch, time in ((True, round.fetch), (False, round.body)):
@@ -262,7 +227,7 @@ class Forecaster:
             key = context.pool, is_fetch, setting.fixed, setting.is_start_up
             if key not in self._shares:
                 fine = [sample for sample in pool or () if sample.is_fine]
-                self._shares[key] = self._divide(fine if len(fine) > 4 * _FEWEST_TO_COMPARE else pool or [], setting)
+                self._shares[key] = self._divide(fine if len(fine) > _ENOUGH_FINE_SAMPLES else pool or [], setting)
             shares = self._shares[key]
         for place, share in shares.items():
             if context.repeats_compiling or place.part != "compile":
@@ -292,13 +257,8 @@ class Forecaster:
         is_epoch = loop.parent.runner == "trainer" or not loop.trains
         return next(same, None) is loop if is_epoch else self._passes[loop.key][0] is loop
 
-    def _has_compiled(self, round: Round) -> bool:
-        if round.body.seconds < _LEAST_COMPILE / 2:
-            return False
-        return any(self._parts.shows(sample, Kind.COMPILING) for sample in round.body.samples)
-
     def _round_seconds(self, loop: Loop) -> float:
-        return sum(self.costs_of(loop, self.steady_rounds(loop) or loop.rounds).values())
+        return sum(self.costs_of(loop, self.steady.of(loop) or loop.rounds).values())
 
 
 def _blocks_in(round: Round) -> Iterator[Block]:
@@ -307,30 +267,6 @@ def _blocks_in(round: Round) -> Iterator[Block]:
         if isinstance(inner, Block):
             yield inner
             yield from (block for block in _blocks_in(inner.round) if not block.part)
-
-
-def _after_warm_up(rounds: list[Round]) -> list[Round]:
-    """Leave out the first of them. A pipeline that makes its batches in bursts needs all that there are of a few."""
-    left = _WARM_UP_SHARE * sum(round.own_seconds for round in rounds)
-    for index, round in enumerate(rounds[:-_FEWEST_TO_COMPARE]):
-        left -= round.own_seconds
-        if left < 0:
-            return rounds[index + 1 :]
-    return rounds
-
-
-def _slowdown_by_sampling(rounds: Sequence[Round]) -> float:
-    fine = [round.own_seconds for round in rounds if round.is_finely_sampled]
-    quiet = [round.own_seconds for round in rounds if not round.is_finely_sampled]
-    if min(len(fine), len(quiet)) < _FEWEST_TO_COMPARE:
-        return 1.0
-    # Fine sampling can also quicken a script whose threads compete for Python's lock.
-    return min(2.0, max(0.5, _usual(fine) / _usual(quiet)))
-
-
-def _usual(seconds: list[float]) -> float:
-    """Return the mean without the slowest twentieth, in which chance has the largest part."""
-    return statistics.fmean(sorted(seconds)[: len(seconds) - len(seconds) // 20])
 
 
 def _move_to_compile(costs: Costs, extra: float, usual: float, context: _Context) -> None:

@@ -45,8 +45,8 @@ class RehearsedLoop:
         self.has_cold_cache = False
         self.wait_for_ranks = 0.0  # in each fetch
         self._outcome, self._fit = outcome, fit
-        self._loop = outcome.forecaster.steadiest(fit.passes)
-        self._rounds = outcome.forecaster.steady_rounds(self._loop) or self._loop.rounds
+        self._loop = outcome.steady.steadiest(fit.passes)
+        self._rounds = outcome.steady.of(self._loop) or self._loop.rounds
         self._found = outcome.rehearsal.trials.findings(self._loop)
         self._device = self._found.device or LoopDevice()
         self._device.name_after(fit.line)

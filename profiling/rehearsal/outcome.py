@@ -15,6 +15,7 @@ class Outcome:
         self.rehearsal = rehearsal
         self.fits = find_fits(rehearsal.timeline.top)
         self.forecaster = Forecaster(rehearsal.timeline.top, rehearsal.parts, self.fits)
+        self.steady = self.forecaster.steady
         for fit in self.fits:
             if fit.keras_fit:
                 keras_compat.take_back_jax_state(fit.keras_fit.model)
@@ -46,8 +47,8 @@ class Outcome:
 
     def seconds_beside_step(self, fit: Fit) -> float:
         """Return what every round spends on callbacks and other lines. A loader can work ahead during that too."""
-        loop = self.forecaster.steadiest(fit.passes)
-        costs = self.forecaster.costs_of(loop, self.forecaster.steady_rounds(loop))
+        loop = self.steady.steadiest(fit.passes)
+        costs = self.forecaster.costs_of(loop, self.steady.of(loop))
         return sum(seconds for place, seconds in costs.items() if place.part in ("callback", "loop"))
 
     def epochs_of(self, fit: Fit) -> float | None:

@@ -157,10 +157,10 @@ def _slow_modes(outcome: Outcome, fit: Fit, in_all: float) -> Iterator[Waste]:
 
 def _recompiling(outcome: Outcome, fit: Fit, in_all: float) -> Iterator[Waste]:
     """Yield the compiling that goes on in the loop's usual rounds."""
-    if not outcome.forecaster.compiles_usually(fit):
+    if not outcome.steady.compiles_usually(fit):
         return
-    loop = outcome.forecaster.steadiest(fit.passes)
-    costs = outcome.forecaster.costs_of(loop, outcome.forecaster.steady_rounds(loop))
+    loop = outcome.steady.steadiest(fit.passes)
+    costs = outcome.forecaster.costs_of(loop, outcome.steady.of(loop))
     compiling = {place: seconds for place, seconds in costs.items() if place.part == "compile"}
     if compiling:
         fix = (
