@@ -7,12 +7,14 @@ make the batch. Which names hold such values is read from the live frame.
 
 import ast
 import collections
+import contextlib
 import functools
 import inspect
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Literal
 
 from dsource.elements import is_a
@@ -39,6 +41,7 @@ _ADDING_METHODS = {"append", "extend", "add", "put", "update", "push", "insert",
 # These wait for the work that a device has queued.
 _WAITING_CALLS = {"item", "cpu", "tolist", "numpy", "synchronize", "block_until_ready", "device_get", "float"}
 _DEEPEST_CALL = 2
+_DEEPEST_CONTAINER, _FIRST_PARTS = 3, 4
 
 
 @dataclass
@@ -170,12 +173,30 @@ def _callees(name: str, namespace: Mapping[str, object], depth: int) -> Iterator
 
 def _belongs_to_model(name: str, namespace: Mapping[str, object]) -> bool:
     values = list(_values(name, namespace))
-    if _is_users_function(values[-1]):  # What a method of the model does shows in its own statements.
-        return False
+    if _is_users_function(values[-1]):  # A layer that it calls shows on the stack, but bare weights do not.
+        return any(map(_holds_weights, _named_by(values[-1])))  # type: ignore[arg-type]
     last = next((value for value in reversed(values) if value is not None and not inspect.isroutine(value)), None)
-    if is_a(last, "torch", "Tensor"):
-        return bool(last.requires_grad)  # type: ignore[attr-defined]
-    return name != "self" and (_is_model(last) or _is_one_of(last, _HELPERS))
+    return _holds_weights(last) or (name != "self" and (_is_model(last) or _is_one_of(last, _HELPERS)))
+
+
+def _holds_weights(value: object, depth: int = _DEEPEST_CONTAINER) -> bool:
+    """Return whether it is a tensor that takes gradients, or a list or a dict that begins with such."""
+    if is_a(value, "torch", "Tensor"):
+        return bool(value.requires_grad)  # type: ignore[attr-defined]
+    if isinstance(value, dict):
+        value = list(itertools.islice(dict.values(value), _FIRST_PARTS))
+    if not depth or type(value) not in (list, tuple):
+        return False
+    return any(_holds_weights(part, depth - 1) for part in value[:_FIRST_PARTS])  # type: ignore[index]
+
+
+def _named_by(function: FunctionType) -> Iterator[object]:
+    """Yield the globals that it names, and the values of its closure."""
+    function = inspect.unwrap(function)
+    yield from map(function.__globals__.get, function.__code__.co_names)
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            yield cell.cell_contents
 
 
 def _is_users_function(value: object) -> bool:

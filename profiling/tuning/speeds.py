@@ -38,10 +38,16 @@ class Trainer:
     rest_ms: float = 0.0  # for each step, on what no fix of the input speeds up, such as validation
     prepare: Callable[[Element], Element] = lambda batch: batch  # counts as a part of the step
 
-    def steps(self, batches: Iterable[Element]) -> Iterator[None]:
-        for batch in self.consumer.feed(batches):
-            self.consumer.step(self.prepare(batch))
-            yield
+    def epochs(self, batches: Iterable[Element]) -> Callable[[], Iterator[None]]:
+        """Return what takes an epoch's steps. Setting up may read a batch, and `fit` does it once, so never time it."""
+        fed = self.consumer.feed(batches)
+
+        def steps() -> Iterator[None]:
+            for batch in fed:
+                self.consumer.step(self.prepare(batch))
+                yield
+
+        return steps
 
 
 @dataclass(frozen=True)

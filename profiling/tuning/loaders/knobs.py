@@ -168,9 +168,10 @@ class Knobs(abc.ABC):
         values, epochs = values or {}, self.settings.epochs
         with self.opened(self.to_read(values, in_fixed_order=False)) as batches:
             batches, length = self.as_in_training(batches), finite_length(self.loader.root)
-            first = later = self.reader.timed(trainer.steps(batches) if trainer else batches, seconds, length)
+            epoch = self.reader.run(lambda: trainer.epochs(batches)) if trainer else lambda: batches
+            first = later = self.reader.timed(epoch(), seconds, length)
             if epochs > 1 and first.is_whole:
-                later = self.reader.timed(trainer.steps(batches) if trainer else batches, seconds, length)
+                later = self.reader.timed(epoch(), seconds, length)
         later_ms = later.ms_per_batch(length)
         if not first.is_whole and self.keeps_workers(values):
             later_ms = first.ms_per_batch(None)

@@ -69,7 +69,8 @@ class Timer:
         # One short epoch is at the mercy of a single pause, so fill the time with several.
         for _ in range(_MOST_EPOCHS):
             dataset = self._copy.whole(plan, stand_ins)
-            readings.append(self._reader.timed(trainer.steps(dataset) if trainer else dataset, seconds, length, most))
+            data = trainer.epochs(dataset)() if trainer else dataset
+            readings.append(self._reader.timed(data, seconds, length, most))
             if not readings[-1].is_whole or sum(each.elapsed for each in readings) >= seconds * 0.7:
                 break
         readings.sort(key=lambda each: each.elapsed / max(1, each.count))

@@ -68,6 +68,31 @@ def test_an_own_loop_in_pytorch(rehearse, prepare):
     assert loader_lengths(found) == [1000, 300]
 
 
+BARE_WEIGHTS = """
+import torch
+weights = {"first": [torch.ones(2, requires_grad=True)]}
+def make_batch():
+    spend(0.01)
+    return torch.ones(2)
+def loss_at(values, x):
+    spend(0.04)
+    return (x * values["first"][0]).sum()
+def loss_by_global(x):
+    spend(0.04)
+    return (x * weights["first"][0]).sum()
+optimizer = torch.optim.SGD(weights["first"], 0.0)
+for number in range(1000):
+    LOSS.backward()
+    optimizer.step()
+"""
+
+
+@needs("torch")
+@pytest.mark.parametrize("loss", ["loss_at(weights, make_batch())", "loss_by_global(make_batch())"])
+def test_a_function_of_bare_weights_is_the_step(rehearse, loss):
+    assert rehearse(BARE_WEIGHTS.replace("LOSS", loss)).parts == pytest.approx({"input": 10, "step": 40}, rel=0.01)
+
+
 @needs("torch")
 def test_descent_by_hand_in_a_library_that_dsource_does_not_know(rehearse, tmp_path, monkeypatch):
     library = tmp_path / "site-packages" / "unheard_of.py"

@@ -1,5 +1,6 @@
 import dataclasses
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -102,3 +103,11 @@ def test_what_counts_as_other_data(changes, reorder, expected):
 
 def test_amounts_of_memory():
     assert [budget_in_bytes(size) for size in ("500MB", "1.5 GiB", 2e9, 0)] == [5e8, 1.5 * 2**30, 2e9, 0]
+
+
+def test_a_trainer_sets_its_feed_up_once_and_before_any_epoch():
+    consumer = mock.Mock(feed=mock.Mock(return_value=[1, 2]))
+    epoch = Trainer(consumer, 1.0).epochs("loader")
+    assert (consumer.feed.call_count, consumer.step.call_count) == (1, 0)
+    assert [len(list(epoch())) for _ in range(2)] == [2, 2]
+    assert (consumer.feed.call_count, consumer.step.call_count) == (1, 4)
