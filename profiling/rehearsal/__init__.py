@@ -8,6 +8,6 @@ The rehearsal writes a `record` of nested loops through its `timeline`, while th
 when a loop has been seen for long enough. Before the main loop is cut, `trials` try changes on its step.
 
 Afterwards `parts` says what each stack was doing, with the `roles` of the user's statements, which it finds in their
-`syntax`. `forecast` scales the `steady` rounds of the cut loops back up, and `fits` picks out each training with its
-data.
+`syntax` and by the `weights` that they reach. `forecast` scales the `steady` rounds of the cut loops back up, and
+`fits` picks out each training with its data.
 """

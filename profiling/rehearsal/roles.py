@@ -7,19 +7,18 @@ make the batch. Which names hold such values is read from the live frame.
 
 import ast
 import collections
-import contextlib
 import functools
 import inspect
-import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, ModuleType
 from typing import Literal
 
 from dsource.elements import is_a
 from dsource.profiling.rehearsal.steps import DIFFERENTIATES
 from dsource.profiling.rehearsal.syntax import Position, Scope, Sources, dotted_name, last_name, names_in, walk_in_scope
+from dsource.profiling.rehearsal.weights import attribute_of, holds_weights, reaches_weights
 from dsource.usercode import is_users_file
 
 Role = Literal["input", "step", "loop"]
@@ -41,7 +40,6 @@ _ADDING_METHODS = {"append", "extend", "add", "put", "update", "push", "insert",
 # These wait for the work that a device has queued.
 _WAITING_CALLS = {"item", "cpu", "tolist", "numpy", "synchronize", "block_until_ready", "device_get", "float"}
 _DEEPEST_CALL = 2
-_DEEPEST_CONTAINER, _FIRST_PARTS = 3, 4
 
 
 @dataclass
@@ -51,6 +49,7 @@ class _Function:
     steps: set[ast.stmt] = field(default_factory=set)
     step_calls: set[ast.AST] = field(default_factory=set)
     model_names: set[str] = field(default_factory=set)
+    model_calls: set[str] = field(default_factory=set)  # of what computes with bare weights
     feeding: set[ast.stmt] | None = None  # worked out when it is first needed
 
 
@@ -102,6 +101,8 @@ class Roles:
         if not function.step_calls.isdisjoint(ast.walk(running)):
             return "step"
         names = names_in(running) if running is not statement else _used(statement)
+        if names & function.model_calls:
+            return "step"
         if running is getattr(statement, "value", None):
             names |= _defined(statement)
         return "step" if any(_overlap(name, model) for name in names for model in function.model_names) else "input"
@@ -123,6 +124,9 @@ class Roles:
         for other in _statements_around(scope, function.steps):
             names = _used(other) | _defined(other)
             function.model_names |= {name for name in names if _belongs_to_model(name, namespace)}
+        # Elsewhere a call's result has a name, whose value tells whether it takes gradients.
+        called = {dotted_name(inner.func) for each in (statement, *_taped(scope)) for _, inner in _calls_in(each)}
+        function.model_calls |= {name for name in called if name and _computes_with_weights(name, namespace)}
 
     def _is_traced_step(self, callee: object) -> bool:
         if not _is_compiled(callee):
@@ -151,11 +155,7 @@ def _values(name: str, namespace: Mapping[str, object]) -> Iterator[object]:
     value = namespace.get(first)
     for attribute in attributes:
         yield value
-        children = getattr(value, "__dict__", {}).get("_modules")  # where a module of PyTorch keeps its layers
-        if isinstance(children, dict) and attribute in children:
-            value = children[attribute]
-        else:
-            value = inspect.getattr_static(value, attribute, None)
+        value = attribute_of(value, attribute)
     yield value
 
 
@@ -173,30 +173,22 @@ def _callees(name: str, namespace: Mapping[str, object], depth: int) -> Iterator
 
 def _belongs_to_model(name: str, namespace: Mapping[str, object]) -> bool:
     values = list(_values(name, namespace))
-    if _is_users_function(values[-1]):  # A layer that it calls shows on the stack, but bare weights do not.
-        return any(map(_holds_weights, _named_by(values[-1])))  # type: ignore[arg-type]
-    last = next((value for value in reversed(values) if value is not None and not inspect.isroutine(value)), None)
-    return _holds_weights(last) or (name != "self" and (_is_model(last) or _is_one_of(last, _HELPERS)))
-
-
-def _holds_weights(value: object, depth: int = _DEEPEST_CONTAINER) -> bool:
-    """Return whether it is a tensor that takes gradients, or a list or a dict that begins with such."""
-    if is_a(value, "torch", "Tensor"):
-        return bool(value.requires_grad)  # type: ignore[attr-defined]
-    if isinstance(value, dict):
-        value = list(itertools.islice(dict.values(value), _FIRST_PARTS))
-    if not depth or type(value) not in (list, tuple):
+    if _is_users_function(values[-1]):  # What a method of the model does shows in its own statements.
         return False
-    return any(_holds_weights(part, depth - 1) for part in value[:_FIRST_PARTS])  # type: ignore[index]
+    last = next((value for value in reversed(values) if value is not None and not inspect.isroutine(value)), None)
+    return holds_weights(last) or (name != "self" and (_is_model(last) or _is_one_of(last, _HELPERS)))
 
 
-def _named_by(function: FunctionType) -> Iterator[object]:
-    """Yield the globals that it names, and the values of its closure."""
-    function = inspect.unwrap(function)
-    yield from map(function.__globals__.get, function.__code__.co_names)
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # It has no value yet.
-            yield cell.cell_contents
+def _computes_with_weights(name: str, namespace: Mapping[str, object]) -> bool:
+    *owners, callee = _values(name, namespace)
+    return reaches_weights(callee, owners[-1] if owners else None)
+
+
+def _taped(scope: Scope) -> Iterator[ast.stmt]:
+    """Yield the statements that a GradientTape records."""
+    for node in walk_in_scope(scope):
+        if isinstance(node, ast.With) and any("GradientTape" in ast.unparse(item) for item in node.items):
+            yield from (inner for inner in walk_in_scope(node) if isinstance(inner, ast.stmt))
 
 
 def _is_users_function(value: object) -> bool:

@@ -80,6 +80,24 @@ def loss_at(values, x):
 def loss_by_global(x):
     spend(0.04)
     return (x * weights["first"][0]).sum()
+class Plain:
+    def __init__(self):
+        self.kept = weights["first"]
+    def batch(self):
+        return make_batch()
+    def __call__(self, x):
+        return self.loss(x)
+    def loss(self, x):
+        spend(0.04)
+        return sum(x * weight for weight in self.kept).sum()
+class Layers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+    def encode(self, x):
+        spend(0.04)
+        return x @ self.layer.weight.T
+plain, layers = Plain(), Layers()
 optimizer = torch.optim.SGD(weights["first"], 0.0)
 for number in range(1000):
     LOSS.backward()
@@ -88,9 +106,36 @@ for number in range(1000):
 
 
 @needs("torch")
-@pytest.mark.parametrize("loss", ["loss_at(weights, make_batch())", "loss_by_global(make_batch())"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "loss_at(weights, make_batch())",
+        "loss_by_global(make_batch())",
+        "plain.loss(plain.batch())",
+        "plain(plain.batch())",
+        "layers.encode(make_batch()).sum()",
+    ],
+)
 def test_a_function_of_bare_weights_is_the_step(rehearse, loss):
     assert rehearse(BARE_WEIGHTS.replace("LOSS", loss)).parts == pytest.approx({"input": 10, "step": 40}, rel=0.01)
+
+
+def test_a_function_of_bare_variables_under_a_tape_is_the_step(rehearse):
+    found = rehearse("""
+        import tensorflow as tf
+        weights = [tf.Variable(1.0)]
+        def make_batch():
+            spend(0.01)
+            return tf.ones(2)
+        def network(x):
+            spend(0.04)
+            return x * weights[0]
+        for number in range(1000):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(network(make_batch()))
+            weights[0].assign_sub(0 * tape.gradient(loss, weights[0]))
+    """)
+    assert found.parts == pytest.approx({"input": 10, "step": 40}, rel=0.01)
 
 
 @needs("torch")
