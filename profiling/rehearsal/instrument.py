@@ -19,7 +19,7 @@ from types import CodeType
 from typing import TypeVar
 
 from dsource.profiling.rehearsal import hooks, periodic
-from dsource.profiling.rehearsal.syntax import dotted_name, names_in, walk_in_scope
+from dsource.profiling.rehearsal.syntax import dotted_name, has_call, names_in, walk_in_scope
 
 # A global that holds a module, which cloudpickle can send to a worker.
 HOOKS = "__dsource_hooks__"
@@ -93,14 +93,14 @@ class HookAdder(ast.NodeTransformer):
     def _visit_comprehension(self, node: Comprehension) -> ast.AST:
         first = node.generators[0]
         results = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
-        if any(map(_has_call, results)) and not first.is_async:
+        if any(map(has_call, results)) and not first.is_async:
             first.iter = self._call("collect", self._site(node), first.iter, at=first.iter)
         return node
 
     visit_ListComp = visit_SetComp = visit_DictComp = _visit_comprehension
 
     def _visit_loop(self, node: Loop) -> ast.AST:
-        if not any(map(_has_call, node.body)):
+        if not any(map(has_call, node.body)):
             return node
         site = self._site(node)
         if isinstance(node, ast.While):
@@ -120,7 +120,7 @@ class HookAdder(ast.NodeTransformer):
     def generic_visit(self, node: ast.AST) -> ast.AST:
         body = getattr(node, "body", None)
         if isinstance(body, list):
-            node.body = body = periodic.with_guards_turned(body, self._predicates)  # type: ignore[attr-defined]
+            node.body = body = periodic.in_plain_form(body, self._predicates)  # type: ignore[attr-defined]
             for index, statement in enumerate(body):
                 if isinstance(statement, ast.Assign):
                     self._follow_flag(statement, body[index + 1 :])
@@ -159,7 +159,7 @@ class HookAdder(ast.NodeTransformer):
         if condition:
             self._decide_by(condition, [node])
         elif node not in self._decided:
-            has_work = any(map(_has_call, node.body))
+            has_work = any(map(has_call, node.body))
             if has_work and _waits_for_progress(node.test, self._loops):
                 node.test = self._call("branch", self._site(node), node.test, at=node.test)
             if not (has_work and questions):
@@ -237,7 +237,7 @@ def _waits_for_progress(test: ast.expr, loops: list[Loop]) -> bool:
     counted += [node.target for loop in loops for node in ast.walk(loop) if isinstance(node, ast.AugAssign)]
     counters = set().union(*map(names_in, counted))
     comparisons = (node for node in ast.walk(test) if isinstance(node, ast.Compare))
-    names = set().union(*(names_in(node) for node in comparisons if type(node.ops[0]) in _COMPARISONS))
+    names = set().union(*(names_in(node) for node in comparisons if type(node.ops[0]) in (*_COMPARISONS, ast.In)))
     return bool(loops) and any(name in counters or name.rpartition(".")[2] in _CLOCKS for name in names)
 
 
@@ -257,10 +257,6 @@ def _defines_next(node: ast.AST) -> bool:
     if isinstance(node, ast.Module):
         return any(isinstance(inner, ast.FunctionDef) and inner.name == "next" for inner in node.body)
     return isinstance(node, ast.arg) and node.arg == "next"
-
-
-def _has_call(node: ast.AST) -> bool:
-    return any(isinstance(inner, ast.Call) for inner in ast.walk(node))
 
 
 def _is_exit(node: ast.stmt) -> bool:

@@ -13,7 +13,7 @@ import builtins
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dsource.profiling.rehearsal.syntax import dotted_name, walk_in_scope
+from dsource.profiling.rehearsal.syntax import dotted_name, has_call, walk_in_scope
 
 Holder = ast.If | ast.Assign | ast.Return | ast.BoolOp
 
@@ -101,7 +101,40 @@ def tests_of_flag(flag: str, later: list[ast.stmt]) -> list[ast.If]:
     return found
 
 
-def with_guards_turned(body: list[ast.stmt], predicates: set[str]) -> list[ast.stmt]:
+def in_plain_form(body: list[ast.stmt], predicates: set[str]) -> list[ast.stmt]:
+    """Return statements that do the same, in which all that is done rarely is the body of an `if`."""
+    return _with_guards_turned(list(map(_with_rare_work_in_body, body)), predicates)
+
+
+def _with_rare_work_in_body(statement: ast.stmt) -> ast.stmt:
+    plain: ast.If | None = None
+    match statement:
+        case ast.If(test, body, [_, *_] as orelse) if opposite := _opposite(test, set()):
+            # if step % 500 != 0: ... else: evaluate()
+            plain = ast.If(ast.copy_location(opposite, test), orelse, body)
+        case ast.If(ast.BoolOp(ast.And(), parts) as test, body, []):
+            # if step % 500 == 0 and evaluate() < best: ...
+            condition = periodic_in(statement)
+            count = condition.index_in_holder + 1 if condition and condition.holder is test else len(parts)
+            if any(map(has_call, parts[count:])):
+                inner = ast.copy_location(ast.If(_all_of(parts[count:]), body, []), parts[count])
+                plain = ast.If(_all_of(parts[:count]), [inner], [])
+        case ast.Assign([ast.Name(name) as target], ast.IfExp(test, rare, usual)) if has_call(rare):
+            # score = evaluate() if step % 500 == 0 else None
+            first, second = (
+                ast.copy_location(ast.Assign([ast.copy_location(ast.Name(name, ast.Store()), target)], value), value)
+                for value in (rare, usual)
+            )
+            plain = ast.If(test, [first], [second])
+            plain = plain if periodic_in(plain) else None
+    return ast.copy_location(plain, statement) if plain else statement
+
+
+def _all_of(parts: list[ast.expr]) -> ast.expr:
+    return parts[0] if len(parts) == 1 else ast.copy_location(ast.BoolOp(ast.And(), parts), parts[0])
+
+
+def _with_guards_turned(body: list[ast.stmt], predicates: set[str]) -> list[ast.stmt]:
     """Turn `if step % 500 != 0: continue` and what follows it into `if step % 500 == 0: ... else: continue`."""
     deciders = set(predicates)
     for index, statement in enumerate(body[:-1]):

@@ -194,6 +194,10 @@ def names_in(node: ast.AST) -> set[str]:
     return set().union(*map(names_in, ast.iter_child_nodes(node)))
 
 
+def has_call(node: ast.AST) -> bool:
+    return any(isinstance(inner, ast.Call) for inner in ast.walk(node))
+
+
 def walk_in_scope(node: ast.AST) -> Iterator[ast.AST]:
     """Yield the nodes inside it, except those of inner functions and classes."""
     for child in ast.iter_child_nodes(node):

@@ -68,6 +68,10 @@ LOOPS = {
     "for i in range(1, 9001):\n    step()\n    Saver().save(i)",
     "function that picks examples": "def is_even(n):\n    return n % 2 == 0\nfor i in range(9000):\n    step()\n"
     "    if is_even(i):\n        spend(0.02)\n    for k in range(6):\n        if is_even(k):\n            spend(0.01)",
+    "rare else": "for i in range(1, 9001):\n    if i % 1000 != 0:\n        pass\n    else:\n        spend(30)\n"
+    "    step()",
+    "rare call in a test": "for i in range(1, 9001):\n    step()\n    if i % 1000 == 0 and spend(30):\n        break",
+    "rare value": "for i in range(1, 9001):\n    step()\n    score = spend(30) if i % 1000 == 0 else None",
     "rare epoch": "for epoch in range(40):\n    for b in batches(200):\n        step(b)\n"
     "    if (epoch + 1) % 10 == 0:\n"
     "        spend(60)",
@@ -230,7 +234,9 @@ def test_steps_that_grow_slower_make_the_length_unknown(rehearse):
     assert (found.total, "grew steadily slower" in found.notes) == (None, True)
 
 
-@pytest.mark.parametrize(("test", "is_named"), [("now() > 300", True), ("n >= 5000", True), ("n < 2", False)])
+@pytest.mark.parametrize(
+    ("test", "is_named"), [("now() > 300", True), ("n >= 5000", True), ("n in (4000, 8000)", True), ("n < 2", False)]
+)
 def test_a_branch_that_may_be_taken_later_is_named(rehearse, test, is_named):
     found = rehearse(f"for n in range(9000):\n    step()\n    if {test}:  # later\n        spend(1)")
     assert (f"t.py:{found.line_of('# later')} may come true" in found.notes) == is_named

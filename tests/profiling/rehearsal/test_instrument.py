@@ -24,6 +24,7 @@ simple = st.sampled_from(
         "n += 1",
         "due = see(i) % 2 == 0",
         "due = n and is_due(i)",
+        "n = see(n + 1) if see(i) % 2 == 0 else see(n)",
         "see(next(source, None))",
         "see([see(k) for k in range(i % 3)])",
         "see(sum(see(k) for k in (1, 2)))",
