@@ -17,7 +17,7 @@ from dsource.cli.options import (
 )
 from dsource.cli.output import claim_outputs, deliver_text, say
 from dsource.cli.running import guarded
-from dsource.cli.target import Target, is_code, load_target
+from dsource.cli.target import Target, load_target
 from dsource.errors import DsourceError
 from dsource.models.methods import require_backend
 from dsource.models.networks import REFERENCE_NETWORKS
@@ -114,7 +114,6 @@ def command(
         picture=picture,
         seed=seed,
         timeout=timeout,
-        runs_code=is_code(target),
     )
     if options.asks_for_network:
         require_backend("dsource score with a network")

@@ -14,7 +14,6 @@ from dsource.cli.output import say
 from dsource.cli.scripts.loading import (
     cannot_follow,
     exits_refused,
-    is_script,
     load_object,
     run_to_fit,
     script_named,
@@ -104,11 +103,6 @@ def find_script(target: str, settings: dict[str, object], script_args: tuple[str
     if script and settings:
         raise DsourceError(f"--set does not apply to a script. Put its arguments after `--`: {target} -- --flag 1")
     return script
-
-
-def is_code(target: str) -> bool:
-    """Return whether the target is a script or an object of the user's, and not data that dsource reads itself."""
-    return is_script(target) or _ready_made_source(target, Path(target).expanduser()) is None
 
 
 def say_if_stretched(source: "Source") -> None:

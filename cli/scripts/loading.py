@@ -36,25 +36,18 @@ def is_notebook(path: str | Path) -> bool:
     return Path(path).suffix.lower() == ".ipynb"
 
 
-def is_script(target: str) -> bool:
-    """Return whether the target is a script, a module, a notebook or a cell."""
-    path = Path(target).expanduser()
-    is_file = (path.suffix == ".py" or is_notebook(path)) and path.is_file()
-    return is_file or bool(current_guard().cell) or target.startswith(MODULE_PREFIX)
-
-
 def script_named(target: str, script_args: tuple[str, ...]) -> Callable[[], None] | None:
     """Return a function that runs the target as Python or Jupyter would, or None if it is no script."""
-    if not is_script(target):
-        return None
     guard, path = current_guard(), Path(target).expanduser()
     if guard.cell:
         return guard.cell.run
     if target.startswith(MODULE_PREFIX):
         guard.argv = ["-m", *script_args]
         return functools.partial(_run_module, target.removeprefix(MODULE_PREFIX), guard.argv)
-    guard.argv = [str(path), *script_args]
-    return functools.partial(_run_as_main, path.resolve(), guard.argv)
+    if (path.suffix == ".py" or is_notebook(path)) and path.is_file():
+        guard.argv = [str(path), *script_args]
+        return functools.partial(_run_as_main, path.resolve(), guard.argv)
+    return None
 
 
 def run_to_fit(target: str, script: Callable[[], None]) -> Stop:

@@ -1,11 +1,11 @@
 """One run of `dsource score`, from flags to files. Keras is imported only once a model is needed."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import random
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,7 @@ from dsource.models.training.checkpoints import data_of_run
 from dsource.models.training.settings import DEFAULT_BATCH_SIZE
 from dsource.models.training.target import LoadObject, Say, Target
 from dsource.nest import Element
+from dsource.patches import Patches
 from dsource.reading import pulsing, supervised
 from dsource.vis.examples import add_example
 from dsource.vis.gallery import Gallery
@@ -41,29 +42,32 @@ def run(options: Options, *, load_target: Callable[[], Target], load_object: Loa
             "--features is for scoring with no network. Leave out --model, --checkpoints, --epochs and --by."
         )
     gallery = Gallery(options.count, picture_path)
-    if options.seed is not None:
-        _seed(options.seed, with_keras=options.runs_code or options.asks_for_network or bool(options.features))
-    extractor = None
-    if options.features:  # First, since later writes, as of a download, are held back.
-        from dsource.models.scoring.pretrained import extractor_named
+    with _seeded(options.seed):
+        extractor = None
+        if options.features:  # First, since later writes, as of a download, are held back.
+            from dsource.models.scoring.pretrained import extractor_named
 
-        extractor = extractor_named(options.features, load_object)
-    target = load_target()
-    batch_size = options.batch_size or target.batch_size or DEFAULT_BATCH_SIZE
-    source = _checked_for_network(target.source, batch_size, options)
-    with open_inputs(source, options.mode, batch_size, timeout=options.timeout) as inputs:
-        if options.saved or inputs.mode is Mode.TRAIN:
-            return _score(options, target, inputs, inputs, gallery, extractor, load_object, say)
-        with open_inputs(source, Mode.TRAIN, batch_size) as training:
-            return _score(options, target, inputs, training, gallery, extractor, load_object, say)
+            extractor = extractor_named(options.features, load_object)
+        target = load_target()
+        batch_size = options.batch_size or target.batch_size or DEFAULT_BATCH_SIZE
+        source = _checked_for_network(target.source, batch_size, options)
+        with open_inputs(source, options.mode, batch_size, timeout=options.timeout) as inputs:
+            if options.saved or inputs.mode is Mode.TRAIN:
+                return _score(options, target, inputs, inputs, gallery, extractor, load_object, say)
+            with open_inputs(source, Mode.TRAIN, batch_size) as training:
+                return _score(options, target, inputs, training, gallery, extractor, load_object, say)
 
 
-def _seed(seed: int, *, with_keras: bool) -> None:
-    random.seed(seed)
-    if with_keras or "tensorflow" in sys.modules:
-        import keras
-
-        keras.utils.set_random_seed(seed)
+@contextlib.contextmanager
+def _seeded(seed: int | None) -> Iterator[None]:
+    """Seed each library that the user's code may draw from, without importing any."""
+    with Patches() as patches:
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed)
+            patches.when_imported("tensorflow", lambda tf: tf.random.set_seed(seed))
+            patches.when_imported("torch", lambda torch: torch.manual_seed(seed))
+        yield
 
 
 def _checked_for_network(source: Source, batch_size: int, options: Options) -> Source:

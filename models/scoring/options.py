@@ -21,7 +21,6 @@ class Options:
     picture: str | None
     seed: int | None
     timeout: float
-    runs_code: bool  # whether the target is the user's code, which may make a model or shuffle
 
     @property
     def run_folder(self) -> Path | None:

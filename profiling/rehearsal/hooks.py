@@ -37,7 +37,7 @@ class Listener(Protocol):
     def is_due(self, site: Site, period: int, counter: int, remainder: int) -> bool: ...
     def note_branch(self, site: Site, is_taken: bool) -> None: ...
     def enter_block(self, site: Site) -> object: ...
-    def leave_block(self, block: Any) -> None: ...
+    def leave_block(self, block: Any, error: BaseException | None) -> bool: ...
 
 
 # For a file and a line that asks a function, the blocks that its answer decides.
@@ -89,9 +89,10 @@ class InsideBlock:
         if self._listener:
             self._block = self._listener.enter_block(self._site)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if self._listener:
-            self._listener.leave_block(self._block)
+            return self._listener.leave_block(self._block, error)
+        return False
 
 
 def iterate(site: Site, items: Iterable[object]) -> Iterable[object]:
@@ -150,12 +151,14 @@ def every(sites: tuple[Site, ...], counter: Any, period: Any, remainder: Any) ->
 
     `sites` are the blocks that it decides. With none it is a function's answer, and decides those of the caller.
     """
-    listener = _listener()
-    if listener and all(isinstance(number, Integral) for number in (counter, period, remainder)) and period > 0:
+    listener, wanted = _listener(), 0 if remainder is None else remainder
+    if listener and all(isinstance(number, Integral) for number in (counter, period, wanted)) and period > 0:
         sites = sites or _sites_asking(sys._getframe(1).f_back)
-        answers = [listener.is_due(site, int(period), int(counter), int(remainder)) for site in sites]
+        answers = [listener.is_due(site, int(period), int(counter), int(wanted)) for site in sites]
         if answers:
             return any(answers)
+    if remainder is None:
+        return not counter % period
     return counter % period == remainder
 
 

@@ -130,7 +130,7 @@ class HookAdder(ast.NodeTransformer):
         """The flag itself is made true early, so that all which depend on it agree."""
         flag, condition = periodic.flag_set_by(assignment), periodic.periodic_in(assignment)
         questions = self._questions_in(assignment)
-        if not flag or not (condition or questions):
+        if not flag or not (condition or questions) or self._may_end_loop(flag):
             return
         decided = [each for each in periodic.tests_of_flag(flag, later) if self._is_undecided(each)]
         self._decided.update(decided)
@@ -171,6 +171,12 @@ class HookAdder(ast.NodeTransformer):
     def _ends_loop(self, node: ast.If) -> bool:
         last = node.body[-1]
         return bool(self._loops) and (isinstance(last, ast.Break | ast.Return) or _is_exit(last))
+
+    def _may_end_loop(self, flag: str) -> bool:
+        nodes = (node for loop in self._loops for node in (loop, *walk_in_scope(loop)))
+        tests = (node for node in nodes if isinstance(node, ast.While | ast.If))
+        ends = (node for node in tests if isinstance(node, ast.While) or self._ends_loop(node))
+        return any(flag in names_in(node.test) for node in ends)
 
     def _is_undecided(self, node: ast.If) -> bool:
         return not (node in self._decided or periodic.periodic_in(node) or self._ends_loop(node))

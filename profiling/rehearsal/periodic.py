@@ -27,12 +27,12 @@ class Condition(NamedTuple):
 
     @property
     def terms(self) -> tuple[ast.expr, ast.expr, ast.expr] | None:
-        """The counter, period and remainder of `counter % period == remainder`, or of `not counter % period`."""
+        """The parts of `counter % period == remainder`. In `not counter % period` the remainder is None."""
         match self.node:
             case ast.Compare(ast.BinOp(counter, ast.Mod(), period), [ast.Eq()], [remainder]):
                 return counter, period, remainder
             case ast.UnaryOp(ast.Not(), ast.BinOp(counter, ast.Mod(), period)):
-                return counter, period, ast.Constant(0)
+                return counter, period, ast.Constant(None)
         return None
 
     def replace(self, node: ast.expr) -> None:

@@ -60,6 +60,7 @@ class Block:
     round: Round = field(default_factory=Round)
     steps: bool = False
     inner_length: float | None = None  # as for a Loop
+    has_failed: bool = False  # when it was run early
 
 
 @dataclass(eq=False)
@@ -76,6 +77,7 @@ class Check:
     hits: int = 0  # of its own accord
     runs: int = 0  # of its block
     was_forced: bool = False
+    has_failed: bool = False  # when it was forced
     outer: "Check | None" = None  # whose block holds this condition
     shares_counter: bool = False  # with that one
 

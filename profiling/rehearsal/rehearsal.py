@@ -287,6 +287,7 @@ class Rehearsal:
             shares_counter = outer is not None and outer.latest == counter
             loop.checks[site] = Check(period, remainder, outer=outer, shares_counter=shares_counter)
         check = loop.checks[site]
+        check.period, check.remainder = period, remainder  # A schedule may begin densely, and the latest one lasts.
         check.count(None if isinstance(counter, bool) else counter, is_hit=is_hit)
         if is_hit or not self._pacing.forces(loop, site, check):
             return is_hit
@@ -314,9 +315,17 @@ class Rehearsal:
         block.lines = user_lines(sys._getframe())
         self.timeline.open_block(block)
 
-    def leave_block(self, block: Block) -> None:
-        if not self.is_over:
-            self.timeline.close(block)
+    def leave_block(self, block: Block, error: BaseException | None = None) -> bool:
+        """Return whether the block failed for being run early, so that the script should go on without it."""
+        if self.is_over:
+            return False
+        self.timeline.close(block)
+        loop = self.timeline.loop
+        check = loop.checks.get(block.site) if loop else None
+        if not (isinstance(error, Exception) and check and check.was_forced and check.runs == 1):
+            return False
+        block.has_failed = check.has_failed = True
+        return True
 
     def _stop_if_last(self, loop: Loop) -> None:
         if loop.steps and list(self.facts).index(loop.key) == self.plan.stops_at_step_of:

@@ -72,6 +72,8 @@ LOOPS = {
     "    step()",
     "rare call in a test": "for i in range(1, 9001):\n    step()\n    if i % 1000 == 0 and spend(30):\n        break",
     "rare value": "for i in range(1, 9001):\n    step()\n    score = spend(30) if i % 1000 == 0 else None",
+    "two periods in turn": "def is_due(i):\n    if i < 20:\n        return i % 5 == 0\n    return i % 1000 == 0\n"
+    "for i in range(9000):\n    step()\n    if is_due(i):\n        spend(0.5)",
     "rare epoch": "for epoch in range(40):\n    for b in batches(200):\n        step(b)\n"
     "    if (epoch + 1) % 10 == 0:\n"
     "        spend(60)",
@@ -240,6 +242,33 @@ def test_steps_that_grow_slower_make_the_length_unknown(rehearse):
 def test_a_branch_that_may_be_taken_later_is_named(rehearse, test, is_named):
     found = rehearse(f"for n in range(9000):\n    step()\n    if {test}:  # later\n        spend(1)")
     assert (f"t.py:{found.line_of('# later')} may come true" in found.notes) == is_named
+
+
+@pytest.mark.parametrize(("head", "end"), [("while True", "if done: break"), ("while not done", "pass")])
+def test_a_flag_that_ends_the_loop_is_never_set_early(rehearse, head, end):
+    found = rehearse(f"""
+        n, done = 0, False
+        {head}:
+            step()
+            n += 1
+            done = n % 4000 == 0
+            if done:
+                spend(1)
+            {end}
+    """)
+    assert (found.variables["done"], found.total) == (False, None)
+
+
+def test_a_block_that_fails_for_being_run_early_is_named_and_the_rest_is_forecast(rehearse):
+    found = rehearse("""
+        names = {n: "name" for n in range(1000, 9000, 1000)}
+        for n in range(1, 9000):
+            step()
+            if n % 1000 == 0:  # early
+                print(names[n])
+    """)
+    assert found.total == pytest.approx(360, rel=0.01)
+    assert f"t.py:{found.line_of('# early')} in the loop" in found.notes and "was not reached" in found.notes
 
 
 def test_a_decorators_words_do_not_make_a_compiler_of_it(rehearse):

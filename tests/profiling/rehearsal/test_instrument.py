@@ -77,3 +77,10 @@ def next(item):
 next(3)
 """
     assert HOOKS not in ast.unparse(HookAdder("t.py").visit(ast.parse(source)))
+
+
+def test_a_remainder_that_is_no_number_keeps_its_truth():
+    source = "from datetime import timedelta\ndef on_the_hour(t):\n    return not t % timedelta(hours=1)\n"
+    namespace = {}
+    exec(compile_with_hooks(source + "found = on_the_hour(timedelta(hours=2))", "t.py"), namespace)
+    assert namespace["found"] is True
