@@ -51,6 +51,7 @@ def pytest_runtest_setup():
     A full collection of the frameworks' millions of objects stops every thread for seconds, and so can deleting an
     earlier test's iterator. The product's searches of the heap get quicker too.
     """
+    gc.enable()  # A script that was suspended inside `timeit` has left it off.
     if gc.collect():
         gc.collect()  # Finalizers let go of more.
     gc.freeze()
