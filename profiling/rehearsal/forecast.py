@@ -160,10 +160,11 @@ class Forecaster:
     def _add_periodic(
         self, costs: Costs, loop: Loop, site: Hashable, runs: float, times: float, context: _Context
     ) -> None:
-        blocks = [block for block in self._blocks[loop.key, site] if not block.has_failed]
+        entered = self._blocks[loop.key, site]
+        blocks = [block for block in entered if not block.has_failed]
         if not blocks:
             check = loop.checks[site]
-            is_held_back_by_script = (check.was_forced or check.hits) and not check.has_failed
+            is_held_back_by_script = (check.was_forced or check.hits) and not entered
             if runs >= 1 and not is_held_back_by_script:
                 self._result.unreached.append((loop, site))
             return

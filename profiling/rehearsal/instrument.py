@@ -130,13 +130,15 @@ class HookAdder(ast.NodeTransformer):
         """The flag itself is made true early, so that all which depend on it agree."""
         flag, condition = periodic.flag_set_by(assignment), periodic.periodic_in(assignment)
         questions = self._questions_in(assignment)
-        if not flag or not (condition or questions) or self._may_end_loop(flag):
+        if not flag or not (condition or questions):
             return
         decided = [each for each in periodic.tests_of_flag(flag, later) if self._is_undecided(each)]
+        if not decided or self._may_end_loop(flag):
+            return
         self._decided.update(decided)
-        if condition and decided:
+        if condition:
             self._decide_by(condition, decided)
-        elif decided:
+        else:
             self._note_askers(questions, decided)
 
     def visit_Return(self, node: ast.Return) -> ast.AST:

@@ -77,7 +77,6 @@ class Check:
     hits: int = 0  # of its own accord
     runs: int = 0  # of its block
     was_forced: bool = False
-    has_failed: bool = False  # when it was forced
     outer: "Check | None" = None  # whose block holds this condition
     shares_counter: bool = False  # with that one
 

@@ -324,7 +324,7 @@ class Rehearsal:
         check = loop.checks.get(block.site) if loop else None
         if not (isinstance(error, Exception) and check and check.was_forced and check.runs == 1):
             return False
-        block.has_failed = check.has_failed = True
+        block.has_failed = True
         return True
 
     def _stop_if_last(self, loop: Loop) -> None:
